@@ -1,0 +1,65 @@
+"""
+Loads `allennlp_clip` whenever AllenNLP needs it. `allennlp_clip.pth` runs this at interpreter
+start, so it imports only modules that are already loaded. ALLENNLP_CLIP_AUTOLOAD=0 turns it off.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def _add_plugin(plugins: "Any") -> None:
+    plugins.DEFAULT_PLUGINS = (*plugins.DEFAULT_PLUGINS, "allennlp_clip")
+
+
+def _load_on_block(module: "Any") -> None:
+    """Covers `train_model_from_file()` and its kin, which never load plugins."""
+    stock = module.Trainer.from_params.__func__
+
+    def from_params(cls: "Any", params: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+        settings = getattr(params, "params", {})
+        if any("clip" in key and key != "grad_clipping" for key in settings):
+            __import__("allennlp_clip")
+        return stock(cls, params, *args, **kwargs)
+
+    module.Trainer.from_params = classmethod(from_params)
+
+
+_PATCHES = {"allennlp.common.plugins": _add_plugin, "allennlp.training.trainer": _load_on_block}
+
+
+class _Finder:
+    """Lets the other finders locate those two modules, and patches each once it has run."""
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name not in _PATCHES:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None and spec.loader is not None:
+                spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _PATCHES[module.__name__](module)
+
+
+def install() -> None:
+    if os.environ.get("ALLENNLP_CLIP_AUTOLOAD", "").lower() in ("0", "false", "no", "off"):
+        return
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
