@@ -1,0 +1,1 @@
+"""One step's gradients. Only this package knows about layouts, dtypes, aliasing and shards."""
