@@ -120,7 +120,7 @@ class Step:
             for flag in units.clip_units(self.names[i], self.parameters[i], limit)
         ]
         clipped = bool(flags) and bool(torch.stack([f.to(flags[0].device) for f in flags]).any())
-        if self.sharding is not None:  # Replicas agree, but only some ranks may hold a gradient.
+        if self.sharding is not None:  # Every rank must agree on what to measure again.
             self._stale.update(positions)
         elif clipped:
             self._stale.update(filled)

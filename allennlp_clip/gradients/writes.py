@@ -31,7 +31,7 @@ def representable(limit: float, dtype: torch.dtype) -> float:
     """`limit` as `dtype` holds it, but never rounded to zero or to infinity."""
     info = torch.finfo(dtype)
     within = min(max(limit, info.tiny * info.eps), info.max)
-    return torch.tensor(within, dtype=dtype, device="cpu").item()
+    return complex(torch.tensor(within, dtype=dtype, device="cpu").item()).real
 
 
 def clamp(blocks: List[Tensor], limit: float) -> None:

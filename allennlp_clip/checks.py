@@ -1,0 +1,48 @@
+"""Checks on single settings. Each error names the key, the value and what is allowed."""
+
+import json
+import math
+from numbers import Integral, Real
+from typing import Any, Callable, NoReturn, Sequence
+
+from allennlp.common import Params
+from allennlp.common.checks import ConfigurationError
+
+
+def show(value: Any) -> str:
+    """`value` as it would be written in a config."""
+    return json.dumps(value, default=lambda v: v.params if isinstance(v, Params) else repr(v))
+
+
+def refuse(key: str, value: Any, allowed: str) -> NoReturn:
+    raise ConfigurationError(f"'{key}' is {show(value)}, but must be {allowed}.")
+
+
+def number(key: str, value: Any, allowed: str, test: Callable[[float], bool]) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        refuse(key, value, allowed)
+    if not abs(float(value)) < math.inf or not test(float(value)):
+        refuse(key, value, allowed)
+    return float(value)
+
+
+def positive(key: str, value: Any, alternative: str = "") -> float:
+    return number(key, value, f"a finite number greater than 0{alternative}", lambda x: x > 0)
+
+
+def whole(key: str, value: Any, least: int, alternative: str = "") -> int:
+    allowed = f"a whole number of at least {least}{alternative}"
+    checked = number(key, value, allowed, lambda x: x >= least and x.is_integer())
+    return int(value) if isinstance(value, Integral) else int(checked)
+
+
+def choice(key: str, value: Any, options: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        refuse(key, value, "one of " + ", ".join(map(show, options)))
+    return value
+
+
+def norm_type(value: Any) -> float:
+    if isinstance(value, (str, float)) and value in ("inf", math.inf):
+        return math.inf
+    return number("norm_type", value, 'a number of at least 1, or "inf"', lambda x: x >= 1)

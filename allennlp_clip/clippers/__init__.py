@@ -1,0 +1,1 @@
+"""The base classes, then one rule per file."""

@@ -1,0 +1,87 @@
+import math
+from typing import Any, Optional, Union
+
+import torch
+from allennlp.common.checks import ConfigurationError
+
+from allennlp_clip import checks
+from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.clippers.history import History
+from allennlp_clip.clippers.threshold import State, ThresholdClipper
+
+
+@GradientClipper.register("autoclip")
+class AutoClipper(ThresholdClipper):
+    """
+    Records each norm, then clips to a percentile of those recorded.
+    [Seetharaman et al., 2020](https://arxiv.org/abs/2007.14469).
+
+    ```jsonnet
+    gradient_clipper: { type: 'autoclip', percentile: 10 }
+    ```
+
+    # Parameters
+
+    percentile : `float`, optional (default = `10`)
+        From 0 to 100.
+    history_size : `int`, optional (default = `None`)
+        How many of the latest norms count. `None` keeps all.
+    min_norm : `float`, optional (default = `0`)
+        A norm at or below this is not recorded.
+    warmup_steps : `int`, optional (default = `0`)
+        This many recorded norms go unclipped first.
+    """
+
+    def __init__(
+        self,
+        percentile: float = 10,
+        history_size: Optional[int] = None,
+        min_norm: float = 0,
+        warmup_steps: int = 0,
+        norm_type: Union[float, str] = 2,
+        scope: str = "global",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(norm_type, scope, **kwargs)
+        self.percentile = checks.number(
+            "percentile", percentile, "a number from 0 to 100", lambda x: 0 <= x <= 100
+        )
+        if 0 < self.percentile < 1:
+            raise ConfigurationError(
+                f"'percentile' is {percentile}, which looks like a fraction: did you mean "
+                f"{percentile * 100:g}? It runs from 0 to 100, and must be 0 or at least 1."
+            )
+        if history_size is not None:
+            history_size = checks.whole("history_size", history_size, 1, ", or null to keep all")
+        self.history_size = history_size
+        self.min_norm = checks.number(
+            "min_norm", min_norm, "a finite number of at least 0", lambda x: x >= 0
+        )
+        self.warmup_steps = checks.whole("warmup_steps", warmup_steps, 0)
+
+    def threshold(self, norm: float, state: State) -> Optional[float]:
+        if norm > self.min_norm:
+            if not state:
+                state.update(history=History(self.history_size), recorded=0)
+            state["history"].add(norm)
+            state["recorded"] += 1
+        return self._idle_threshold(state)
+
+    def _idle_threshold(self, state: State) -> Optional[float]:
+        if state.get("recorded", 0) <= self.warmup_steps:
+            return None
+        return state["history"].percentile(self.percentile)
+
+    def _save_part(self, state: State) -> State:
+        if not state:
+            return {}
+        norms = torch.tensor(state["history"].values, dtype=torch.float64, device="cpu")
+        return {"norms": norms, "recorded": state["recorded"]}
+
+    def _load_part(self, saved: State) -> State:
+        if not saved:
+            return {}
+        norms = torch.as_tensor(saved["norms"], dtype=torch.float64).tolist()
+        if not norms or not all(0 < norm < math.inf for norm in norms):
+            raise ValueError("the history must hold finite norms above 0")
+        return {"history": History(self.history_size, norms), "recorded": int(saved["recorded"])}

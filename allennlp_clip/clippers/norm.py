@@ -1,0 +1,32 @@
+from typing import Any, Union
+
+from allennlp_clip import checks
+from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.clippers.threshold import State, ThresholdClipper
+
+
+@GradientClipper.register("norm")
+class NormClipper(ThresholdClipper):
+    """
+    Where the norm exceeds `max_norm`, multiplies the gradients by `max_norm / norm`.
+
+    ```jsonnet
+    gradient_clipper: { type: 'norm', max_norm: 1 }
+    ```
+    """
+
+    def __init__(
+        self,
+        max_norm: float,
+        norm_type: Union[float, str] = 2,
+        scope: str = "global",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(norm_type, scope, **kwargs)
+        self.max_norm = checks.positive("max_norm", max_norm)
+
+    def threshold(self, norm: float, state: State) -> float:
+        return self.max_norm
+
+    def _idle_threshold(self, state: State) -> float:
+        return self.max_norm

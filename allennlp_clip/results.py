@@ -1,0 +1,37 @@
+"""What a rule decides, and what a call to a clipper returns."""
+
+from dataclasses import dataclass, field
+from typing import Dict, NamedTuple, Optional
+
+
+class PartResult(NamedTuple):
+    """The figures of one scope, group or link of a chain."""
+
+    norm: float
+    threshold: Optional[float]
+    clipped: bool
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What `GradientClipper.clip` did. The fields mean what they do in `ClipResult`."""
+
+    clipped: bool = False
+    threshold: Optional[float] = None
+    parts: Dict[str, PartResult] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ClipResult:
+    norm: float
+    """The global norm before clipping, unscaled, in the outermost rule's `norm_type` (else 2)."""
+    threshold: Optional[float]
+    """The limit applied, or `None` where there is no single one."""
+    clipped: bool
+    """Whether any gradient was reduced."""
+    skipped: bool
+    """Whether the step is skipped. Every `.grad` is then `None`."""
+    largest: Optional[str] = None
+    """The parameter with the largest gradient norm; on a skipped step, a non-finite one."""
+    parts: Dict[str, PartResult] = field(default_factory=dict)
+    """The figures of each scope, group and link of a chain."""
