@@ -33,7 +33,7 @@ class Step:
         self.named = found.named
         self.names: Names = found.names
         self.parameters = found.tensors
-        self._unlisted = found.unlisted
+        self.unlisted = found.unlisted
         self._foreign = [found.tensors[i] for i in found.foreign]
         if found.foreign:
             owned = sorted(set(range(len(found.names))).difference(found.foreign))
@@ -49,8 +49,8 @@ class Step:
 
     def prepare(self, orders: Iterable[float], factor: float = 1.0) -> None:
         """Unscales, multiplies by `factor` and names the norm types that will be asked for."""
-        self._blocks = Blocks(self.parameters, [*self._foreign, *self._unlisted])
-        self.overflow = self.scaling.unscale(self.parameters, self._blocks, self._unlisted)
+        self._blocks = Blocks(self.parameters, [*self._foreign, *self.unlisted])
+        self.overflow = self.scaling.unscale(self.parameters, self._blocks, self.unlisted)
         self.present = self._blocks.present
         # On one CPU, `clamp` can look for a peak and stop early. Elsewhere that would cost a
         # host transfer or an all-reduce, so peaks are measured with the norms.
@@ -129,7 +129,7 @@ class Step:
     def discard(self) -> None:
         """Makes the optimizer's next step do nothing, and the scaler back off."""
         self.scaling.record_overflow()
-        for parameter in (*self.parameters, *self._unlisted):
+        for parameter in (*self.parameters, *self.unlisted):
             parameter.grad = None
 
     def _from_first_peak(self, suspects: List[int], limit: float) -> List[int]:

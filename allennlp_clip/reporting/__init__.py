@@ -1,0 +1,1 @@
+"""Metrics, logs and reports. These read results, and never gradients."""

@@ -1,0 +1,80 @@
+"""Checks on the trainer's block as a whole."""
+
+import logging
+import re
+from difflib import SequenceMatcher
+from numbers import Real
+from typing import Any, Mapping
+
+import torch
+from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import int_to_device
+
+from allennlp_clip import checks
+from allennlp_clip.clippers.base import GradientClipper
+
+logger = logging.getLogger(__name__)
+
+
+def is_limit(grad_norm: Any) -> bool:
+    """`grad_norm` is either a limit, or a flag that asks for the norm to be reported."""
+    return grad_norm is not None and not isinstance(grad_norm, bool)
+
+
+def is_cpu(cuda_device: Any) -> bool:
+    if cuda_device is None:
+        return torch.cuda.device_count() == 0
+    return int_to_device(cuda_device).type == "cpu"
+
+
+def check_unknown_keys(unknown: Mapping[str, Any]) -> None:
+    refuse_near_misses(unknown)
+    for key in unknown:
+        if key != "run_sanity_checks":  # Deprecated, but AllenNLP still reads it.
+            logger.warning("The trainer has no key '%s', so it has no effect.", key)
+
+
+def refuse_near_misses(unknown: Mapping[str, Any]) -> None:
+    for key, value in unknown.items():
+        word = key.lower()
+        tail = re.sub(r"^grad(ient)?s?[_-]?", "", word)
+        if (
+            ("clip" in word and re.search("grad|norm|val|auto", word))
+            or SequenceMatcher(None, tail, "clipper").ratio() >= 0.65
+            or SequenceMatcher(None, word, "gradient_clipper").ratio() >= 0.87
+        ):
+            raise ConfigurationError(
+                f"The trainer has no key '{key}' (set to {checks.show(value)}), so it would clip "
+                "nothing. Did you mean 'gradient_clipper'? It takes a block such as "
+                "{type: 'autoclip'} or {type: 'norm', max_norm: 1}."
+            )
+
+
+def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
+    if not isinstance(clipper, GradientClipper):
+        raise ConfigurationError(
+            f"'gradient_clipper' is {checks.show(clipper)}, but must be a GradientClipper. Build "
+            "one from a block with GradientClipper.from_params()."
+        )
+    grad_norm = settings.get("grad_norm")
+    if is_limit(grad_norm) and not (isinstance(grad_norm, Real) and float(grad_norm) > 0):
+        checks.refuse("grad_norm", grad_norm, "a number greater than 0, true or false")
+
+    limit = settings.get("grad_clipping")
+    if limit is not None:
+        value = {"type": "value", "clip_value": limit}
+        rule = {"type": clipper._type(), **clipper._settings()}
+        both = {"type": "chain", "clippers": [value, rule], **clipper._policy.changed_settings()}
+        raise ConfigurationError(
+            f"'grad_clipping' is {checks.show(limit)}, but must be absent beside a "
+            f"'gradient_clipper'. Remove it. Its equivalent is\n\n"
+            f"    gradient_clipper: {checks.show(value)}\n\nand to keep both rules, use\n\n"
+            f"    gradient_clipper: {checks.show(both)}\n"
+        )
+
+
+def refuse_trainer(name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"'gradient_clipper' is set, but the trainer {name} would ignore it. Use, or inherit "
+        "from, allennlp_clip.ClippingGradientDescentTrainer in place of GradientDescentTrainer."
+    )
