@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 # AllenNLP 2.10.1 caps torch at 1.12, which has no wheels after Python 3.10. Up to there pip
 # resolves AllenNLP itself. After it we list what AllenNLP needs, and AllenNLP is installed
@@ -40,6 +41,18 @@ CURRENT = [
     "wandb",
 ]
 
+
+class BuildWithHook(build_py):
+    """Puts the .pth file at the root of the wheel, from where it lands in site-packages."""
+
+    def run(self):
+        super().run()
+        root = self.build_lib
+        if self.editable_mode:  # An editable wheel leaves out whatever is in build_lib.
+            root = self.get_finalized_command("install").install_lib
+        self.copy_file("allennlp_clip.pth", str(Path(root, "allennlp_clip.pth")))
+
+
 setup(
     name="allennlp_clip",
     version="0.1.0",
@@ -51,9 +64,7 @@ setup(
     packages=find_packages(include=["allennlp_clip", "allennlp_clip.*"]),
     py_modules=["_allennlp_clip_hook"],
     package_data={"allennlp_clip": ["py.typed"]},
-    # Data files go to a wheel's `.data/data`. Its sibling `.data/purelib` is installed into
-    # site-packages, from ordinary and editable wheels alike.
-    data_files=[("../purelib", ["allennlp_clip.pth"])],
+    cmdclass={"build_py": BuildWithHook},
     install_requires=[
         "matplotlib",
         "sortedcontainers",
