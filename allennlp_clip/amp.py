@@ -70,6 +70,7 @@ class Scaling:
     def _unscale(
         self, parameters: Sequence[Tensor], blocks: Blocks, unlisted: Sequence[Tensor]
     ) -> None:
+        blocks.separate()
         listings = sum(len(group["params"]) for group in self._optimizer.param_groups)
         if blocks.plain and listings == len(parameters):
             self._scaler.unscale_(self._optimizer)
@@ -77,6 +78,7 @@ class Scaling:
         # `unscale_` divides a repeated or shared gradient twice, rejects a complex one and
         # all-reduces a DTensor. Show it plain blocks instead, and file the outcome as usual.
         others = Blocks(unlisted)
+        others.separate()
         holders: List[Tensor] = []
         for block in blocks.at(blocks.present) + others.at(others.present):
             holders.append(block.detach())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from allennlp_clip.gradients.norms import segment_norms
+from allennlp_clip.gradients.host import Segments
 from allennlp_clip.gradients.sharding import Sharding
 
 
@@ -36,7 +36,7 @@ def exchange(
     shards = np.array(sharding.shards)
     merged = {}
     for order, local in zip(norms, table[:-1, :-1]):
-        whole = segment_norms(local.reshape(-1), [ranks] * count, order)
+        whole = Segments([ranks] * count).norms(local.reshape(-1), order)
         if not math.isinf(order):  # Each piece was counted once for every rank that holds it.
             whole = whole * (shards / ranks) ** (1 / order)
         merged[order] = np.where(shards == 1, local.max(axis=1), whole).tolist()

@@ -5,46 +5,62 @@ Reading or writing a block reads or writes each element of the gradient exactly 
 gradient's layout does not allow that, `.grad` is first replaced by an equal tensor that does.
 """
 
-from operator import attrgetter
-from typing import Dict, Iterable, List, Optional, Sequence, Tuple
+from itertools import repeat
+from operator import add, attrgetter, is_, lt, mul
+from typing import Dict, List, Optional, Sequence, Tuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from allennlp_clip.gradients.sharding import local_part
 
 _dtype = attrgetter("dtype")
-_layout = attrgetter("layout")
+_grad = attrgetter("grad")
 
 
 class Blocks:
     """
-    The blocks of `parameters`, by position. None overlaps another, or a gradient of `bystanders`.
+    The blocks of `parameters`, by position. Call `separate` before writing to any.
 
-    A model can have thousands of tiny tensors, so the common case is checked a column at a time.
+    A model can have thousands of tiny tensors, and asking one for an attribute costs about as
+    much as reading it. So each attribute is fetched once, for all tensors together.
     """
 
     def __init__(self, parameters: Sequence[Tensor], bystanders: Sequence[Tensor] = ()) -> None:
-        gradients = [parameter.grad for parameter in parameters]
-        self.present = [i for i, gradient in enumerate(gradients) if gradient is not None]
-        self.tensors: List[Tensor] = gradients  # type: ignore[assignment]
+        self._parameters = parameters
+        self._bystanders = bystanders
+        self._separate = False
+        self.tensors: List[Tensor] = list(map(_grad, parameters))
+        self.present: Sequence[int] = range(len(parameters))
+        if any(map(is_, self.tensors, repeat(None))):
+            self.present = [i for i in self.present if self.tensors[i] is not None]
+
+        gradients = self.at(self.present)
+        dtypes = set(map(_dtype, gradients))
+        self.plain = _are_dense(gradients) and not any(dtype.is_complex for dtype in dtypes)
         self.complex: frozenset = frozenset()
-        self.plain = _are_blocks(self.at(self.present))
         if not self.plain:
             self.complex = frozenset(i for i in self.present if self.tensors[i].is_complex())
             for i in self.present:
                 self.tensors[i] = _make_block(parameters[i])
 
-        self.sizes = [0 if block is None else block.numel() for block in self.tensors]
-        self._kinds = _by_kind(self.tensors, [i for i in self.present if self.sizes[i]])
-        for i in self._overlapping(bystanders):
-            self.tensors[i] = _make_block(parameters[i], copy=True)
+        if len(self.present) == len(parameters):
+            self.sizes = list(map(Tensor.numel, self.tensors))
+        else:
+            self.sizes = [0 if block is None else block.numel() for block in self.tensors]
+        filled = self.present if all(self.sizes) else [i for i in self.present if self.sizes[i]]
+        if len(dtypes) == 1 == len(set(map(Tensor.get_device, self.at(filled)))):
+            self._kinds = [filled]
+        else:
+            self._kinds = _by_kind(self.tensors, filled)
 
-    def at(self, positions: Iterable[int]) -> List[Tensor]:
+    def at(self, positions: Sequence[int]) -> List[Tensor]:
+        """The blocks at `positions`, which must be in order."""
+        if len(positions) == len(self.tensors):
+            return self.tensors
         return list(map(self.tensors.__getitem__, positions))
 
-    def kinds(self, positions: Sequence[int]) -> List[List[int]]:
+    def kinds(self, positions: Sequence[int]) -> List[Sequence[int]]:
         """The non-empty blocks among `positions`, grouped by device and dtype."""
         if len(positions) == len(self.tensors):
             return self._kinds
@@ -56,50 +72,49 @@ class Blocks:
     def on_cpu(self) -> bool:
         return all(self.tensors[kind[0]].device.type == "cpu" for kind in self._kinds)
 
-    def _overlapping(self, bystanders: Sequence[Tensor]) -> List[int]:
-        owners: List[int] = []
+    def separate(self) -> None:
+        """Copies any block that shares memory with another, or with a bystander's gradient."""
+        if self._separate:
+            return
+        self._separate = True
+        owners: List[Optional[int]] = []
         starts: List[int] = []
         lengths: List[int] = []
         for kind in self._kinds:
             width = self.tensors[kind[0]].element_size()
             owners += kind
             starts += map(Tensor.data_ptr, self.at(kind))
-            lengths += [self.sizes[i] * width for i in kind]
-        for bystander in bystanders:
+            lengths += map(mul, map(self.sizes.__getitem__, kind), repeat(width))
+        for bystander in self._bystanders:
             if bystander.grad is not None:
                 start, length = _span(_stored_values(bystander.grad))
-                owners.append(-1)
+                owners.append(None)
                 starts.append(start)
                 lengths.append(length)
 
-        first = np.array(starts, dtype=np.uint64)
-        order = first.argsort()
-        first = first[order]
-        end = first + np.array(lengths, dtype=np.uint64)[order]
-        if not (first[1:] < end[:-1]).any():
-            return []
-        shared = np.zeros(len(order), dtype=bool)
-        shared[1:] = first[1:] < np.maximum.accumulate(end)[:-1]
-        shared[:-1] |= first[1:] < end[:-1]
-        return [owners[i] for i in order[shared] if owners[i] >= 0]
+        ends = list(map(add, starts, lengths))
+        if not any(map(lt, sorted(starts)[1:], sorted(ends))):
+            return
+        spans = sorted(zip(starts, ends, range(len(owners))))
+        reach = 0
+        for (start, end, k), following in zip(spans, [*spans[1:], None]):
+            owner = owners[k]
+            if owner is not None and (start < reach or (following and following[0] < end)):
+                self.tensors[owner] = _make_block(self._parameters[owner], copy=True)
+            reach = max(reach, end)
 
 
-def _are_blocks(gradients: List[Tensor]) -> bool:
-    return (
-        set(map(type, gradients)) <= {Tensor}
-        and set(map(_layout, gradients)) <= {torch.strided}
-        and all(map(Tensor.is_contiguous, gradients))
-        and not any(map(Tensor.is_complex, gradients))
-    )
+def _are_dense(gradients: List[Tensor]) -> bool:
+    try:
+        return set(map(type, gradients)) <= {Tensor} and all(map(Tensor.is_contiguous, gradients))
+    except RuntimeError:  # Some sparse layouts answer False, and others raise.
+        return False
 
 
-def _by_kind(tensors: List[Tensor], positions: List[int]) -> List[List[int]]:
-    chosen = list(map(tensors.__getitem__, positions))
-    if len(set(map(_dtype, chosen))) == 1 == len(set(map(Tensor.get_device, chosen))):
-        return [positions]
+def _by_kind(tensors: List[Tensor], positions: Sequence[int]) -> List[Sequence[int]]:
     kinds: Dict[tuple, List[int]] = {}
-    for i, tensor in zip(positions, chosen):
-        kinds.setdefault((tensor.device, tensor.dtype), []).append(i)
+    for i in positions:
+        kinds.setdefault((tensors[i].device, tensors[i].dtype), []).append(i)
     return list(kinds.values())
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
@@ -66,17 +67,14 @@ def _unpack(parameters: Any) -> Tuple[Optional[Names], Sequence[Tensor]]:
             "The gradient clipper got no parameters. A generator is empty after its first use: "
             "call model.named_parameters() on every step, or keep it as a list."
         )
-    kinds = set(map(type, items))
-    if all(issubclass(kind, Tensor) for kind in kinds):
+    first = items[0]
+    if isinstance(first, Tensor):
         return None, items
-    if kinds <= {tuple, list} and set(map(len, items)) == {2}:
-        names, tensors = zip(*items)
-        if all(issubclass(kind, Tensor) for kind in set(map(type, tensors))):
-            return names, tensors
-    found = ", ".join(sorted(kind.__name__ for kind in kinds))
+    if isinstance(first, (tuple, list)) and len(first) == 2 and isinstance(first[1], Tensor):
+        return tuple(map(itemgetter(0), items)), list(map(itemgetter(1), items))
     raise TypeError(
         "The gradient clipper takes parameters or (name, parameter) pairs, such as "
-        f"model.named_parameters(), but got items of type {found}."
+        f"model.named_parameters(), but got items of type {type(first).__name__}."
     )
 
 

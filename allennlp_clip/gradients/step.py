@@ -51,7 +51,7 @@ class Step:
         """Unscales, multiplies by `factor` and names the norm types that will be asked for."""
         self._blocks = Blocks(self.parameters, [*self._foreign, *self.unlisted])
         self.overflow = self.scaling.unscale(self.parameters, self._blocks, self.unlisted)
-        self.present = self._blocks.present
+        self.present: Sequence[int] = self._blocks.present
         # On one CPU, `clamp` can look for a peak and stop early. Elsewhere that would cost a
         # host transfer or an all-reduce, so peaks are measured with the norms.
         self._lazy_peaks = self.sharding is None and self._blocks.on_cpu()
@@ -77,13 +77,15 @@ class Step:
         return norms.combine(self.norms(positions, order), order)
 
     def largest(self, order: float) -> Optional[str]:
-        """The parameter with the largest norm, or the first whose norm is not finite."""
+        """The parameter with the largest norm, or one whose norm is not finite."""
         known = self.norms(self.everything, order)
-        if not all(map(math.isfinite, known)):
+        if math.isnan(sum(known)):
             return next(name for name, n in zip(self.names, known) if not math.isfinite(n))
-        return self.names[max(self.present, key=known.__getitem__)] if self.present else None
+        most = max(known)
+        return self.names[known.index(most) if most else self.present[0]] if self.present else None
 
     def scale(self, positions: Sequence[int], factor: float) -> None:
+        self._blocks.separate()
         for kind in self._blocks.kinds(positions):
             writes.multiply(self._blocks.at(kind), factor)
         for known in self._norms.values():
@@ -107,12 +109,14 @@ class Step:
             elif not clamped:
                 suspects = self._from_first_peak(suspects, exact)
             for kind in self._blocks.kinds(suspects):
+                self._blocks.separate()
                 writes.clamp(self._blocks.at(kind), exact)
             self._stale.update(suspects)
             clamped = clamped or bool(suspects)
         return clamped
 
     def clip_units(self, positions: Sequence[int], limit: units.Limit) -> bool:
+        self._blocks.separate()
         filled = [i for i in positions if self._blocks.sizes[i]]
         flags = [
             flag
@@ -134,6 +138,8 @@ class Step:
 
     def _from_first_peak(self, suspects: List[int], limit: float) -> List[int]:
         """The suspects from the first one that exceeds `limit`. The rest are cheaper to clamp."""
+        if suspects and norms.peak(self._blocks.tensors[suspects[0]].view(-1)[:4096]) > limit:
+            return suspects
         start, count = 0, 1
         while start < len(suspects):
             batch = suspects[start : start + count]
@@ -141,7 +147,7 @@ class Step:
             over = [i for i in batch if peaks[i] > limit]
             if over:
                 return over + suspects[start + count :]
-            start, count = start + count, count * 2
+            start, count = start + count, count * 4
         return []
 
     def _measure(self, positions: Sequence[int], orders: List[float]) -> None:

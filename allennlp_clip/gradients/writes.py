@@ -24,7 +24,8 @@ def multiply(blocks: List[Tensor], factor: float) -> None:
                 chunk.copy_(chunk.float().mul_(factor))
     else:  # A Python number would be wrapped in a new tensor for every block.
         wrapped = torch.tensor(factor, dtype=first.dtype, device=first.device)
-        torch._foreach_mul_(blocks, [wrapped] * len(blocks))
+        # Backwards, because the blocks that were read last may still be in the cache.
+        torch._foreach_mul_(blocks[::-1], [wrapped] * len(blocks))
 
 
 def representable(limit: float, dtype: torch.dtype) -> float:
