@@ -66,7 +66,7 @@ setup(
     package_data={"allennlp_clip": ["py.typed"]},
     cmdclass={"build_py": BuildWithHook},
     install_requires=[
-        "matplotlib",
+        "matplotlib>=3.7",
         "sortedcontainers",
         *(f'{requirement}; python_version < "3.11"' for requirement in PINNED),
         *(f'{requirement}; python_version >= "3.11"' for requirement in CURRENT),
