@@ -117,8 +117,8 @@ def _keys(cls: type, constructor: Any) -> Dict[str, _Key]:
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if not variadic and parameter.name not in nonfinite.DEFAULTS:
                 keys.setdefault(parameter.name, _Key(parameter, ours))
-        if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-            break
+        if ours or not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+            break  # Our own **kwargs carry only the non-finite policy.
     return keys
 
 

@@ -91,7 +91,7 @@ def _range(run: Run) -> Tuple[float, float]:
 
 
 def _draw_series(axes: Any, run: Run) -> None:
-    from matplotlib.ticker import MaxNLocator, NullFormatter
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
     kept = thinned(run.norm)
     marker = "." if len(kept) < 50 else None
@@ -119,6 +119,10 @@ def _draw_series(axes: Any, run: Run) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_minor_formatter(NullFormatter())
+    low, high = axes.get_ylim()
+    if 1e-4 < low and high < min(1e5, 300 * low):  # Powers of ten alone would give few labels.
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.02)
     axes.grid(axis="y", color="0.9", lw=0.5)
     _name_worst_spike(axes, run)

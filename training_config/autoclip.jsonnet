@@ -1,0 +1,6 @@
+// A limit taken from the norms so far.
+(import 'tagger.libsonnet') + {
+  trainer+: {
+    gradient_clipper: { type: 'autoclip' },
+  },
+}
