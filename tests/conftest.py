@@ -1,0 +1,26 @@
+import logging
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+import allennlp_clip  # noqa: F401
+import tests.support.plugins  # noqa: F401
+
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def restore_logging():
+    """`allennlp train` replaces the process's log handlers."""
+    root = logging.getLogger()
+    handlers, level, hook = root.handlers[:], root.level, sys.excepthook
+    yield
+    root.handlers[:], root.level, sys.excepthook = handlers, level, hook

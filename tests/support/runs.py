@@ -1,0 +1,109 @@
+"""Runs the `allennlp` command, in this process or in a real one, and reads what it wrote."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from allennlp.commands import main
+from allennlp.common import Params
+
+from allennlp_clip.compat import TORCH
+
+ROOT = Path(__file__).resolve().parents[2]
+CONFIGS = ROOT / "training_config"
+STEPS = 10  # In each epoch of `config()`.
+
+needs_torch_2 = pytest.mark.skipif(TORCH < (2, 6), reason="needs the current stack")
+
+
+def config(block=None, **trainer):
+    """A stable, unshuffled run, for which AllenNLP's own recovery is exact."""
+    made = Params.from_file(CONFIGS / "tagger.libsonnet").as_dict(quiet=True)
+    made["dataset_reader"]["max_instances"] = 8 * STEPS
+    made["data_loader"] = {"batch_size": 8}
+    del made["validation_data_path"]
+    made["trainer"] = {
+        "num_epochs": 2,
+        "cuda_device": -1,
+        "optimizer": {"type": "adam", "lr": 0.01},
+        "run_confidence_checks": False,
+        **({"gradient_clipper": block} if block is not None else {}),
+        **trainer,
+    }
+    return made
+
+
+def on_two_ranks(made, **distributed):
+    made["distributed"] = {"cuda_devices": [-1, -1], **distributed}
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        made["distributed"]["primary_port"] = probe.getsockname()[1]
+    del made["trainer"]["cuda_device"]
+    return made
+
+
+def allennlp(*arguments):
+    with mock.patch.object(sys, "argv", ["allennlp", *map(str, arguments)]):
+        main()
+
+
+def allennlp_process(*arguments, cwd=None, check=True, **environment):
+    done = subprocess.run(
+        [sys.executable, "-m", "allennlp", *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or done.returncode == 0, (done.stdout + done.stderr)[-5000:]
+    return done
+
+
+def write(folder, made):
+    path = Path(f"{folder}.json")
+    path.write_text(json.dumps(made))
+    return path
+
+
+def train(folder, made, *flags):
+    allennlp("train", write(folder, made), "-s", folder, *flags)
+    return folder
+
+
+def train_process(folder, made, *flags, **options):
+    plugins = ["--include-package", "tests.support.plugins"]
+    arguments = ["train", write(folder, made), "-s", folder, *plugins, *flags]
+    return allennlp_process(*arguments, cwd=ROOT, **options)
+
+
+def steps(folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = (folder / "gradient_clipping.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def column(folder, key):
+    return [step[key] for step in steps(folder)]
+
+
+def metrics(folder, name="metrics.json"):
+    return json.loads((folder / name).read_text())
+
+
+def snapshot(folder, rank=0):
+    return torch.load(f"{folder}.rank{rank}")
+
+
+def assert_same_weights(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert torch.equal(first[name], second[name]), name
