@@ -1,5 +1,6 @@
 """The base of rules that pick a limit for the norm."""
 
+import logging
 import math
 from numbers import Real
 from typing import Any, Callable, Dict, Optional, Union
@@ -9,6 +10,8 @@ from allennlp_clip.clippers import state as saved_state
 from allennlp_clip.clippers.base import GradientClipper, Layout
 from allennlp_clip.gradients.selection import Gradients
 from allennlp_clip.results import Decision, PartResult
+
+logger = logging.getLogger(__name__)
 
 State = Dict[str, Any]
 
@@ -61,11 +64,8 @@ class ThresholdClipper(GradientClipper):
         norm = gradients.norm(self.norm_type)
         if norm == 0:
             return PartResult(norm, self._idle_threshold(self._states.get(name, {})), False)
-        first = name not in self._states
-        state = self._states.setdefault(name, {})
-        limit: Any = self.threshold(norm, state)
-        if first:  # Fails now, and not hours later at the first checkpoint.
-            self._save_part(state)
+        rule = self.threshold if self._states else self._first_threshold
+        limit: Any = rule(norm, self._states.setdefault(name, {}))
         if limit is None or limit == math.inf:
             return PartResult(norm, None, False)
         if isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) > 0:
@@ -77,6 +77,24 @@ class ThresholdClipper(GradientClipper):
         if norm > limit:
             gradients.scale(limit / norm)
         return PartResult(norm, limit, norm > limit)
+
+    def _first_threshold(self, norm: float, state: State) -> Optional[float]:
+        """Finds out now, and not hours later on resume, whether the rule's state can be saved."""
+        before = self._attributes()
+        limit = self.threshold(norm, state)
+        self._save_part(state)
+        changed = [name for name, value in self._attributes().items() if before.get(name) != value]
+        if changed and type(self).state_dict is GradientClipper.state_dict:
+            logger.warning(
+                "%s.threshold() changes self.%s, which no checkpoint holds and all scopes share. "
+                "Keep it in `state`.",
+                type(self).__name__,
+                changed[0],
+            )
+        return limit
+
+    def _attributes(self) -> Dict[str, str]:
+        return {name: repr(value) for name, value in vars(self).items() if name != "_states"}
 
     def _idle_threshold(self, state: State) -> Optional[float]:
         """The limit to report for a part whose norm is 0."""
