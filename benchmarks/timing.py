@@ -11,7 +11,8 @@ class Times:
         self._rounds = rounds
 
     def ms(self, name: str) -> str:
-        return f"{statistics.median(times[name] for times in self._rounds) * 1e3:.3g}"
+        middle = statistics.median(times[name] for times in self._rounds)
+        return f"{float(f'{middle * 1e3:.3g}'):g}"
 
     def ratio(self, name: str, *others: str) -> float:
         """The median over rounds of `name`'s time, divided by the sum of the others'."""

@@ -1,6 +1,6 @@
 """What the study runs: the workloads, the sweeps and the untuned blocks."""
 
-from typing import Dict, NamedTuple
+from typing import NamedTuple
 
 CHOOSING_SEEDS = (4, 5, 6)
 REPORTING_SEEDS = (1, 2, 3)

@@ -13,7 +13,16 @@ from pytest import approx
 from allennlp_clip.compat import TORCH
 from tests.gradients.test_cases import AWKWARD
 from tests.support.runs import column, config, needs_torch_2, snapshot, train
-from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, real_scaler, wide
+from tests.support.tensors import (
+    EVERY_TYPE,
+    NORM,
+    VALUE,
+    build,
+    named,
+    parameter,
+    real_scaler,
+    wide,
+)
 from tests.support.trainers import total, trainer
 
 

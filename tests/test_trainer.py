@@ -68,7 +68,11 @@ def test_grad_norm_acts_first_and_the_log_says_so(tmp_path, caplog):
     assert caplog.text.count("Gradient clipper: norm(max_norm=3.0") == 1
     assert total(made) == approx([1.2, 1.6])
     first, second = runs.steps(tmp_path)
-    assert (first["norm"], first["norm_before_grad_norm"], second["skipped"]) == (approx(2), 5, True)
+    assert (first["norm"], first["norm_before_grad_norm"], second["skipped"]) == (
+        approx(2),
+        5,
+        True,
+    )
 
 
 def test_a_subclass_that_changes_gradients_is_still_clipped():
@@ -92,7 +96,10 @@ def test_stepping_by_hand_calls_the_clipper_once():
 
 def test_the_optimizer_decides_which_parameters_count():
     made = trainer([[3, 0]], NORM)
-    made.model.foreign, outside = torch.nn.Parameter(torch.zeros(1)), torch.zeros(1).requires_grad_()
+    made.model.foreign, outside = (
+        torch.nn.Parameter(torch.zeros(1)),
+        torch.zeros(1).requires_grad_(),
+    )
     made.optimizer.add_param_group({"params": [outside]})
     forward = made.model.forward
     made.model.forward = lambda gradient: {
@@ -102,7 +109,9 @@ def test_the_optimizer_decides_which_parameters_count():
 
 
 def test_epoch_metrics(tmp_path):
-    made = config({"type": "autoclip", "percentile": 50}, callbacks=[{"type": "poison", "steps": [4]}])
+    made = config(
+        {"type": "autoclip", "percentile": 50}, callbacks=[{"type": "poison", "steps": [4]}]
+    )
     run = train(tmp_path / "run", made)
     for epoch in range(2):
         steps = [step for step in runs.steps(run) if step["epoch"] == epoch]

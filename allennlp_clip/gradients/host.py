@@ -78,7 +78,9 @@ def _plan(sizes: Tuple[int, ...], extremes: bool, half: bool) -> List[_Batch]:
         if size > SMALL:
             width = _ROW if half else _row_width(size)
             large.append((len(lengths), width))
-            length = 2 * (-(-size // CHUNK) if half else 1) if extremes else sum(divmod(size, width))
+            length = (
+                2 * (-(-size // CHUNK) if half else 1) if extremes else sum(divmod(size, width))
+            )
         lengths.append(length)
         total += length
         if total >= _BATCH or i == len(sizes) - 1:

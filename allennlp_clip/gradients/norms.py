@@ -22,6 +22,7 @@ PEAK = -math.inf
 
 _TINY = {dtype: torch.finfo(dtype).tiny for dtype in (torch.float32, torch.float64)}
 
+
 def measure(
     blocks: Blocks, positions: Sequence[int], orders: Sequence[float]
 ) -> Dict[float, List[float]]:

@@ -120,7 +120,7 @@ def _draw_series(axes: Any, run: Run) -> None:
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_minor_formatter(NullFormatter())
     low, high = axes.get_ylim()
-    if 1e-4 < low and high < min(1e5, 300 * low):  # Powers of ten alone would give few labels.
+    if low > 1e-4 and high < min(1e5, 300 * low):  # Powers of ten alone would give few labels.
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.02)

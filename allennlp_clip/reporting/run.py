@@ -166,7 +166,9 @@ class _Columns:
 def _typed(record: Dict[str, Any], key: str, kind: type) -> Any:
     value = record[key]
     if type(value) is not kind:
-        raise ValueError(f"'{key}' is {json.dumps(value)[:40]}, which is not of type {kind.__name__}")
+        raise ValueError(
+            f"'{key}' is {json.dumps(value)[:40]}, which is not of type {kind.__name__}"
+        )
     return value
 
 

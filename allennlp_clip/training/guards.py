@@ -34,7 +34,11 @@ def _checked(command: Callable) -> Callable:
             import_module_and_submodules(package)
         if not _preflight(settings.get("trainer")):
             return command(*args, **kwargs)
-        folder, force, recover = given["serialization_dir"], given.get("force"), given.get("recover")
+        folder, force, recover = (
+            given["serialization_dir"],
+            given.get("force"),
+            given.get("recover"),
+        )
         with run_folder.protected(folder, settings, bool(force), bool(recover)):
             return command(*args, **kwargs)
 

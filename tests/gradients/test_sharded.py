@@ -136,7 +136,10 @@ def compare(rank, wrap, block, scaled=False):
         if not poisoned:
             assert result.norm == approx(expected.norm, rel=1e-4)
             assert result.threshold == (expected.threshold and approx(expected.threshold, rel=1e-4))
-            assert (result.clipped, result.parts.keys()) == (expected.clipped, expected.parts.keys())
+            assert (result.clipped, result.parts.keys()) == (
+                expected.clipped,
+                expected.parts.keys(),
+            )
             both = [None, None]
             dist.all_gather_object(both, result)
             assert both[0] == both[1]

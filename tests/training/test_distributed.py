@@ -36,7 +36,9 @@ def test_ddp_skips_together_and_recovers(tmp_path):
     train_process(whole, on_two_ranks(made(0)))
     assert_ranks_agree(whole)
     assert column(whole, "skipped") == [step == 7 for step in range(1, 11)]
-    assert column(whole, "norm")[:6] == approx(column(in_one_process(tmp_path), "norm")[:6], rel=1e-4)
+    assert column(whole, "norm")[:6] == approx(
+        column(in_one_process(tmp_path), "norm")[:6], rel=1e-4
+    )
     assert not any(name.startswith("module.") for name in column(whole, "largest"))
 
     assert train_process(resumed, killed, check=False).returncode != 0

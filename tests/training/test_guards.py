@@ -69,7 +69,9 @@ def test_force_still_replaces_a_run_once_training_starts(tmp_path):
     assert runs.column(tmp_path / "run", "step") == [1]
 
 
-@pytest.mark.parametrize("key", ["num_epoch", "gradient_scaler", "gradient_checkpointing", "clip_id"])
+@pytest.mark.parametrize(
+    "key", ["num_epoch", "gradient_scaler", "gradient_checkpointing", "clip_id"]
+)
 def test_other_unknown_keys_get_a_warning(key, caplog):
     trainer([], None, **{key: 1})
     assert f"no key '{key}'" in caplog.text

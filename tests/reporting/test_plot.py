@@ -1,0 +1,46 @@
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from allennlp_clip.reporting import plot
+from allennlp_clip.reporting.run import read_run
+from tests.support.logs import write_log
+from tests.support.runs import allennlp
+
+
+@pytest.mark.parametrize(
+    "suffix, start", [("png", b"\x89PNG"), ("pdf", b"%PDF"), ("SVG", b"<?xml")]
+)
+def test_formats_and_awkward_runs(tmp_path, suffix, start):
+    logs = [[1.0], [None, None], [0, 0], [1e-300, 1e300, None, 1.0]]
+    runs = [write_log(tmp_path / str(i), norms, 0.5) for i, norms in enumerate(logs)]
+    allennlp("clip-report", *runs, "--plot", tmp_path / "new" / f"plot.{suffix}")
+    assert (tmp_path / "new" / f"plot.{suffix}").read_bytes().startswith(start)
+
+
+@pytest.mark.parametrize(
+    "target, message", [("plot.gif", ".png"), ("run/metrics.json/a.png", "write")]
+)
+def test_a_bad_target_is_explained(tmp_path, capsys, target, message):
+    with pytest.raises(SystemExit):
+        allennlp("clip-report", write_log(tmp_path / "run", [1.0]), "--plot", tmp_path / target)
+    assert message in capsys.readouterr().err
+
+
+def test_thinning_keeps_spikes_dips_and_lone_marks(tmp_path):
+    norms = np.random.RandomState(0).uniform(1, 2, 30000).tolist()
+    norms[777], norms[20001], norms[12345] = 500.0, 1e-3, None
+    axes = plot.draw([read_run(str(write_log(tmp_path / "run", norms, 5.0)))]).axes[0]
+    lines = {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
+    assert axes.get_yscale() == "log" and len(lines["Norm"]) < 3000
+    assert [778, 500] in lines["Norm"] and [20002, 1e-3] in lines["Norm"]
+    assert lines["Clipped"] == [[778, 500]]
+    assert [step for step, _ in lines["Skipped"]] == [12346]
+
+
+def test_names_are_plain_text(tmp_path):
+    run = write_log(tmp_path / "_$a^$", [1.0, 2.0], name="$\\nope$<b>\x1b")
+    allennlp("clip-report", run, "--plot", tmp_path / "plot.svg")
+    text = "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+    assert "_$a^$" in text and "$\\nope$<b>?" in text
