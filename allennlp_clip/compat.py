@@ -1,35 +1,42 @@
-"""What differs between versions of torch. Only this module branches on them."""
+"""What differs between versions of torch and transformers. Only this module branches on them."""
 
 import functools
 import inspect
 import logging
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator, List, Sequence
+from typing import Any, Iterator, List
 
 import numpy as np
 import torch
+import transformers
+from allennlp.common import cached_transformers
 from allennlp.common.checks import ConfigurationError
 from allennlp.training.learning_rate_schedulers import ReduceOnPlateauLearningRateScheduler
 from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+TORCH, _TRANSFORMERS = (
+    tuple(int(part) for part in library.__version__.split(".")[:2])
+    for library in (torch, transformers)
+)
 
 
 def install() -> None:
     _allow_numpy_scalars()
     if "verbose" not in inspect.signature(torch.optim.lr_scheduler.ReduceLROnPlateau).parameters:
         _mend_reduce_on_plateau()
+    if _TRANSFORMERS >= (4, 45):
+        _mend_tokenizers()
 
 
-def foreach_norm(blocks: List[Tensor], order: float) -> Sequence[Tensor]:
+def foreach_norm(blocks: List[Tensor], order: float) -> List[Tensor]:
     """Each block's norm, on its device, in the widest type that this torch can batch."""
     first = blocks[0]
     if TORCH >= (2, 4) and first.device.type in ("cuda", "cpu"):
-        return torch._foreach_norm(blocks, order, dtype=torch.float64)
+        return list(torch._foreach_norm(blocks, order, dtype=torch.float64))
     if first.element_size() >= 4 and hasattr(torch, "_foreach_norm"):
-        return torch._foreach_norm(blocks, order)
+        return list(torch._foreach_norm(blocks, order))
     dtype = torch.promote_types(first.dtype, torch.float32)
     return [torch.linalg.vector_norm(block, order, dtype=dtype) for block in blocks]
 
@@ -93,4 +100,16 @@ def _mend_reduce_on_plateau() -> None:
             logger.warning("reduce_on_plateau's 'verbose' has no effect on this version of torch.")
         super(scheduler, self).__init__(torch.optim.lr_scheduler.ReduceLROnPlateau(**settings))
 
-    scheduler.__init__ = __init__
+    scheduler.__init__ = __init__  # type: ignore[method-assign]
+
+
+def _mend_tokenizers() -> None:
+    """AllenNLP passes `add_special_tokens`, which transformers once ignored and now rejects."""
+    stock = cached_transformers.get_tokenizer
+
+    @functools.wraps(stock)
+    def get_tokenizer(model_name: str, **kwargs: Any) -> Any:
+        kwargs.pop("add_special_tokens", None)
+        return stock(model_name, **kwargs)
+
+    cached_transformers.get_tokenizer = get_tokenizer

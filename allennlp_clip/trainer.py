@@ -48,6 +48,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
     data_loader: Any
     _callbacks: list
     _scaler: Any
+    _serialization_dir: Any
 
     @_extends(GradientDescentTrainer.__init__)
     def __init__(
@@ -73,7 +74,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             self._attach(gradient_clipper)
 
     @classmethod
-    @_extends(GradientDescentTrainer.from_partial_objects.__func__)
+    @_extends(vars(GradientDescentTrainer)["from_partial_objects"].__func__)
     def from_partial_objects(
         cls, *args: Any, gradient_clipper: Optional[GradientClipper] = None, **kwargs: Any
     ) -> Trainer:

@@ -2,9 +2,9 @@
 // for it to train without clipping.
 local here = std.substr(std.thisFile, 0, std.length(std.thisFile) - std.length('tagger.libsonnet'));
 {
-  random_seed: 1,
-  numpy_seed: 1,
-  pytorch_seed: 1,
+  random_seed: 10,
+  numpy_seed: 10,
+  pytorch_seed: 10,
   dataset_reader: { type: 'sequence_tagging', word_tag_delimiter: '/' },
   train_data_path: here + 'data/train.txt',
   validation_data_path: here + 'data/dev.txt',

@@ -50,7 +50,7 @@ class Blocks:
             self.sizes = [0 if block is None else block.numel() for block in self.tensors]
         filled = self.present if all(self.sizes) else [i for i in self.present if self.sizes[i]]
         if len(dtypes) == 1 == len(set(map(Tensor.get_device, self.at(filled)))):
-            self._kinds = [filled]
+            self._kinds: List[Sequence[int]] = [filled]
         else:
             self._kinds = _by_kind(self.tensors, filled)
 

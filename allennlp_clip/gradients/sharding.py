@@ -100,7 +100,7 @@ def _dtensor_spread(name: str, parameter: Any) -> _Spread:
     if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
         raise ConfigurationError(
             f"The gradient clipper cannot clip the DTensor '{name}': its mesh has {mesh.ndim} "
-            "dimensions but leaves some processes out. Use a mesh of one dimension, or of all ranks."
+            "dimensions but leaves some processes out. Use a 1-D mesh, or one of all ranks."
         )
     shards = 1
     for dimension, placement in enumerate(parameter.placements):

@@ -72,12 +72,22 @@ class Recorder(TrainerCallback):
         self._is_primary = is_primary
 
     def on_batch(
-        self, trainer: Any, inputs: Any, outputs: Any, metrics: Dict[str, Any], *_: Any, **kw: Any
+        self,
+        trainer: Any,
+        batch_inputs: Any,
+        batch_outputs: Any,
+        batch_metrics: Dict[str, Any],
+        epoch: int,
+        batch_number: int,
+        is_training: bool,
+        *_: Any,
+        **__: Any,
     ) -> None:
-        if kw.get("is_training") and self._epoch.steps and self._recent:
+        if is_training and self._epoch.steps and self._recent:
             self._send_to_writers(everything=False)
             # The progress bar is drawn from this dict, which the other callbacks have had.
-            metrics.update(grad_norm=self._recent[-1][1].norm, clip_rate=self._epoch.clip_rate)
+            batch_metrics["grad_norm"] = self._recent[-1][1].norm
+            batch_metrics["clip_rate"] = self._epoch.clip_rate
 
     def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *_: Any, **__: Any) -> None:
         self._run_metrics = metrics

@@ -72,7 +72,10 @@ def read_run(given: str) -> Run:
         raise ReportError(f"{log} is empty: the run has not finished a step.")
     return Run(
         given,
-        *map(np.asarray, (columns.step, columns.norm, columns.raw_norm, columns.threshold)),
+        step=np.asarray(columns.step),
+        norm=np.asarray(columns.norm),
+        raw_norm=np.asarray(columns.raw_norm),
+        threshold=np.asarray(columns.threshold),
         clipped=np.asarray(columns.clipped, dtype=bool),
         skipped=np.asarray(columns.skipped, dtype=bool),
         largest=np.asarray(columns.largest),

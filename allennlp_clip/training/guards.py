@@ -22,7 +22,8 @@ def install() -> None:
     find_learning_rate.find_learning_rate_model = _checked(
         find_learning_rate.find_learning_rate_model
     )
-    GradientDescentTrainer.__init__ = _refusing_block(GradientDescentTrainer.__init__)
+    stock: Any = GradientDescentTrainer
+    stock.__init__ = _refusing_block(stock.__init__)
 
 
 def _checked(command: Callable) -> Callable:
@@ -53,7 +54,7 @@ def _preflight(settings: Any) -> bool:
     if name not in Trainer.list_available():
         return False  # AllenNLP resolves that name, or reports it.
     cls, constructor = Trainer.resolve_class_name(name)
-    known = {*infer_params(cls), *infer_params(cls, constructor and getattr(cls, constructor))}
+    known = {*infer_params(cls), *infer_params(cls, getattr(cls, constructor or "__init__"))}
     block = settings.get("gradient_clipper")
     ours = issubclass(cls, ClippingGradientDescentTrainer)
     if block is not None and not ours and "gradient_clipper" not in known:

@@ -119,7 +119,7 @@ def test_state_that_would_not_load_is_refused_on_the_first_step():
         def threshold(self, norm, state):
             state["seen"] = deque()
 
-    with pytest.raises(TypeError, match="'seen'.*deque"):
+    with pytest.raises(TypeError, match=r"'seen'.*deque"):
         feed(Queue(), [1])
 
 

@@ -33,6 +33,7 @@ def test_tensorboard_gets_each_interval(tmp_path):
 
 def test_weights_and_biases_gets_each_interval(tmp_path):
     client = mock.MagicMock()
+    (tmp_path / "config.json").write_text("{}")
     with mock.patch.dict("sys.modules", wandb=client):
         writer = WandBCallback(str(tmp_path), summary_interval=3, files_to_save=())
         trainer(GRADIENTS, NORM, tmp_path, callbacks=[writer]).train()
