@@ -5,7 +5,7 @@ from statistics import mean, stdev
 from typing import Dict, List, Sequence, Tuple
 
 from study import plan
-from study.plan import WORKLOADS, Block, Workload
+from study.plan import Block, Workload
 
 Key = Tuple[str, str, int]
 
@@ -29,7 +29,7 @@ class Results:
         return max(
             max(self._reported(w, self.best_fixed(w, rule)) for rule in plan.SWEEPS)
             - self._reported(w, block)
-            for w in WORKLOADS
+            for w in plan.WORKLOADS
         )
 
     def choosing_shortfalls(self) -> Dict[str, float]:
@@ -54,13 +54,13 @@ class Results:
         for name, shortfall in self.choosing_shortfalls().items():
             lines.append(_row(name + (" (chosen)" if name == chosen else ""), f"{shortfall:.1f}"))
 
-        lines += ["", *_header("", *(w.name for w in WORKLOADS), "Worst shortfall")]
+        lines += ["", *_header("", *(w.name for w in plan.WORKLOADS), "Worst shortfall")]
         for rule, (key, _) in plan.SWEEPS.items():
-            best = {w: self.best_fixed(w, rule) for w in WORKLOADS}
-            lines.append(_row(f"Best `{rule}`", *(self._cell(w, best[w]) for w in WORKLOADS), ""))
-            lines.append(_row(f"at `{key}`", *(f"{(best[w] or {})[key]:g}" for w in WORKLOADS), ""))
+            best = {w: self.best_fixed(w, rule) for w in plan.WORKLOADS}
+            lines.append(_row(f"Best `{rule}`", *(self._cell(w, best[w]) for w in plan.WORKLOADS), ""))
+            lines.append(_row(f"at `{key}`", *(f"{(best[w] or {})[key]:g}" for w in plan.WORKLOADS), ""))
         for name, block in {**plan.UNTUNED, f"**{chosen}**": plan.CANDIDATES[chosen]}.items():
-            cells = (self._cell(workload, block) for workload in WORKLOADS)
+            cells = (self._cell(workload, block) for workload in plan.WORKLOADS)
             lines.append(_row(name, *cells, f"{self.worst_shortfall(block):.1f}"))
         return "\n".join([*lines, "", f"gradient_clipper: {json.dumps(plan.CANDIDATES[chosen])}"])
 

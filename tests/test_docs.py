@@ -1,0 +1,85 @@
+"""Every block in the docs builds, every snippet runs, and every link leads somewhere."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import _jsonnet
+import pytest
+from pytest import approx
+
+from tests.support import runs
+from tests.support.runs import ROOT, column, config, train
+from tests.support.tensors import build, feed
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SOURCES = [*PAGES, *sorted(ROOT.glob("allennlp_clip/clippers/*.py"))]
+
+
+def fenced(language, page):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def blocks():
+    for page in SOURCES:
+        inline = re.findall(r"`(gradient_clipper: \{[^`]*\})`", page.read_text(encoding="utf-8"))
+        for text in fenced("jsonnet", page) + inline:
+            yield pytest.param(text, id=page.name)
+
+
+RULE, OTHER_RULE, LOOP, TRAINER = fenced("python", ROOT / "docs" / "extending.md")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def registered():
+    for snippet in (RULE, OTHER_RULE, TRAINER):
+        exec(snippet, {"__name__": "snippet"})
+
+
+@pytest.mark.parametrize("text", blocks())
+def test_each_block_trains_the_example(tmp_path, text):
+    settings = json.loads(_jsonnet.evaluate_snippet("block", f"{{ {text} }}"))
+    block = settings.get("trainer", settings)["gradient_clipper"]
+    assert len(column(train(tmp_path / "run", config(block, num_epochs=1)), "step")) == runs.STEPS
+
+
+def test_the_threshold_rule():
+    results = feed(build({"type": "moving_mean"}), [1, 1.5, 50])
+    assert [result.threshold for result in results] == approx([2, 2, 2.1])
+    assert [result.clipped for result in results] == [False, False, True]
+
+
+def test_the_other_rule_in_the_custom_trainer(tmp_path):
+    run = train(tmp_path / "run", config("clamp_biases", type="my_trainer", note="hello"))
+    assert any(column(run, "clipped"))
+    assert "has no key" not in (run / "out.log").read_text()
+
+
+@runs.needs_torch_2
+def test_the_plain_loop():
+    names = {}
+    exec(LOOP, names)
+    assert names["model"].weight[0].tolist() == approx([1] * 4, abs=0.05)
+    assert names["checkpoint"]["clipper"]["steps"] == 100
+
+
+def test_the_sweep(tmp_path):
+    (script,) = fenced("sh", ROOT / "docs" / "config.md")
+    (tmp_path / "training_config").symlink_to(runs.CONFIGS)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True)
+    assert runs.steps(tmp_path / "runs" / "p50")[0]["clipper"]["percentile"] == 50
+    assert (tmp_path / "runs" / "sweep.pdf").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
