@@ -57,8 +57,12 @@ class Results:
         lines += ["", *_header("", *(w.name for w in plan.WORKLOADS), "Worst shortfall")]
         for rule, (key, _) in plan.SWEEPS.items():
             best = {w: self.best_fixed(w, rule) for w in plan.WORKLOADS}
-            lines.append(_row(f"Best `{rule}`", *(self._cell(w, best[w]) for w in plan.WORKLOADS), ""))
-            lines.append(_row(f"at `{key}`", *(f"{(best[w] or {})[key]:g}" for w in plan.WORKLOADS), ""))
+            lines.append(
+                _row(f"Best `{rule}`", *(self._cell(w, best[w]) for w in plan.WORKLOADS), "")
+            )
+            lines.append(
+                _row(f"at `{key}`", *(f"{(best[w] or {})[key]:g}" for w in plan.WORKLOADS), "")
+            )
         for name, block in {**plan.UNTUNED, f"**{chosen}**": plan.CANDIDATES[chosen]}.items():
             cells = (self._cell(workload, block) for workload in plan.WORKLOADS)
             lines.append(_row(name, *cells, f"{self.worst_shortfall(block):.1f}"))

@@ -70,7 +70,9 @@ def test_the_sweep(tmp_path):
     (script,) = fenced("sh", ROOT / "docs" / "config.md")
     (tmp_path / "training_config").symlink_to(runs.CONFIGS)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    subprocess.run(["sh", "-ec", script], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True)
+    subprocess.run(
+        ["sh", "-ec", script], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True
+    )
     assert runs.steps(tmp_path / "runs" / "p50")[0]["clipper"]["percentile"] == 50
     assert (tmp_path / "runs" / "sweep.pdf").exists()
 

@@ -76,6 +76,10 @@ def test_the_whole_study_on_a_small_plan(treebank, monkeypatch):
     monkeypatch.setattr(study.os, "cpu_count", lambda: 1)
     monkeypatch.setattr(sys, "argv", ["study", str(treebank), "--out", str(treebank / "out")])
     study.main()
-    scores = [json.loads(line) for line in (treebank / "out" / "runs.jsonl").read_text().splitlines()]
+    scores = [
+        json.loads(line) for line in (treebank / "out" / "runs.jsonl").read_text().splitlines()
+    ]
     unclipped = [score["accuracy"] for score in scores if score["block"] is None]
-    assert f"| None | {sum(unclipped) / 3:.1f} ±" in (treebank / "out" / "results.md").read_text("utf-8")
+    assert f"| None | {sum(unclipped) / 3:.1f} ±" in (treebank / "out" / "results.md").read_text(
+        "utf-8"
+    )
