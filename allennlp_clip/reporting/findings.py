@@ -1,6 +1,6 @@
 """Says in plain words what a run's norms and thresholds show, and suggests a threshold."""
 
-from typing import Any, Dict, Iterator, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 import numpy as np
 
@@ -10,11 +10,13 @@ Finding = Tuple[str, str]
 
 _SPIKE = 10  # A norm this many times the usual one is a spike.
 _COLLAPSE = 20  # A threshold this many times below the usual norm leaves little of any gradient.
+_COLLAPSE_ADVICE = "With autoclip, set min_norm above the smallest norms, or set a history_size."
 
 
 def findings(run: Run) -> Iterator[Finding]:
     """Yields (a stable code, a sentence or two), the most urgent first."""
-    for check in (_ending, _growth, _skips, _collapse, _firing, _spikes, _vanishing, _context):
+    checks = (_ending, _growth, _skips, _collapse, _firing, _parts, _spikes, _vanishing, _context)
+    for check in checks:
         yield from check(run)
 
 
@@ -28,7 +30,7 @@ def suggestion(run: Run) -> Optional[Dict[str, Any]]:
     norms = run.raw_norm[run.raw_norm > 0]
     if not _only_monitored(run) or not len(norms):
         return None
-    opening = _lower_median(norms[:20])
+    opening = _lower_median(norms[:5])
     healthy = norms[(norms <= _SPIKE * opening) & (norms >= opening / _SPIKE**2)]
     limit = float(f"{_lower_median(healthy):.2g}")
     return {
@@ -118,8 +120,7 @@ def _collapse(run: Run) -> Iterator[Finding]:
         advice = "Raise it, unless you mean to normalise every gradient."
         yield "too_low", f"The threshold is far below the norms: {figures}. {advice}"
     else:
-        advice = "With autoclip, set min_norm above the smallest norms, or set a history_size."
-        yield "collapsed", f"The threshold has collapsed: it is {figures}. {advice}"
+        yield "collapsed", f"The threshold has collapsed: it is {figures}. {_COLLAPSE_ADVICE}"
 
 
 def _firing(run: Run) -> Iterator[Finding]:
@@ -135,6 +136,28 @@ def _firing(run: Run) -> Iterator[Finding]:
         )
     elif rate < 0.1 and run.error is not None:
         yield "rarely_fires", f"Only {percent(rate)} of steps were clipped. Try a lower threshold."
+
+
+def _parts(run: Run) -> Iterator[Finding]:
+    collapsed, idle = [], []
+    for name, part in run.parts.items():
+        if part.moved and np.median(part.recent_ratios or [0]) > _COLLAPSE:
+            collapsed.append(name)
+        if part.threshold is not None and not part.clipped:
+            idle.append(name)
+    if collapsed:
+        yield (
+            "part_collapsed",
+            f"The threshold has collapsed to far below the norms in {_some(collapsed)}. "
+            f"{_COLLAPSE_ADVICE}",
+        )
+    if idle and run.clipped.any():
+        yield "part_never_fires", f"The threshold never fired in {_some(idle)}."
+
+
+def _some(names: List[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(f"'{name}'" for name in names[:3]) + more
 
 
 def _spikes(run: Run) -> Iterator[Finding]:

@@ -4,9 +4,10 @@ import codecs
 import json
 import math
 from array import array
+from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import Any, Deque, Dict, List, Optional
 
 import numpy as np
 
@@ -23,6 +24,10 @@ class PartTotals:
     clipped: int = 0
     norm_max: float = 0.0
     threshold: Optional[float] = None
+    moved: bool = False
+    """Whether the threshold has ever changed."""
+    recent_ratios: Deque[float] = field(default_factory=lambda: deque(maxlen=50))
+    """Norm over threshold, on the last steps that had both."""
 
 
 @dataclass
@@ -160,10 +165,13 @@ class _Columns:
         totals = self.parts.get(name) or self.parts.setdefault(name, PartTotals())
         totals.steps += 1
         totals.clipped += _typed(figures, "clipped", bool)
-        totals.norm_max = max(totals.norm_max, _size(figures, "norm"))
-        threshold = _size(figures, "threshold")
-        if not math.isnan(threshold):
+        norm, threshold = _size(figures, "norm"), _size(figures, "threshold")
+        totals.norm_max = max(totals.norm_max, norm)
+        if threshold > 0:
+            totals.moved |= totals.threshold not in (None, threshold)
             totals.threshold = threshold
+            if norm > 0:
+                totals.recent_ratios.append(norm / threshold)
 
 
 def _typed(record: Dict[str, Any], key: str, kind: type) -> Any:

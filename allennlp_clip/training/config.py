@@ -73,6 +73,15 @@ def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
         )
 
 
+def check_engine(distributed: Any) -> None:
+    if not isinstance(distributed, Mapping):
+        return
+    engine, devices = distributed.get("ddp_accelerator"), distributed.get("cuda_devices")
+    name = engine.get("type") if isinstance(engine, Mapping) else engine
+    if name == "fairscale_fsdp" and isinstance(devices, list) and -1 in devices:
+        checks.refuse("cuda_devices", devices, "a list of GPUs: 'fairscale_fsdp' needs CUDA")
+
+
 def refuse_trainer(name: str) -> ConfigurationError:
     return ConfigurationError(
         f"'gradient_clipper' is set, but the trainer {name} would ignore it. Use, or inherit "

@@ -35,6 +35,7 @@ def _checked(command: Callable) -> Callable:
             import_module_and_submodules(package)
         if not _preflight(settings.get("trainer")):
             return command(*args, **kwargs)
+        config.check_engine(settings.get("distributed"))
         folder, force, recover = (
             given["serialization_dir"],
             given.get("force"),

@@ -10,10 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from allennlp.common.checks import ConfigurationError
+from allennlp.nn.parallel import DdpWrappedModel
 from pytest import approx
 
 from tests.support.runs import needs_torch_2
 from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, real_scaler
+from tests.support.trainers import total, trainer
 
 BLOCKS = [
     {"type": "norm", "max_norm": 0.05},
@@ -84,8 +86,36 @@ def declared_shards(rank):
             build(block)(named(parameter([1.0])), **world)
 
 
-def test_declared_shards(tmp_path):
-    on_two_ranks(declared_shards, tmp_path)
+class HandSharded(DdpWrappedModel):
+    is_sharded = True
+
+    def clip_grad_norm_(self, max_norm):
+        raise AssertionError("The trainer must not need the engine's own clipping.")
+
+
+def sharded_wrapper(rank):
+    def made(block, **more):
+        return trainer(
+            [[3 + rank, 0], [math.inf if rank else 1, 0]],
+            block,
+            scaler=real_scaler(),
+            wrap=lambda model: HandSharded(model, rank, 2),
+            distributed=True,
+            local_rank=rank,
+            world_size=2,
+            **more,
+        )
+
+    for built, limit in [(made(NORM), 1), (made(NORM, grad_norm=0.5), 0.5)]:
+        assert total(built) == approx([limit * [0.6, 0.8][rank], 0])
+        assert built._scaler.get_scale() == 32768
+    with pytest.raises(ConfigurationError, match="flattened shards of HandSharded"):
+        made({**NORM, "scope": "layer"})
+
+
+@pytest.mark.parametrize("cases", [declared_shards, sharded_wrapper])
+def test_shards_that_do_not_describe_themselves(cases, tmp_path):
+    on_two_ranks(cases, tmp_path)
 
 
 def fsdp1(model, strategy="FULL_SHARD", **settings):

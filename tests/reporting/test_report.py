@@ -74,6 +74,14 @@ def test_a_report_shows_parts_and_what_grad_norm_did(tmp_path, report):
     assert "clipped 50.0% of steps" in text and "norms reached 5." in text
 
 
+def test_findings_about_one_part(tmp_path, report):
+    block = {"type": "chain", "clippers": [{"type": "autoclip", "scope": "layer"}, NORM]}
+    trainer([[1e-8 * i, 0] for i in range(1, 21)] + [[1, 0]] * 60, block, tmp_path).train()
+    found = {item["code"]: item["text"] for item in report(tmp_path, "--json")[0]["findings"]}
+    assert "'clippers[0]/(root)'" in found["part_collapsed"]
+    assert "'clippers[1]'" in found["part_never_fires"]
+
+
 def test_the_suggested_block_rescues_a_diverging_run(tmp_path, report):
     with pytest.raises(ValueError, match="nan loss"):
         allennlp("train", CONFIGS / "monitor.jsonnet", "-s", tmp_path / "monitor")
@@ -90,7 +98,7 @@ def test_the_suggested_block_rescues_a_diverging_run(tmp_path, report):
 
 
 def test_a_long_explosion_does_not_set_the_suggestion(tmp_path, report):
-    run = write_log(tmp_path / "run", STEADY[:15] + [1e6] * 500, rule="monitor")
+    run = write_log(tmp_path / "run", STEADY[:5] + [1e6] * 500, rule="monitor")
     assert report(run, "--json")[0]["suggestion"]["block"] == {"type": "norm", "max_norm": 1}
 
 

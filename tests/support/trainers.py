@@ -50,6 +50,8 @@ def trainer(gradients, block, folder=None, scaler=None, cls=ClippingGradientDesc
     model = Linear() if settings["cuda_device"] < 0 else Linear().cuda()
     if block is not None:
         settings["gradient_clipper"] = build(block)
+    if "wrap" in settings:
+        settings["ddp_wrapped_model"] = settings.pop("wrap")(model)
     made = cls(
         model,
         torch.optim.SGD(model.parameters(), lr=1),

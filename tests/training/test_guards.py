@@ -90,6 +90,12 @@ def test_a_stock_subclass_built_in_python_refuses_a_clipper():
         trainer([], None, cls=Unaware, gradient_clipper=build(NORM))
 
 
+def test_fairscale_is_refused_on_the_cpu(tmp_path):
+    made = runs.on_two_ranks(config(NORM), ddp_accelerator={"type": "fairscale_fsdp"})
+    with pytest.raises(ConfigurationError, match="'fairscale_fsdp' needs CUDA"):
+        train(tmp_path / "run", made)
+
+
 def test_a_block_outside_the_trainer_is_not_ignored(tmp_path):
     with pytest.raises(ConfigurationError, match="gradient_clipper"):
         train(tmp_path / "run", {**config(), "gradient_clipper": NORM})
