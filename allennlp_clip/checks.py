@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from numbers import Integral, Real
 from typing import Any, Callable, NoReturn, Sequence
 
@@ -21,7 +22,7 @@ def refuse(key: str, value: Any, allowed: str) -> NoReturn:
 def number(key: str, value: Any, allowed: str, test: Callable[[float], bool]) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         refuse(key, value, allowed)
-    if not abs(float(value)) < math.inf or not test(float(value)):
+    if not abs(value) <= sys.float_info.max or not test(float(value)):
         refuse(key, value, allowed)
     return float(value)
 
@@ -32,7 +33,7 @@ def positive(key: str, value: Any, alternative: str = "") -> float:
 
 def whole(key: str, value: Any, least: int, alternative: str = "") -> int:
     allowed = f"a whole number of at least {least}{alternative}"
-    checked = number(key, value, allowed, lambda x: x >= least and x.is_integer())
+    checked = number(key, value, allowed, lambda x: least <= x < sys.maxsize and x.is_integer())
     return int(value) if isinstance(value, Integral) else int(checked)
 
 

@@ -144,7 +144,12 @@ class GradientClipper(Registrable):
         if params is None:
             return None
         with blocks.located("gradient_clipper"):
-            return blocks.build(GradientClipper, cls, params)
+            try:
+                return blocks.build(GradientClipper, cls, params)
+            except RecursionError:
+                raise ConfigurationError(
+                    f"the blocks are nested far deeper than the {blocks.MAX_DEPTH} levels allowed."
+                ) from None
 
     def _to_params(self) -> Dict[str, Any]:
         return {"type": self._type(), **self._settings(), **self._policy.changed_settings()}

@@ -13,6 +13,8 @@ from allennlp.common.from_params import construct_arg
 from allennlp_clip import checks
 from allennlp_clip.clippers import nonfinite
 
+MAX_DEPTH = 8
+
 
 class _Key(NamedTuple):
     parameter: inspect.Parameter

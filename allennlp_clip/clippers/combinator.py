@@ -9,8 +9,6 @@ from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.gradients.selection import Gradients
 from allennlp_clip.results import PartResult
 
-MAX_DEPTH = 8
-
 
 class Combinator(GradientClipper):
     """Holds children, each under the label that the config, results and checkpoints know it by."""
@@ -24,9 +22,9 @@ class Combinator(GradientClipper):
 
         descendants = list(self._descendants())
         depth = max(level for level, _ in descendants)
-        if depth > MAX_DEPTH:
+        if depth > blocks.MAX_DEPTH:
             raise ConfigurationError(
-                f"'chain' and 'groups' are nested {depth} deep, but at most {MAX_DEPTH} levels "
+                f"'chain' and 'groups' are nested {depth} deep, but at most {blocks.MAX_DEPTH} levels "
                 "are allowed."
             )
         if len({id(child) for _, child in descendants}) < len(descendants):

@@ -74,7 +74,10 @@ class ThresholdClipper(GradientClipper):
                 "It must return a number greater than 0, or None."
             )
         limit = float(limit)
-        if norm > limit:
+        if limit / norm < 1e-300:  # Too small a factor for one float.
+            gradients.scale(1 / norm)
+            gradients.scale(limit)
+        elif norm > limit:
             gradients.scale(limit / norm)
         return PartResult(norm, limit, norm > limit)
 

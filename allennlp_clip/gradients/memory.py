@@ -77,6 +77,10 @@ class Blocks:
         if self._separate:
             return
         self._separate = True
+        if 1 in self.sizes:  # `conj().imag` is a lazy view, and contiguous only with one element.
+            for i, size in enumerate(self.sizes):
+                if size == 1 and self.tensors[i].is_neg():
+                    self.tensors[i] = _make_block(self._parameters[i])
         owners: List[Optional[int]] = []
         starts: List[int] = []
         lengths: List[int] = []
@@ -134,7 +138,7 @@ def _make_block(parameter: Tensor, copy: bool = False) -> Tensor:
 
 def _view_as_block(gradient: Tensor) -> Optional[Tensor]:
     values = _stored_values(gradient)
-    if values.is_conj():
+    if values.is_conj() or values.is_neg():
         return None
     if not values.is_contiguous():  # Transposed or channels-last memory is still one block.
         values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))

@@ -10,7 +10,7 @@ from allennlp_clip import GradientClipper, NormClipper
 from allennlp_clip.checks import show
 from tests.support.tensors import EVERY_TYPE, NORM, build
 
-NOT_POSITIVE = [0, -1, math.nan, math.inf, "1", True, [1]]
+NOT_POSITIVE = [0, -1, math.nan, math.inf, 10**400, "1", True, [1]]
 BAD_VALUES = [
     ("norm", "max_norm", [*NOT_POSITIVE, None], "greater than 0"),
     ("value", "clip_value", [*NOT_POSITIVE, None], "greater than 0"),

@@ -5,7 +5,14 @@ import torch
 from allennlp.common.checks import ConfigurationError
 from pytest import approx
 
-from allennlp_clip import AutoClipper, ChainClipper, GroupsClipper, NormClipper, ValueClipper
+from allennlp_clip import (
+    AutoClipper,
+    ChainClipper,
+    GradientClipper,
+    GroupsClipper,
+    NormClipper,
+    ValueClipper,
+)
 from tests.support.tensors import NORM, VALUE, build, feed, named, parameter
 
 
@@ -85,6 +92,10 @@ def test_nesting_is_limited_to_eight():
     assert feed(build(block), [5])[0].clipped
     with pytest.raises(ConfigurationError, match=r"9 deep.*8"):
         build(chain(block))
+    for _ in range(1000):
+        block = chain(block)
+    with pytest.raises(ConfigurationError, match="8 levels"):
+        GradientClipper.from_params(block)
 
 
 def test_classes_compose_as_blocks_do():

@@ -63,6 +63,7 @@ AWKWARD = {
     "mixed": lambda: [parameter([3], torch.float16), parameter([4.0])],
     "complex": lambda: [parameter([3 + 4j], torch.complex64)],
     "conjugate": lambda: [parameter(torch.tensor([3 + 4j, 1j]).conj())],
+    "negated": lambda: [parameter(torch.tensor([3 + 4j]).conj().imag)],
     "uncoalesced": uncoalesced,
     "sparse rows": sparse_rows,
     "sparse elements": sparse_elements,
@@ -159,6 +160,12 @@ def test_extreme_magnitudes(size, value, limit):
     p = parameter(torch.full((size,), value))
     assert build(NORM, max_norm=limit)([p]).norm == approx(value * size**0.5, rel=1e-6, abs=0)
     assert p.grad[0].item() == approx(limit / size**0.5, rel=1e-6, abs=0)
+
+
+def test_a_factor_too_small_for_a_float():
+    p = parameter([3e300, 4e300], torch.float64)
+    build(NORM, max_norm=1e-30)([p])
+    assert p.grad.tolist() == approx([6e-31, 8e-31], rel=1e-9, abs=0)
 
 
 @pytest.mark.parametrize("order", [1, 2, 3])
