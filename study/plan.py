@@ -27,7 +27,7 @@ WORKLOADS = [
     Workload("Zeroed", "adam", 0.01, zero_every=5),
 ]
 
-# No candidate depends on the loss's scale, or records a zero, so the rest add nothing to the choice.
+# The candidates all but ignore the loss's scale and zero norms, so the rest are left out.
 CHOOSING_WORKLOADS = [w for w in WORKLOADS if w.loss_scale == 1 and not w.zero_every]
 
 # Each limit is multiplied by the workload's loss scale.

@@ -24,8 +24,8 @@ class Combinator(GradientClipper):
         depth = max(level for level, _ in descendants)
         if depth > blocks.MAX_DEPTH:
             raise ConfigurationError(
-                f"'chain' and 'groups' are nested {depth} deep, but at most {blocks.MAX_DEPTH} levels "
-                "are allowed."
+                f"'chain' and 'groups' are nested {depth} deep, but at most "
+                f"{blocks.MAX_DEPTH} levels are allowed."
             )
         if len({id(child) for _, child in descendants}) < len(descendants):
             raise ConfigurationError(
