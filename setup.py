@@ -14,6 +14,7 @@ CURRENT = [
     "torch<2.16",  # 2.16 drops torch.jit.script, which fairscale 0.4.6 calls on import.
     "transformers<4.50",  # AllenNLP subclasses transformers.AdamW, which 4.50 drops.
     "fairscale==0.4.6",  # AllenNLP imports modules that later releases moved.
+    "wandb<0.28.2",  # AllenNLP's callback calls wandb.util.generate_id, which 0.28.2 drops.
     "base58",
     "cached-path",
     "dill",
@@ -38,7 +39,6 @@ CURRENT = [
     "tqdm",
     "traitlets",
     "typer",
-    "wandb",
 ]
 
 

@@ -43,6 +43,12 @@ def test_weights_and_biases_gets_each_interval(tmp_path):
         assert [scalars[name] for scalars in logged if name in scalars] == approx(values)
 
 
+def test_the_installed_wandb_has_what_allennlp_calls():
+    import wandb
+
+    assert wandb.util.generate_id()
+
+
 def test_the_progress_bar_shows_the_norm_and_the_clip_rate(capsys):
     trainer([[0.1, 0], [3, 4]], NORM).train()
     assert "grad_norm: 5.0000, clip_rate: 0.5000" in capsys.readouterr().err
