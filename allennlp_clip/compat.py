@@ -41,6 +41,13 @@ def foreach_norm(blocks: List[Tensor], order: float) -> List[Tensor]:
     return [torch.linalg.vector_norm(block, order, dtype=dtype) for block in blocks]
 
 
+def foreach_multiply_(blocks: List[Tensor], factor: Tensor) -> None:
+    if TORCH >= (2, 1):
+        torch._foreach_mul_(blocks, factor)
+    else:
+        torch._foreach_mul_(blocks, [factor] * len(blocks))
+
+
 def foreach_clamp_(blocks: List[Tensor], limit: float) -> None:
     if TORCH >= (2, 0):
         torch._foreach_clamp_min_(blocks, -limit)

@@ -46,7 +46,9 @@ def at_least(value: float, target: float) -> str:
 
 
 def at_most(value: float, target: float, unit: str = "×") -> str:
-    return f"{value:.3g}{unit} ({'meets' if value <= target else 'MISSES'} ≤ {target:g})"
+    return (
+        f"{float(f'{value:.3g}'):g}{unit} ({'meets' if value <= target else 'MISSES'} ≤ {target:g})"
+    )
 
 
 def row(*cells: object) -> None:

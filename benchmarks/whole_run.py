@@ -58,6 +58,6 @@ def main(data: Optional[Path]) -> None:
             "ours": lambda: train({"trainer.gradient_clipper": {"type": "autoclip"}}, "1"),
         }
         header("A whole run, in ms", "Data", "Stock `grad_norm: 0.25`", "`autoclip`", "Ratio")
-        times = race(runners, rounds=9, warmup=1)
+        times = race(runners, rounds=11, warmup=1)
     ratio = at_most(times.ratio("ours", "stock"), 1.03)
     row(data.name if data else "generated", times.ms("stock"), times.ms("ours"), ratio)

@@ -9,6 +9,7 @@ from itertools import repeat
 from operator import add, attrgetter, is_, lt, mul
 from typing import Dict, List, Optional, Sequence, Tuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,6 +82,19 @@ class Blocks:
             for i, size in enumerate(self.sizes):
                 if size == 1 and self.tensors[i].is_neg():
                     self.tensors[i] = _make_block(self._parameters[i])
+        if not self._are_apart():
+            self._copy_overlapping()
+
+    def _are_apart(self) -> bool:
+        """Clears the common case with NumPy, where there are enough blocks for that to pay."""
+        count = len(self.tensors)
+        if count < 256 or self._bystanders or list(map(len, self._kinds)) != [count]:
+            return False
+        starts = np.fromiter(map(Tensor.data_ptr, self.tensors), np.uint64, count)
+        ends = starts + np.fromiter(self.sizes, np.uint64, count) * self.tensors[0].element_size()
+        return bool((np.sort(starts)[1:] >= np.sort(ends)[:-1]).all())
+
+    def _copy_overlapping(self) -> None:
         owners: List[Optional[int]] = []
         starts: List[int] = []
         lengths: List[int] = []

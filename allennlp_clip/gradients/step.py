@@ -89,8 +89,11 @@ class Step:
         for kind in self._blocks.kinds(positions):
             writes.multiply(self._blocks.at(kind), factor)
         for known in self._norms.values():
-            for i in positions:
-                known[i] *= factor
+            if positions is self.everything:
+                known[:] = [norm * factor for norm in known]
+            else:
+                for i in positions:
+                    known[i] *= factor
 
     def clamp(self, positions: Sequence[int], limit: float) -> bool:
         # Any norm bounds the peak, so it clears some blocks unread. The margin covers rounding.

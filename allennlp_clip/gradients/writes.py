@@ -5,7 +5,7 @@ from typing import List
 import torch
 from torch import Tensor
 
-from allennlp_clip.compat import foreach_clamp_
+from allennlp_clip.compat import foreach_clamp_, foreach_multiply_
 from allennlp_clip.gradients import norms
 
 _SMALLEST_FACTOR = 2.0**-100  # A smaller factor would itself underflow in float32.
@@ -24,8 +24,7 @@ def multiply(blocks: List[Tensor], factor: float) -> None:
                 chunk.copy_(chunk.float().mul_(factor))
     else:  # A Python number would be wrapped in a new tensor for every block.
         wrapped = torch.tensor(factor, dtype=first.dtype, device=first.device)
-        # Backwards, because the blocks that were read last may still be in the cache.
-        torch._foreach_mul_(blocks[::-1], [wrapped] * len(blocks))
+        foreach_multiply_(blocks, wrapped)
 
 
 def representable(limit: float, dtype: torch.dtype) -> float:

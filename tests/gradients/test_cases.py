@@ -184,6 +184,14 @@ def test_many_small_tensors(shapes):
         assert [part.norm for part in parts.values()] == approx(norms, rel=1e-12)
 
 
+@pytest.mark.parametrize("stride", [3, 4])
+def test_many_views_of_one_buffer_are_each_scaled_once(stride):
+    bucket = torch.ones(1600)
+    parameters = [parameter(bucket[i * stride :][:4]) for i in range(400)]
+    assert build(NORM, max_norm=20)(parameters).norm == 40
+    assert all(p.grad.tolist() == [0.5] * 4 for p in parameters)
+
+
 @every_type
 def test_no_gradients(block):
     p = parameter([1.0])
