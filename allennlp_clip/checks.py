@@ -22,7 +22,8 @@ def refuse(key: str, value: Any, allowed: str) -> NoReturn:
 def number(key: str, value: Any, allowed: str, test: Callable[[float], bool]) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         refuse(key, value, allowed)
-    if not abs(value) <= sys.float_info.max or not test(float(value)):
+    given: Any = value  # It may be an int too large to become a float.
+    if not abs(given) <= sys.float_info.max or not test(float(given)):
         refuse(key, value, allowed)
     return float(value)
 
