@@ -9,6 +9,7 @@ from setuptools.command.build_py import build_py
 PINNED = [
     "allennlp==2.10.1",
     "numpy<2",  # spaCy 3.3 is built against NumPy 1 and crashes on import under 2.
+    "sentry-sdk<3",  # wandb 0.12 uses sentry_sdk.Hub, which 3 drops.
 ]
 CURRENT = [
     "torch<2.16",  # 2.16 drops torch.jit.script, which fairscale 0.4.6 calls on import.

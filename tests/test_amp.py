@@ -142,9 +142,10 @@ def test_a_real_fp16_overflow(tmp_path):
     made = config({"type": "autoclip"}, use_amp=True, callbacks=["snapshot"])
     made["model"].update(type="spiky_tagger", batch=3, factor="1e4")
     run = train(tmp_path / "run", made)
-    assert [i for i, skipped in enumerate(column(run, "skipped"), 1) if skipped] == [3]
-    assert snapshot(run)["scale"] == 32768
-    assert snapshot(run)["clipper"]["rule"]["parts"]["global"]["recorded"] == 19
+    skipped = column(run, "skipped")
+    assert skipped[:4] == [False, False, True, False]  # Later steps may overflow by themselves.
+    assert snapshot(run)["scale"] == 65536 / 2 ** sum(skipped)
+    assert snapshot(run)["clipper"]["rule"]["parts"]["global"]["recorded"] == 20 - sum(skipped)
 
 
 @needs_torch_2

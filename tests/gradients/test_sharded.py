@@ -89,6 +89,10 @@ def declared_shards(rank):
 class HandSharded(DdpWrappedModel):
     is_sharded = True
 
+    @staticmethod
+    def consolidate_sharded_state(sharded_state_files):
+        return torch.load(sharded_state_files[0])
+
     def clip_grad_norm_(self, max_norm):
         raise AssertionError("The trainer must not need the engine's own clipping.")
 
