@@ -15,24 +15,56 @@ def _add_plugin(plugins: "Any") -> None:
     plugins.DEFAULT_PLUGINS = (*plugins.DEFAULT_PLUGINS, "allennlp_clip")
 
 
+def _has_block(trainer: "Any") -> bool:
+    keys = trainer if isinstance(trainer, dict) else getattr(trainer, "params", {})
+    return any(key == "amp_dtype" or ("clip" in key and key != "grad_clipping") for key in keys)
+
+
 def _load_on_block(module: "Any") -> None:
-    """Covers `train_model_from_file()` and its kin, which never load plugins."""
+    """Covers scripts that build a trainer from a config, and never load plugins."""
     stock = module.Trainer.from_params.__func__
 
     def from_params(cls: "Any", params: "Any", *args: "Any", **kwargs: "Any") -> "Any":
-        settings = getattr(params, "params", {})
-        if any("clip" in key and key != "grad_clipping" for key in settings):
+        if _has_block(params):
             __import__("allennlp_clip")
         return stock(cls, params, *args, **kwargs)
 
     module.Trainer.from_params = classmethod(from_params)
 
 
-_PATCHES = {"allennlp.common.plugins": _add_plugin, "allennlp.training.trainer": _load_on_block}
+def _guard_commands(module: "Any") -> None:
+    """Covers `train_model_from_file()` and its kin, also where they were imported by name."""
+    for name in ("train_model", "find_learning_rate_model", "search_learning_rate"):
+        if hasattr(module, name):
+            setattr(module, name, _guarded(getattr(module, name)))
+
+
+def _guarded(command: "Any") -> "Any":
+    import functools
+
+    @functools.wraps(command)
+    def guarded(*args: "Any", **kwargs: "Any") -> "Any":
+        settings = getattr(args[0] if args else kwargs.get("params"), "params", {})
+        if "allennlp_clip" not in sys.modules and not _has_block(settings.get("trainer")):
+            return command(*args, **kwargs)
+        from allennlp_clip.training import guards
+
+        return guards.call(command, *args, **kwargs)
+
+    guarded.is_guarded = True  # type: ignore[attr-defined]
+    return guarded
+
+
+_PATCHES = {
+    "allennlp.common.plugins": _add_plugin,
+    "allennlp.training.trainer": _load_on_block,
+    "allennlp.commands.train": _guard_commands,
+    "allennlp.commands.find_learning_rate": _guard_commands,
+}
 
 
 class _Finder:
-    """Lets the other finders locate those two modules, and patches each once it has run."""
+    """Lets the other finders locate those modules, and patches each once it has run."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name not in _PATCHES:

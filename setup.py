@@ -1,6 +1,7 @@
 from pathlib import Path
+from runpy import run_path
 
-from setuptools import find_packages, setup
+from setuptools import find_namespace_packages, setup
 from setuptools.command.build_py import build_py
 
 # AllenNLP 2.10.1 caps torch at 1.12, which has no wheels after Python 3.10. Up to there pip
@@ -12,9 +13,8 @@ PINNED = [
     "sentry-sdk<3",  # wandb 0.12 uses sentry_sdk.Hub, which 3 drops.
 ]
 CURRENT = [
-    "torch<2.16",  # 2.16 drops torch.jit.script, which fairscale 0.4.6 calls on import.
     "transformers<4.50",  # AllenNLP subclasses transformers.AdamW, which 4.50 drops.
-    "fairscale==0.4.6",  # AllenNLP imports modules that later releases moved.
+    "fairscale>=0.4.13",  # Earlier ones call torch.jit.script on import, which torch 2.16 drops.
     "wandb<0.28.2",  # AllenNLP's callback calls wandb.util.generate_id, which 0.28.2 drops.
     "base58",
     "cached-path",
@@ -36,6 +36,7 @@ CURRENT = [
     "spacy",
     "tensorboardX",
     "termcolor",
+    "torch",
     "torchvision",
     "tqdm",
     "traitlets",
@@ -56,15 +57,18 @@ class BuildWithHook(build_py):
 
 setup(
     name="allennlp_clip",
-    version="0.1.0",
+    version=run_path("allennlp_clip/version.py")["__version__"],
     description="Gradient clipping for AllenNLP: AMP-safe, resumable and easy to see into",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.8",
-    packages=find_packages(include=["allennlp_clip", "allennlp_clip.*"]),
+    packages=find_namespace_packages(
+        include=["allennlp_clip", "allennlp_clip.*"], exclude=["*.__pycache__"]
+    ),
     py_modules=["_allennlp_clip_hook"],
     package_data={"allennlp_clip": ["py.typed"]},
+    entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
     cmdclass={"build_py": BuildWithHook},
     install_requires=[
         "matplotlib>=3.7",
@@ -75,6 +79,9 @@ setup(
         'lmdb<1.6; python_version < "3.9"',  # lmdb 2.1.1 fails to import on Python 3.8.
     ],
     extras_require={
+        "lightning": ["lightning>=2", "jsonargparse[signatures]"],
+        "huggingface": ['accelerate; python_version >= "3.11"'],
+        "deepspeed": ["deepspeed"],
         "test": ["conllu", "hypothesis", "pytest", "pytest-xdist", "tensorboard"],
         "lint": ["mypy", "ruff"],
         "study": ["conllu"],

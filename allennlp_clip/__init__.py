@@ -1,50 +1,81 @@
-"""Gradient clipping for AllenNLP. Only the names exported here are public."""
+"""Gradient clipping for AllenNLP and other trainers. The names exported here are public."""
 
-from importlib.util import find_spec as _find_spec
+from typing import Any as _Any
 
-if _find_spec("allennlp") is None:
-    # Not a ModuleNotFoundError, which plugin loaders log and then ignore.
-    raise ImportError(
-        "allennlp_clip needs AllenNLP, which is not installed. Run:\n\n"
-        "    pip install --no-deps allennlp==2.10.1"
-    )
-
-from allennlp_clip import compat as _compat
+from allennlp_clip.clippers.adagc import AdaGCClipper
 from allennlp_clip.clippers.agc import AGCClipper
+from allennlp_clip.clippers.auto import AdaptiveStepClipper
 from allennlp_clip.clippers.autoclip import AutoClipper
 from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.chain import ChainClipper
+from allennlp_clip.clippers.combinator import Combinator
 from allennlp_clip.clippers.groups import GroupsClipper
+from allennlp_clip.clippers.history import History
 from allennlp_clip.clippers.monitor import MonitorClipper
-from allennlp_clip.clippers.nonfinite import NonFiniteGradientError
+from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.clippers.norm import NormClipper
+from allennlp_clip.clippers.schedule import ScheduleClipper
+from allennlp_clip.clippers.skip_spikes import SkipSpikesClipper
+from allennlp_clip.clippers.skips import NonFiniteGradientError
 from allennlp_clip.clippers.threshold import ThresholdClipper
 from allennlp_clip.clippers.value import ValueClipper
 from allennlp_clip.clippers.zclip import ZClipper
+from allennlp_clip.frameworks.backward import BackwardClipping
+from allennlp_clip.frameworks.plain import attach
 from allennlp_clip.gradients.selection import Gradients
-from allennlp_clip.reporting import command as _command  # noqa: F401  (registers clip-report)
+from allennlp_clip.gradients.sharding import Replicas, Shards
+from allennlp_clip.gradients.step import Layout
+from allennlp_clip.pipeline import Pipeline
+from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP
+from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, Decision, PartResult
-from allennlp_clip.trainer import ClippingGradientDescentTrainer
-from allennlp_clip.training import guards as _guards
+from allennlp_clip.version import __version__
 
 __all__ = [
     "AGCClipper",
+    "AdaGCClipper",
+    "AdaptiveStepClipper",
     "AutoClipper",
+    "BackwardClipping",
     "ChainClipper",
     "ClipResult",
-    "ClippingGradientDescentTrainer",
+    "Combinator",
+    "ConfigurationError",
     "Decision",
     "GradientClipper",
     "Gradients",
     "GroupsClipper",
+    "History",
+    "Layout",
     "MonitorClipper",
+    "Needs",
     "NonFiniteGradientError",
     "NormClipper",
     "PartResult",
+    "Pipeline",
+    "Replicas",
+    "ScheduleClipper",
+    "Shards",
+    "SkipSpikesClipper",
     "ThresholdClipper",
     "ValueClipper",
     "ZClipper",
+    "__version__",
+    "attach",
 ]
 
-_compat.install()
-_guards.install()
+if _HAS_ALLENNLP:
+    from allennlp_clip.training.plugin import install as _install
+    from allennlp_clip.training.trainer import ClippingGradientDescentTrainer
+
+    __all__ += ["ClippingGradientDescentTrainer"]
+    _install()
+else:
+
+    def __getattr__(name: str) -> _Any:
+        if name == "ClippingGradientDescentTrainer":
+            raise ImportError(
+                f"{name} needs AllenNLP, which is not installed. Install allennlp_clip and not its "
+                "core alone, and then run:\n\n    pip install --no-deps allennlp==2.10.1"
+            )
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,8 +6,9 @@ import sys
 from numbers import Integral, Real
 from typing import Any, Callable, NoReturn, Sequence
 
-from allennlp.common import Params
-from allennlp.common.checks import ConfigurationError
+from allennlp_clip.registry import ConfigurationError, Params
+
+_OFF = (0, -1, math.inf, "inf")
 
 
 def show(value: Any) -> str:
@@ -30,6 +31,23 @@ def number(key: str, value: Any, allowed: str, test: Callable[[float], bool]) ->
 
 def positive(key: str, value: Any, alternative: str = "") -> float:
     return number(key, value, f"a finite number greater than 0{alternative}", lambda x: x > 0)
+
+
+def limit(key: str, value: Any) -> float:
+    """Other trainers take 0, null or infinity to mean that clipping is off."""
+    means_off = value is None or (type(value) in (int, float, str) and value in _OFF)
+    hint = ". To leave gradients unclipped, use {type: 'monitor'}" if means_off else ""
+    return positive(key, value, hint)
+
+
+def fraction(key: str, value: Any) -> float:
+    return number(key, value, "a number between 0 and 1, both excluded", lambda x: 0 < x < 1)
+
+
+def flag(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        refuse(key, value, "true or false")
+    return value
 
 
 def whole(key: str, value: Any, least: int, alternative: str = "") -> int:

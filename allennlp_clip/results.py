@@ -19,6 +19,8 @@ class Decision:
     clipped: bool = False
     threshold: Optional[float] = None
     parts: Dict[str, PartResult] = field(default_factory=dict)
+    skipped: bool = False
+    reason: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,9 @@ class ClipResult:
     """The parameter with the largest gradient norm; on a skipped step, a non-finite one."""
     parts: Dict[str, PartResult] = field(default_factory=dict)
     """The figures of each scope, group and link of a chain."""
+    reason: Optional[str] = None
+    """Why the step was skipped, or which of a rule's several limits bound."""
+    loss: Optional[float] = None
+    """The loss that was passed, as the mean over the ranks."""
+    norm_after: Optional[float] = None
+    """`norm` after clipping. `None` on a skip, and after a clamp, where it would cost a read."""

@@ -1,1 +1,1 @@
-"""Compares clipping rules on a part-of-speech tagger. `make study DATA=<folder>` runs it."""
+"""Compares clipping rules on small models. `make study DATA=<folder>` runs it."""

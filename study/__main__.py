@@ -1,26 +1,37 @@
 import argparse
-import json
 import multiprocessing
 import os
 import sys
-from concurrent.futures import Executor, ProcessPoolExecutor
+import time
+from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import List, TextIO
+from typing import List, Tuple
 
-from tqdm import tqdm
+import torch
 
-from study import corpus, plan, tagger
+from allennlp_clip import GradientClipper, NonFiniteGradientError
+from study import corpus, plan, problems, report, training
+from study.plan import Block, Workload
 from study.results import Results
-from study.tagger import Job
 
 
-def run(pool: Executor, stage: str, jobs: List[Job], results: Results, record: TextIO) -> None:
-    interval = 1 if sys.stderr.isatty() else 30
-    bar = tqdm(pool.map(tagger.accuracy, jobs), stage, len(jobs), unit="run", mininterval=interval)
-    for accuracy, (_, workload, block, seed) in zip(bar, jobs):
-        results.add(workload, block, seed, accuracy)
-        line = {"workload": workload.name, "block": block, "seed": seed, "accuracy": accuracy}
-        print(json.dumps(line), file=record, flush=True)
+def score(data: Path, workload: Workload, block: Block, seed: int) -> float:
+    torch.set_num_threads(1)
+    try:
+        return training.train(data, workload, block and GradientClipper.from_config(block), seed)
+    except NonFiniteGradientError:
+        return problems.load(workload.problem, data).worst_score()
+
+
+def run(pool: Executor, data: Path, rows: List[Tuple[Workload, Block]], results: Results) -> None:
+    jobs = [
+        (w, block, seed) for w, block in rows for seed in w.seeds if not results.has(w, block, seed)
+    ]
+    running = {pool.submit(score, data, *job): job for job in jobs}
+    for count, done in enumerate(as_completed(running), 1):
+        results.add(*running[done], done.result())
+        if count % 20 == 0 or count == len(jobs):
+            print(f"{count} of {len(jobs)} runs", flush=True)
 
 
 def main() -> None:
@@ -35,30 +46,22 @@ def main() -> None:
     print(description, flush=True)
 
     args.out.mkdir(parents=True, exist_ok=True)
-    results, context = Results(), multiprocessing.get_context("spawn")
+    results, start = Results(args.out / "runs.jsonl", description), time.time()
     workers = min(os.cpu_count() or 1, 8)  # Each takes about 1 GB.
-    pool = ProcessPoolExecutor(workers, context, tagger.start_worker)
-    with pool, open(args.out / "runs.jsonl", "w") as record:
-        jobs = [
-            Job(args.data, workload, block, seed)
-            for workload in plan.CHOOSING_WORKLOADS
-            for block in plan.choosing_blocks(workload)
-            for seed in plan.CHOOSING_SEEDS
-        ]
-        run(pool, "1/2 Choosing", jobs, results, record)
-        shortfalls = results.choosing_shortfalls()
-        chosen = min(shortfalls, key=shortfalls.__getitem__)
-        jobs = [
-            Job(args.data, workload, block, seed)
-            for workload in plan.WORKLOADS
-            for block in plan.reporting_blocks(workload, chosen)
-            for seed in plan.REPORTING_SEEDS
-        ]
-        run(pool, "2/2 Reporting", jobs, results, record)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        rows = [(w, block) for w in plan.WORKLOADS for block in plan.UNTUNED.values()]
+        rows += [(w, plan.fixed(w.first_limit * k)) for w in plan.WORKLOADS for k in (0.5, 1, 2)]
+        while rows:
+            run(pool, args.data, rows, results)
+            limits = [(w, results.next_limit(w)) for w in plan.WORKLOADS]
+            rows = [(w, plan.fixed(limit)) for w, limit in limits if limit is not None]
 
-    report = f"{description}\n\n{results.as_markdown(chosen)}\n"
-    (args.out / "results.md").write_text(report, encoding="utf-8")
-    print(f"\n{report}\nThis, and each run's accuracy, is saved in {args.out}.")
+    text = f"{description}\n\n{report.table(results)}\n"
+    (args.out / "results.md").write_text(text, encoding="utf-8")
+    report.figure(results, args.out / "study.png")
+    print(
+        f"\n{text}\nThat took {(time.time() - start) / 60:.0f} minutes. It is saved in {args.out}."
+    )
 
 
 if __name__ == "__main__":

@@ -1,84 +1,59 @@
-"""What the study runs: the workloads, the sweeps and the untuned blocks."""
+"""What the study runs: the workloads, the seeds and the blocks."""
 
-from typing import Any, Dict, List, NamedTuple, Optional
+from typing import Any, Dict, NamedTuple, Optional, Tuple
 
 Block = Optional[Dict[str, Any]]
-
-CHOOSING_SEEDS = (4, 5, 6, 7, 8, 9)
-REPORTING_SEEDS = (1, 2, 3)
 
 
 class Workload(NamedTuple):
     name: str
+    problem: str
     optimizer: str
+    """`"sgd"`, `"momentum"` (0.9) or `"adamw"`."""
     lr: float
-    loss_scale: float = 1
-    mislabel_every: int = 0
-    zero_every: int = 0
+    warmup: bool = False
+    corrupt_every: int = 0
+    """Such a batch has random targets, and its loss is multiplied by 100."""
+    first_limit: float = 0.25
+    """Where the sweep of `max_norm` starts."""
+    seeds: Tuple[int, ...] = (10, 11, 12, 13)
 
 
-WORKLOADS = [
-    Workload("SGD 4", "sgd", 4),
-    Workload("Loss ×0.01", "sgd", 400, loss_scale=0.01),
-    Workload("Loss ×100", "sgd", 0.04, loss_scale=100),
-    Workload("SGD 1", "sgd", 1),
-    Workload("Adam 0.05", "adam", 0.05),
-    Workload("Mislabelled", "adam", 0.01, mislabel_every=25),
-    Workload("Zeroed", "adam", 0.01, zero_every=5),
+# The constants of `auto` were chosen on these, and on variants of them, with seeds 4 to 9.
+CHOOSING = [
+    Workload("Tagger, SGD 4", "Tagger", "sgd", 4),
+    Workload("Tagger, AdamW, corrupted", "Tagger", "adamw", 0.01, corrupt_every=25),
+    Workload("Word LSTM, SGD 20", "WordLstm", "sgd", 20, first_limit=0.125),
+    Workload("Transformer, AdamW", "Transformer", "adamw", 0.01, warmup=True),
+    Workload("CNN, momentum 0.5", "Digits", "momentum", 0.5, first_limit=0.125),
+    Workload("CNN, momentum 0.03", "Digits", "momentum", 0.03, first_limit=2),
+    Workload("Regression, SGD 0.5", "Regression", "sgd", 0.5, first_limit=0.125),
 ]
 
-# The candidates all but ignore the loss's scale and zero norms, so the rest are left out.
-CHOOSING_WORKLOADS = [w for w in WORKLOADS if w.loss_scale == 1 and not w.zero_every]
+# These had no part in the choice.
+HELD_OUT = [
+    Workload("Tagger, momentum 1", "Tagger", "momentum", 1, first_limit=0.125),
+    Workload("Character LSTM, momentum 1, corrupted", "CharacterLstm", "momentum", 1, False, 20),
+    Workload("Transformer, AdamW, corrupted", "Transformer", "adamw", 0.03, True, 20),
+    Workload("Transformer, SGD 5", "Transformer", "sgd", 5, warmup=True),
+    Workload("Regression, momentum 0.3", "Regression", "momentum", 0.3, first_limit=0.0625),
+    Workload("MiniLM, AdamW", "FineTune", "adamw", 5e-4, True, first_limit=0.5, seeds=(10, 11, 12)),
+]
 
-# Each limit is multiplied by the workload's loss scale.
-SWEEPS = {
-    "norm": ("max_norm", [0.03125, 0.0625, 0.125, 0.25, 0.5, 1, 2]),
-    "value": ("clip_value", [0.0003, 0.001, 0.003, 0.01, 0.03, 0.1]),
-}
+WORKLOADS = CHOOSING + HELD_OUT
 
 UNTUNED: Dict[str, Block] = {
     "None": None,
     "`autoclip`": {"type": "autoclip"},
     "`zclip`": {"type": "zclip"},
-    "`agc`": {"type": "agc"},
+    "`adagc`": {"type": "adagc"},
+    "Lowest of 7": {"type": "autoclip", "percentile": 0, "history_size": 7, "scope": "parameter"},
+    "`auto`": {"type": "auto"},
 }
 
-
-def _autoclip(percentile: int, history_size: Optional[int], scope: str = "global") -> Block:
-    keys = {"percentile": percentile, "history_size": history_size, "scope": scope}
-    return {"type": "autoclip", **keys}
+MARGINS = {"points": 2.0, "nats": 0.03}
+"""How far behind the tuned threshold still counts as level with it."""
 
 
-# The leaders of each family in a wider search on the choosing seeds.
-CANDIDATES: Dict[str, Block] = {
-    "Median of all norms": _autoclip(50, None),
-    "20th percentile of the last 20": _autoclip(20, 20),
-    "Lowest of the last 5, by module": _autoclip(0, 5, "module"),
-    "Lowest of the last 5, by parameter": _autoclip(0, 5, "parameter"),
-    "Lowest of the last 7, by parameter": _autoclip(0, 7, "parameter"),
-    "Chain: by parameter, then global": {
-        "type": "chain",
-        "clippers": [_autoclip(50, 20, "parameter"), _autoclip(20, 10)],
-    },
-    "`zclip`, uncapped, 2 steps of warm-up": {
-        "type": "zclip",
-        "max_norm": None,
-        "warmup_steps": 2,
-        "z_threshold": 1.5,
-    },
-}
-
-
-def sweep(rule: str, workload: Workload) -> List[Block]:
-    key, limits = SWEEPS[rule]
-    return [{"type": rule, key: limit * workload.loss_scale} for limit in limits]
-
-
-def choosing_blocks(workload: Workload) -> List[Block]:
-    """The candidates, and the middle of each sweep as a bar to measure them against."""
-    return [*CANDIDATES.values(), *sweep("norm", workload)[3:6:2], *sweep("value", workload)[2:4]]
-
-
-def reporting_blocks(workload: Workload, chosen: str) -> List[Block]:
-    fixed = [block for rule in SWEEPS for block in sweep(rule, workload)]
-    return [*fixed, *UNTUNED.values(), CANDIDATES[chosen]]
+def fixed(limit: float) -> Block:
+    return {"type": "norm", "max_norm": limit}

@@ -6,8 +6,12 @@ import pytest
 import torch
 from hypothesis import settings
 
-import allennlp_clip  # noqa: F401
-import tests.support.plugins  # noqa: F401
+from allennlp_clip.registry import HAS_ALLENNLP
+
+if HAS_ALLENNLP:
+    import tests.support.plugins  # noqa: F401
+else:
+    collect_ignore = ["training"]
 
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")

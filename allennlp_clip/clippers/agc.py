@@ -1,10 +1,10 @@
 from typing import Any
 
-from allennlp.common.checks import ConfigurationError
-from torch import Tensor
+import numpy as np
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.base import GradientClipper, Layout
+from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.gradients.selection import Gradients
 from allennlp_clip.results import Decision
 
@@ -21,20 +21,19 @@ class AGCClipper(GradientClipper):
     ```
     """
 
+    may_skip = False
+    collapse_advice = "The gradients are large beside the weights. Raise clip_factor or eps."
+
     def __init__(self, clip_factor: float = 0.01, eps: float = 1e-3, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.clip_factor = checks.positive("clip_factor", clip_factor)
         self.eps = checks.positive("eps", eps)
 
+    def get_needs(self) -> Needs:
+        return Needs(whole_tensors=True, other_parameters=False, units=True)
+
     def clip(self, gradients: Gradients) -> Decision:
-        return Decision(gradients._clip_units(self._limit))
-
-    def _limit(self, weight_norms: Tensor) -> Tensor:
-        return self.clip_factor * weight_norms.clamp(min=self.eps)
-
-    def _check(self, layout: Layout) -> None:
-        if layout.engine is not None:
-            raise ConfigurationError(
-                f"'agc' cannot work on the shards of {layout.engine}, which may split or flatten "
-                "a unit. Use 'norm', 'value', 'autoclip' or 'zclip'."
-            )
+        norms = gradients.unit_norms()
+        limits = self.clip_factor * np.maximum(gradients.weight_unit_norms(), self.eps)
+        gradients.scale_units(limits / np.maximum(norms, limits))
+        return Decision(clipped=bool((norms > limits).any()))

@@ -1,13 +1,11 @@
 import math
 from typing import Any, Optional, Union
 
-import torch
-from allennlp.common.checks import ConfigurationError
-
 from allennlp_clip import checks
 from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.history import History
 from allennlp_clip.clippers.threshold import State, ThresholdClipper
+from allennlp_clip.registry import ConfigurationError
 
 
 @GradientClipper.register("autoclip")
@@ -31,6 +29,11 @@ class AutoClipper(ThresholdClipper):
     warmup_steps : `int`, optional (default = `0`)
         This many recorded norms go unclipped first.
     """
+
+    collapse_advice = (
+        "Tiny norms or old ones hold it down. Set min_norm above the tiny ones, set a shorter "
+        "history_size, or use {type: 'auto'}."
+    )
 
     def __init__(
         self,
@@ -60,28 +63,25 @@ class AutoClipper(ThresholdClipper):
         self.warmup_steps = checks.whole("warmup_steps", warmup_steps, 0)
 
     def threshold(self, norm: float, state: State) -> Optional[float]:
-        if norm > self.min_norm:
-            if not state:
-                state.update(history=History(self.history_size), recorded=0)
-            state["history"].add(norm)
-            state["recorded"] += 1
-        return self._idle_threshold(state)
+        if norm <= self.min_norm:
+            return self.idle_threshold(state)
+        if not state:
+            state["history"] = History(self.history_size)
+        history = state["history"]
+        history.add(norm)
+        return history.percentile(self.percentile) if history.added > self.warmup_steps else None
 
-    def _idle_threshold(self, state: State) -> Optional[float]:
-        if state.get("recorded", 0) <= self.warmup_steps:
+    def idle_threshold(self, state: State) -> Optional[float]:
+        if not state or state["history"].added <= self.warmup_steps:
             return None
         return state["history"].percentile(self.percentile)
 
-    def _save_part(self, state: State) -> State:
-        if not state:
-            return {}
-        norms = torch.tensor(state["history"].values, dtype=torch.float64, device="cpu")
-        return {"norms": norms, "recorded": state["recorded"]}
-
-    def _load_part(self, saved: State) -> State:
-        if not saved:
-            return {}
-        norms = torch.as_tensor(saved["norms"], dtype=torch.float64).tolist()
-        if not norms or not all(0 < norm < math.inf for norm in norms):
-            raise ValueError("the history must hold finite norms above 0")
-        return {"history": History(self.history_size, norms), "recorded": int(saved["recorded"])}
+    def after_load(self) -> None:
+        for state in filter(None, self.state.get("parts", {}).values()):
+            if "norms" in state:  # Format 1.
+                norms, added = list(map(float, state.pop("norms").tolist())), state.pop("recorded")
+            else:
+                norms, added = state["history"].values, state["history"].added
+            if not norms or not all(0 < norm < math.inf for norm in norms):
+                raise ValueError("the history must hold finite norms above 0")
+            state["history"] = History(self.history_size, norms, int(added))

@@ -1,44 +1,26 @@
-"""What every rule shares: unscaling, the non-finite policy, results and checkpoints."""
+"""What every rule shares: the call, the non-finite policy, results and checkpoints."""
 
+import copy
+import logging
 import math
-from typing import Any, Dict, NamedTuple, Optional, Set
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 
 import torch
-from allennlp.common import Params, Registrable
-from allennlp.common.checks import ConfigurationError
-from torch.optim import Optimizer
 
-from allennlp_clip.clippers import blocks, state
-from allennlp_clip.clippers.nonfinite import NonFinitePolicy
-from allennlp_clip.gradients.parameters import Names
+from allennlp_clip import checks
+from allennlp_clip.clippers import blocks, collapse, needs, saving
+from allennlp_clip.clippers import state as states
+from allennlp_clip.clippers.needs import Needs
+from allennlp_clip.clippers.run_settings import RunSettings
+from allennlp_clip.clippers.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, Skips
+from allennlp_clip.gradients.absence import AbsenceWatch
+from allennlp_clip.gradients.compat import outside_compile
 from allennlp_clip.gradients.selection import Gradients
-from allennlp_clip.gradients.sharding import Engine
-from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
 
-
-class Layout(NamedTuple):
-    """What a rule must know about the parameters to tell whether it can be right on them."""
-
-    names: Names
-    named: bool
-    engine: Optional[str]
-    flattened: bool
-
-    def require_names(self, feature: str) -> None:
-        self.require_whole(feature)
-        if not self.named:
-            raise ConfigurationError(
-                f"{feature} needs the parameters' names. Pass model.named_parameters() to the "
-                "clipper, and not model.parameters()."
-            )
-
-    def require_whole(self, feature: str) -> None:
-        if self.flattened:
-            raise ConfigurationError(
-                f"{feature} cannot work on the flattened shards of {self.engine}, where one tensor "
-                "mixes several parameters. Use 'value', or a norm rule with scope 'global'."
-            )
+logger = logging.getLogger(__name__)
 
 
 class GradientClipper(Registrable):
@@ -46,29 +28,83 @@ class GradientClipper(Registrable):
     Call a clipper once per optimizer step, between the backward pass and the step.
 
     A rule that picks a limit for the norm subclasses `ThresholdClipper`. Any other rule
-    subclasses this and implements `clip`.
+    subclasses this and implements `clip`. Whatever it keeps in the dict `state` is checkpointed.
 
     # Parameters
 
     on_nonfinite : `str`, optional (default = `"skip"`)
         `"skip"` or `"error"`. An overflow under a `GradScaler` is always a skip.
     max_consecutive_skips : `int`, optional (default = `50`)
-        One more skipped step in a row than this is an error.
+        One more non-finite step in a row than this is an error.
+    log_examples : `bool`, optional (default = `True`)
+        Whether the text of a batch that spiked is written beside the step log.
+    log_parts_every : `int`, optional (default = `None`)
+        How often the step log lists every part. `None` lets it choose.
     """
 
     norm_type: float = 2.0
 
-    def __init__(self, *, on_nonfinite: str = "skip", max_consecutive_skips: int = 50) -> None:
-        self._policy = NonFinitePolicy(on_nonfinite, max_consecutive_skips)
-        self._steps = 0
-        self._checked: Optional[Layout] = None
+    may_skip = True
+    """Whether `clip` can skip a step. If no rule can, none has to be ready to undo one."""
 
+    collapse_advice: Optional[str] = "Check how the rule sets its threshold."
+    """The fix for when the rule keeps only a sliver of most gradients. `None` never warns."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "clip" in vars(cls) and "may_skip" not in vars(cls):
+            cls.may_skip = True  # A parent's promise was about the parent's `clip`.
+
+    def __init__(
+        self,
+        *,
+        on_nonfinite: str = "skip",
+        max_consecutive_skips: int = 50,
+        log_examples: bool = True,
+        log_parts_every: Optional[int] = None,
+    ) -> None:
+        self.run_settings = RunSettings(
+            on_nonfinite, max_consecutive_skips, log_examples, log_parts_every
+        )
+        self.completed_steps = 0
+        """The one count of steps. Only the outermost clipper keeps it."""
+        if not hasattr(self, "state"):
+            self.state: Dict[str, Any] = {}
+        self.skip_counts = Skips()
+        self._absence_watch = AbsenceWatch()
+        self._collapse_watch = collapse.CollapseWatch()
+        self._checked_layout: Optional[Layout] = None
+        self._reads = Needs()
+        self._undoable: List[GradientClipper] = []
+        self._has_run = False
+        self._skipped_at = 0
+
+    @classmethod
+    def from_config(cls, block: Any, **extras: Any) -> "GradientClipper":
+        """Builds a clipper from a block, as a dict. `extras` go to any constructor that asks."""
+        return (
+            block if isinstance(block, cls) else blocks.parse(GradientClipper, cls, block, extras)
+        )
+
+    @classmethod
+    def from_params(
+        cls,
+        params: Any,
+        constructor_to_call: Any = None,
+        constructor_to_inspect: Any = None,
+        **extras: Any,
+    ) -> Any:
+        return None if params is None else cls.from_config(params, **extras)
+
+    @outside_compile
     def __call__(
         self,
         parameters: Any,
-        optimizer: Optional[Optimizer] = None,
+        optimizer: Any = None,
         scaler: Any = None,
         *,
+        loss: Any = None,
+        loss_scale: float = 1.0,
         process_group: Any = None,
     ) -> ClipResult:
         """
@@ -79,123 +115,232 @@ class GradientClipper(Registrable):
         parameters :
             `model.named_parameters()`, or bare parameters.
         optimizer : optional
-            If given, gradients that it does not own are neither measured nor changed.
+            One optimizer, or a list. Gradients that they do not own are neither measured nor
+            changed. On a skip, their next step does nothing.
         scaler : optional
             The `GradScaler` that scaled the loss. The gradients are unscaled unless they already
-            were. Needs `optimizer`.
+            were. Needs `optimizer`, and `scaler.update()` before the next call.
+        loss : optional
+            The unscaled loss, as a number or a tensor. A non-finite one skips the step. With
+            several processes, all of them must pass one.
+        loss_scale : optional
+            A factor that the gradients carry and must keep, because the optimizer takes it out.
         process_group : optional
-            Declares that each gradient is this rank's shard of one that is spread over the group.
-            FSDP and DTensor parameters are recognised without it.
+            A group over which each gradient is sharded, or `Shards` or `Replicas`. FSDP and
+            DTensor parameters are recognised without it.
         """
-        if isinstance(parameters, Step):
-            step = parameters
-        else:
-            engine = None if process_group is None else Engine(process_group, "process_group=")
-            step = Step(parameters, optimizer, scaler, engine)
-        self._check_once(step)
+        if loss_scale != 1:
+            loss_scale = checks.positive("loss_scale", loss_scale)
+        step = Step(
+            parameters,
+            optimizer,
+            scaler,
+            loss=loss,
+            loss_scale=loss_scale,
+            process_group=process_group,
+        )
+        prepare(self, step.layout)
+        step.scaling.check_order(self)
+        self._absence_watch.put_back_refilled(step.parameters)
         with torch.no_grad():
-            if not step.prepared:
-                step.prepare(self._orders())
-            self._steps += 1
-            order = float(self.norm_type)
-            norm, largest = step.norm(step.everything, order), step.largest(order)
-            if step.overflow or not math.isfinite(norm):
-                if math.isfinite(norm):  # Only the scaler saw it.
-                    norm, largest = math.inf, None
-                result = ClipResult(norm, None, False, True, largest)
-                self._policy.handle(step, self._steps, result)
-                return result
-            self._policy.consecutive_skips = 0
-            made = self._decide(Gradients(step, step.everything))
-        return ClipResult(norm, made.threshold, made.clipped, False, largest, made.parts)
+            step.measure(self._reads.norm_types, self._reads.clamps, self._reads.units)
+            self._absence_watch.note(step.parameters, bool(step.present))
+            step.number = self.completed_steps = self.completed_steps + 1
+            try:
+                result = self._judge(step)
+            finally:
+                step.write()
+        step.scaling.record_visit(self, result.skipped)
+        return result
+
+    # What a rule implements. Only `clip` is required.
 
     def clip(self, gradients: Gradients) -> Decision:
         """Applies the rule to finite, unscaled gradients, and says what it did."""
         raise NotImplementedError(f"{type(self).__name__} must implement clip().")
 
+    def get_needs(self) -> Needs:
+        return Needs()
+
+    def check_layout(self, layout: Layout) -> None:
+        """Raises a `ConfigurationError` if the rule cannot be right on these parameters."""
+        needs.check(self.get_needs(), layout, f"'{type_name(self)}'")
+
+    def limits_global_norm(self) -> bool:
+        """Whether any threshold that it reports is a limit on the global 2-norm."""
+        return False
+
+    def start_from(self, norms: Sequence[float]) -> bool:
+        """
+        Gives a rule that joins a run the healthy 2-norms so far, oldest first. Returns whether
+        it has a use for them.
+        """
+        return False
+
+    def state_identity(self) -> Dict[str, Any]:
+        """The settings under which alone the rule's `state` has its meaning."""
+        return {}
+
+    def after_load(self) -> None:
+        """Fits a `state` that has just been loaded to the settings, or raises `ValueError`."""
+
+    def inner_rules(self) -> Dict[str, "GradientClipper"]:
+        return {}
+
+    def block_settings(self) -> Dict[str, Any]:
+        """The rule's own keys, as a block would give them."""
+        return blocks.settings_of(self)
+
+    # Checkpoints and blocks
+
     def state_dict(self) -> Dict[str, Any]:
-        """A copy of the clipper's state, as plain data."""
-        return {
-            "format_version": state.FORMAT_VERSION,
-            "steps": self._steps,
-            "consecutive_skips": self._policy.consecutive_skips,
-            "rule": self._save_rule(),
+        """A copy of the clipper's state, as numbers and strings under keys that never change."""
+        saved = {
+            "format_version": states.FORMAT_VERSION,
+            "steps": self.completed_steps,
+            "consecutive_skips": self.skip_counts.nonfinite_in_a_row,
+            "rule": saving.dump(self, type_name(self), saves_itself(self)),
         }
+        inner = {label: rule.state_dict() for label, rule in self.inner_rules().items()}
+        return {**saved, "inner_rules": inner} if inner else saved
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
         """Restores `state_dict()`. If that raises, the clipper is as it was."""
-        state.check_version(state_dict, "the gradient clipper")
-        before = self._save_rule()
+        before = GradientClipper.state_dict(self)
         try:
-            steps, skips = int(state_dict["steps"]), int(state_dict["consecutive_skips"])
-            self._load_rule(state_dict["rule"])
+            self._load_saved(state_dict)
         except (ConfigurationError, AttributeError, LookupError, TypeError, ValueError) as error:
-            self._load_rule(before)
+            self._load_saved(before)
             if isinstance(error, ConfigurationError):
                 raise
-            raise ConfigurationError(
-                f"The saved state of the gradient clipper is damaged ({error!r}). Resume from "
-                "another checkpoint."
-            ) from error
-        self._steps, self._policy.consecutive_skips = steps, skips
+            raise saving.damaged(error) from error
 
-    @classmethod
-    def from_params(cls, params: Params, *_: Any, **__: Any) -> Any:
-        if params is None:
-            return None
-        with blocks.located("gradient_clipper"):
-            try:
-                return blocks.build(GradientClipper, cls, params)
-            except RecursionError:
-                raise ConfigurationError(
-                    f"the blocks are nested far deeper than the {blocks.MAX_DEPTH} levels allowed."
-                ) from None
-
-    def _to_params(self) -> Dict[str, Any]:
-        return {"type": self._type(), **self._settings(), **self._policy.changed_settings()}
+    def to_config(self) -> Dict[str, Any]:
+        """The block that builds this clipper, with its defaults filled in."""
+        return self._to_params()
 
     def to_params(self) -> Params:
         return Params(self._to_params())
 
+    def _to_params(self) -> Dict[str, Any]:  # AllenNLP's name for `to_config`.
+        return {"type": type_name(self), **self.block_settings(), **self.run_settings.changed()}
+
     def __repr__(self) -> str:
-        settings = self._to_params()
-        del settings["type"]
-        return f"{self._type()}({', '.join(f'{k}={v!r}' for k, v in settings.items())})"
+        settings = (f"{key}={value!r}" for key, value in self.to_config().items() if key != "type")
+        return f"{type_name(self)}({', '.join(settings)})"
 
-    # Rules in this package override what follows.
+    def _load_saved(self, state_dict: Dict[str, Any]) -> None:
+        saved = saving.read(state_dict)
+        saving.load(self, type_name(self), saved)
+        self.completed_steps = saved.steps
+        self.skip_counts.nonfinite_in_a_row = saved.consecutive_skips
 
-    def _settings(self) -> Dict[str, Any]:
-        return blocks.settings_of(self)
+    def _judge(self, step: Step) -> ClipResult:
+        norm_type = float(self.norm_type)
+        norm, largest = step.norm(step.everything, norm_type), step.largest(norm_type)
+        if step.overflow and math.isfinite(norm):  # Only the scaler saw it.
+            norm, largest = math.inf, None
+        loss_is_finite = math.isfinite(step.loss or 0)
+        if not (math.isfinite(norm) and loss_is_finite):
+            reason = NONFINITE_GRADIENT if loss_is_finite else NONFINITE_LOSS
+            result = ClipResult(norm, None, False, True, largest, {}, reason, step.loss)
+            if not math.isfinite(norm):
+                step.scaling.record_overflow()
+            self._drop_gradients(step)
+            self.skip_counts.nonfinite(step.number, result, self.run_settings, step.is_scaled)
+            return result
 
-    def _orders(self) -> Set[float]:
-        """The norm types that `clip` will ask for, so that one read can give them all."""
-        return {float(self.norm_type)}
+        self.skip_counts.nonfinite_in_a_row = 0
+        undos = [(rule, _undo(rule)) for rule in self._undoable]
+        made = apply_rule(self, Gradients(step, step.everything))
+        if not made.skipped:
+            after = step.norm_if_known(step.everything, norm_type)
+            figures = made.parts, made.reason, step.loss, after
+            return ClipResult(norm, made.threshold, made.clipped, False, largest, *figures)
 
-    def _check(self, layout: Layout) -> None:
-        """Raises if the rule cannot be right on these parameters."""
+        for rule, undo in undos:
+            if rule._skipped_at != step.number:
+                undo()
+        self._drop_gradients(step)
+        result = ClipResult(norm, made.threshold, False, True, largest, {}, made.reason, step.loss)
+        self.skip_counts.by_rule(step.number, result)
+        return result
 
-    def _save_rule(self) -> Dict[str, Any]:
-        return {"type": self._type()}
+    def _drop_gradients(self, step: Step) -> None:
+        self._absence_watch.before_skip(step.parameters)
+        step.discard()
 
-    def _load_rule(self, saved: Dict[str, Any]) -> None:
-        state.check_same("type", saved["type"], self._type())
 
-    # The rest is shared machinery.
+def type_name(rule: GradientClipper) -> str:
+    return blocks.type_name(GradientClipper, type(rule))
 
-    def _type(self) -> str:
-        return blocks.type_name(GradientClipper, type(self))
 
-    def _decide(self, gradients: Gradients) -> Decision:
-        decision = self.clip(gradients)
-        if not isinstance(decision, Decision):
-            raise TypeError(f"{type(self).__name__}.clip() returned {decision!r}, not a Decision.")
-        return decision
+def every_rule(clipper: GradientClipper) -> Iterator[GradientClipper]:
+    yield clipper
+    for inner in clipper.inner_rules().values():
+        yield from every_rule(inner)
 
-    def _check_once(self, step: Step) -> None:
-        sharding = step.sharding
-        engine, flattened = (sharding.engine, sharding.flattened) if sharding else (None, False)
-        layout = Layout(step.all_names, step.named, engine, flattened)
-        if layout != self._checked:
-            with blocks.located("gradient_clipper"):
-                self._check(layout)
-            self._checked = layout
+
+def saves_itself(rule: GradientClipper) -> bool:
+    return type(rule).state_dict is not GradientClipper.state_dict
+
+
+def prepare(clipper: GradientClipper, layout: Layout) -> None:
+    """Checks a clipper against the parameters and plans its reads, once for each layout."""
+    if layout == clipper._checked_layout:
+        return
+    with blocks.located("gradient_clipper"):
+        clipper.check_layout(layout)
+    rules = list(every_rule(clipper))
+    clipper._reads = needs.reads((rule.norm_type, rule.get_needs()) for rule in rules)
+    clipper._undoable = rules[1:] if any(rule.may_skip for rule in rules) else []
+    clipper._checked_layout = layout
+
+
+def apply_rule(rule: GradientClipper, gradients: Gradients) -> Decision:
+    """Runs a rule's `clip`, with the checks that every rule gets."""
+    before = gradients.norm(rule.norm_type) if rule.collapse_advice or not rule._has_run else 0.0
+    is_first = not rule._has_run and before > 0
+    attributes = _attributes(rule) if is_first else {}
+    decision = rule.clip(gradients)
+    if not isinstance(decision, Decision):
+        raise TypeError(f"{type(rule).__name__}.clip() returned {decision!r}, not a Decision.")
+    if is_first:
+        _check_that_state_is_saved(rule, attributes)
+        rule._has_run = True
+    if decision.skipped:
+        rule._skipped_at = gradients.step
+    elif rule.collapse_advice and before and not rule._collapse_watch.has_warned:
+        after = gradients.norm_if_known(rule.norm_type) if decision.clipped else None
+        kept = 1.0 if after is None else after / before
+        what = rule._collapse_watch.note(gradients.step, kept, decision.parts)
+        if what is not None:
+            collapse.warn(gradients.step, type_name(rule), what, rule.collapse_advice)
+    return decision
+
+
+def _undo(rule: GradientClipper) -> Callable[[], None]:
+    """A function that takes the rule back to where it is now, for when another rule skips."""
+    if saves_itself(rule) and not rule.inner_rules():
+        saved = copy.deepcopy(rule.state_dict())
+        return lambda: rule.load_state_dict(saved)
+    if type(rule.state) is not dict:
+        return lambda: None
+    earlier = states.snapshot(rule.state)
+    return lambda: setattr(rule, "state", states.restored(earlier))
+
+
+def _attributes(rule: GradientClipper) -> Dict[str, str]:
+    return {name: repr(value) for name, value in vars(rule).items() if name != "state"}
+
+
+def _check_that_state_is_saved(rule: GradientClipper, before: Dict[str, str]) -> None:
+    """Finds out on the first step, and not hours later on resume."""
+    saving.dump(rule, type_name(rule), saves_itself(rule))
+    changed = [name for name, value in _attributes(rule).items() if before.get(name) != value]
+    if changed and not saves_itself(rule):
+        logger.warning(
+            "%s changes self.%s, which no checkpoint holds. Keep it in `state`.",
+            type(rule).__name__,
+            changed[0],
+        )

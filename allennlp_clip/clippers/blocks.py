@@ -1,25 +1,28 @@
-"""Builds a clipper from a config block, and writes one back as a block."""
+"""The one parser of blocks: builds a clipper from one, and writes a clipper back as one."""
 
 import difflib
 import inspect
 import math
 from contextlib import contextmanager
-from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Tuple
-
-from allennlp.common import Params, Registrable
-from allennlp.common.checks import ConfigurationError
-from allennlp.common.from_params import construct_arg
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Tuple
 
 from allennlp_clip import checks
-from allennlp_clip.clippers import nonfinite
+from allennlp_clip.clippers import arguments, run_settings
+from allennlp_clip.registry import ConfigurationError, Params
 
 MAX_DEPTH = 8
+
+# What FromParams offers any constructor that asks, such as `serialization_dir`. Inner blocks are
+# built from inside their combinator's constructor, and are offered the same.
+_extras: ContextVar[Optional[Dict[str, Any]]] = ContextVar("extras", default=None)
 
 
 class _Key(NamedTuple):
     parameter: inspect.Parameter
-    ours: bool
-    """Our constructors check raw values, with better messages than FromParams gives."""
+    is_built_in: bool
+    """The built-in constructors check raw values, and say more than a type check could."""
 
 
 @contextmanager
@@ -28,7 +31,7 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except ConfigurationError as error:
-        raise ConfigurationError(f"{place}: {error.message}") from None
+        raise type(error)(f"{place}: {error.message}") from None
 
 
 def as_settings(block: Any) -> Dict[str, Any]:
@@ -39,42 +42,56 @@ def as_settings(block: Any) -> Dict[str, Any]:
     if not isinstance(block, Mapping):
         raise ConfigurationError(
             f"the block is {checks.show(block)}, but must be an object such as "
-            "{type: 'autoclip'} or {type: 'norm', max_norm: 1}."
+            "{type: 'auto'} or {type: 'norm', max_norm: 1}."
         )
     return dict(block)
 
 
+def parse(base: Any, requested: type, block: Any, extras: Dict[str, Any]) -> Any:
+    """`requested` is the class that was asked for a clipper, which may stand in for `type`."""
+    token = _extras.set({**(_extras.get() or {}), **extras})
+    try:
+        with located("gradient_clipper"):
+            try:
+                return build(base, requested, block)
+            except RecursionError:
+                raise ConfigurationError(
+                    f"the blocks are nested far deeper than the {MAX_DEPTH} levels allowed."
+                ) from None
+    finally:
+        _extras.reset(token)
+
+
 def build(base: Any, requested: type, block: Any) -> Any:
-    """`requested` is the class that `from_params` was called on, which may stand in for `type`."""
-    settings = as_settings(block)
+    settings, extras = as_settings(block), _extras.get() or {}
     cls, constructor = _resolve(base, requested, settings.pop("type", None))
-    policy = {key: settings.pop(key) for key in nonfinite.DEFAULTS if key in settings}
     keys, name = _keys(cls, constructor), type_name(base, cls)
+    outermost = {k: settings.pop(k) for k in run_settings.KEYS if k in settings}
 
     for key, value in settings.items():
         if key not in keys:
-            allowed = [*keys, *nonfinite.DEFAULTS]
+            allowed = [*keys, *run_settings.KEYS]
             raise ConfigurationError(
                 f"'{key}' (set to {checks.show(value)}) is not a key of '{name}'."
                 f"{_hint(key, allowed)} Its keys are: {', '.join(allowed)}."
             )
+    given = {key: extras[key] for key in keys if key in extras}
     for key, (parameter, _) in keys.items():
-        if key not in settings and parameter.default is parameter.empty:
+        if key not in settings and key not in given and parameter.default is parameter.empty:
             kind = ": a finite number greater than 0" if key in ("max_norm", "clip_value") else ""
             raise ConfigurationError(f"'{key}' is missing, but '{name}' requires it{kind}.")
 
-    clipper = constructor(**{key: _argument(name, keys[key], v) for key, v in settings.items()})
-    if not hasattr(clipper, "_policy"):
+    given.update({key: _argument(base, keys[key], v, extras) for key, v in settings.items()})
+    clipper = constructor(**given)
+    if not hasattr(clipper, "run_settings"):
         raise ConfigurationError(f"{cls.__name__}.__init__ must call super().__init__(**kwargs).")
-    if policy:
-        current = {**nonfinite.DEFAULTS, **clipper._policy.changed_settings()}
-        clipper._policy = nonfinite.NonFinitePolicy(**{**current, **policy})
+    clipper.run_settings = replace(clipper.run_settings, **outermost)
     return clipper
 
 
-def type_name(base: type, cls: type) -> str:
-    for name, (registered, _) in Registrable._registry[base].items():
-        if registered is cls:
+def type_name(base: Any, cls: type) -> str:
+    for name in base.list_available():
+        if base.resolve_class_name(name)[0] is cls:
             return name
     return f"{cls.__module__}.{cls.__qualname__}"
 
@@ -98,9 +115,15 @@ def _resolve(base: Any, requested: type, name: Any) -> Tuple[type, Any]:
     if not isinstance(name, str) or (name not in known and "." not in name):
         raise ConfigurationError(
             f"'type' is {checks.show(name)}, but must be one of: {', '.join(known)}."
-            f"{_hint(str(name), known)} A rule of your own needs --include-package."
+            f"{_hint(str(name), known)} A rule of your own must be imported first, which in "
+            "AllenNLP is --include-package."
         )
-    cls, constructor = base.resolve_class_name(name)
+    try:
+        cls, constructor = base.resolve_class_name(name)
+    except (ConfigurationError, ValueError, TypeError):
+        checks.refuse(
+            "type", name, "a registered name, or the path of a class that can be imported"
+        )
     if not (inspect.isclass(cls) and issubclass(cls, requested)):
         checks.refuse("type", name, f"the name of a {requested.__name__}")
     return cls, getattr(cls, constructor) if constructor else cls
@@ -113,26 +136,31 @@ def _keys(cls: type, constructor: Any) -> Dict[str, _Key]:
         functions.insert(0, constructor.__func__)
     keys: Dict[str, _Key] = {}
     for function in functions:
-        ours = function.__module__.startswith("allennlp_clip.")
+        is_built_in = function.__module__.startswith("allennlp_clip.")
         parameters = list(inspect.signature(function).parameters.values())[1:]
         for parameter in parameters:
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if not variadic and parameter.name not in nonfinite.DEFAULTS:
-                keys.setdefault(parameter.name, _Key(parameter, ours))
-        if ours or not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-            break  # Our own **kwargs carry only the non-finite policy.
+            if not variadic and parameter.name not in run_settings.KEYS:
+                keys.setdefault(parameter.name, _Key(parameter, is_built_in))
+        if is_built_in or all(each.kind != each.VAR_KEYWORD for each in parameters):
+            break  # A built-in's **kwargs carry only the run settings.
     return keys
 
 
-def _argument(owner: str, key: _Key, value: Any) -> Any:
-    name, annotation, default = key.parameter.name, key.parameter.annotation, key.parameter.default
-    if key.ours or value is None:
+def _argument(base: Any, key: _Key, value: Any, extras: Dict[str, Any]) -> Any:
+    name, annotation = key.parameter.name, key.parameter.annotation
+    if key.is_built_in or value is None:
         return value
+
+    def as_rule(requested: type, block: Any) -> Any:
+        with located(name):
+            return block if isinstance(block, requested) else build(base, requested, block)
+
     try:
-        popped = Params({name: value}).pop(name)
-        return construct_arg(owner, name, popped, annotation, default)
+        return arguments.convert(name, value, annotation, extras, as_rule)
     except TypeError:
-        checks.refuse(name, value, f"of type {getattr(annotation, '__name__', annotation)}")
+        wanted = annotation.__name__ if type(annotation) is type else str(annotation)
+        checks.refuse(name, value, f"of type {wanted.replace('typing.', '')}")
 
 
 def _hint(word: str, options: List[str]) -> str:

@@ -1,13 +1,12 @@
+from dataclasses import replace
 from typing import Any, Dict, List
 
 from allennlp_clip import checks
-from allennlp_clip.clippers import blocks
-from allennlp_clip.clippers.base import GradientClipper, Layout
+from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.combinator import Combinator
-from allennlp_clip.clippers.monitor import MonitorClipper
-from allennlp_clip.clippers.threshold import ThresholdClipper
+from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.gradients.selection import Gradients
-from allennlp_clip.results import Decision, PartResult
+from allennlp_clip.results import Decision
 
 
 @GradientClipper.register("chain")
@@ -23,33 +22,25 @@ class ChainClipper(Combinator):
     ```
     """
 
+    may_skip = False
+
     def __init__(self, clippers: List[GradientClipper], **kwargs: Any) -> None:
         if not isinstance(clippers, (list, tuple)) or not clippers:
             checks.refuse("clippers", clippers, "a list of at least one block for the chain")
         super().__init__({f"clippers[{i}]": child for i, child in enumerate(clippers)}, **kwargs)
 
     def clip(self, gradients: Gradients) -> Decision:
-        parts: Dict[str, PartResult] = {}
-        for label in self._children:
-            parts.update(self._run(label, gradients))
-        links = [parts[label] for label in self._children]
-        limits = [link.threshold for link in links if link.threshold is not None]
-        single = min(limits) if limits and _limits_global_norm(self) else None
-        return Decision(any(link.clipped for link in links), single, parts)
+        decision = self.run([(label, gradients) for label in self.inner_rules()])
+        if decision.skipped or not self.limits_global_norm():
+            return decision
+        limits = [decision.parts[label].threshold for label in self.inner_rules()]
+        return replace(decision, threshold=min(filter(None, limits), default=None))
 
-    def _check(self, layout: Layout) -> None:
-        for label, child in self._children.items():
-            with blocks.located(label):
-                child._check(layout)
+    def get_needs(self) -> Needs:
+        return Needs(other_parameters=False)
 
-    def _settings(self) -> Dict[str, Any]:
-        return {"clippers": [child._to_params() for child in self._children.values()]}
+    def limits_global_norm(self) -> bool:
+        return all(link.limits_global_norm() for link in self.inner_rules().values())
 
-
-def _limits_global_norm(clipper: GradientClipper) -> bool:
-    """Whether all it can do is bound the global 2-norm, so that the lowest limit is the limit."""
-    if isinstance(clipper, ChainClipper):
-        return all(map(_limits_global_norm, clipper._children.values()))
-    if isinstance(clipper, ThresholdClipper):
-        return clipper.scope == "global" and clipper.norm_type == 2
-    return isinstance(clipper, MonitorClipper)
+    def block_settings(self) -> Dict[str, Any]:
+        return {"clippers": [link.to_config() for link in self.inner_rules().values()]}

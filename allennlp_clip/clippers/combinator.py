@@ -1,78 +1,87 @@
 """The base of rules that are made of other rules."""
 
-from typing import Any, Dict, Iterator, Mapping, Set, Tuple
+from typing import Any, Dict, Mapping, Sequence, Tuple
 
-from allennlp.common.checks import ConfigurationError
-
-from allennlp_clip.clippers import blocks, nonfinite, state
-from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.clippers import blocks, run_settings
+from allennlp_clip.clippers.base import GradientClipper, apply_rule, every_rule, type_name
 from allennlp_clip.gradients.selection import Gradients
-from allennlp_clip.results import PartResult
+from allennlp_clip.gradients.step import Layout
+from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.results import Decision, PartResult
 
 
 class Combinator(GradientClipper):
-    """Holds children, each under the label that the config, results and checkpoints know it by."""
+    """
+    Holds rules, given as blocks or clippers, each under the label that results and checkpoints
+    know it by. It checks, saves and loads them. A subclass's `clip` says which to `run` on what.
+    """
 
-    def __init__(self, children: Mapping[str, Any], **kwargs: Any) -> None:
+    collapse_advice = None
+
+    def __init__(self, rules: Mapping[str, Any], **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._children: Dict[str, GradientClipper] = {}
-        for label, child in children.items():
+        self._inner_rules: Dict[str, GradientClipper] = {}
+        for label, rule in rules.items():
             with blocks.located(label):
-                self._children[label] = _as_child(child)
+                self._inner_rules[label] = _as_inner(rule)
 
-        descendants = list(self._descendants())
-        depth = max(level for level, _ in descendants)
-        if depth > blocks.MAX_DEPTH:
+        if _depth(self) > blocks.MAX_DEPTH:
             raise ConfigurationError(
-                f"'chain' and 'groups' are nested {depth} deep, but at most "
-                f"{blocks.MAX_DEPTH} levels are allowed."
+                f"Blocks are nested {_depth(self)} deep, but at most {blocks.MAX_DEPTH} levels are "
+                "allowed."
             )
-        if len({id(child) for _, child in descendants}) < len(descendants):
+        everything = list(map(id, every_rule(self)))
+        if len(set(everything)) < len(everything):
             raise ConfigurationError(
-                f"One clipper object appears twice in this '{self._type()}', which would mix its "
-                "state. Build a separate one for each place."
+                f"One clipper object appears twice in this '{type_name(self)}', which would mix "
+                "its state. Build a separate one for each place."
             )
 
-    def _run(self, label: str, gradients: Gradients) -> Dict[str, PartResult]:
-        """Runs one child, and returns its figures and those of its own parts."""
-        child = self._children[label]
-        norm = gradients.norm(child.norm_type)
-        decision = child._decide(gradients)
-        return {
-            label: PartResult(norm, decision.threshold, decision.clipped),
-            **{f"{label}/{name}": part for name, part in decision.parts.items()},
-        }
+    def run(self, turns: Sequence[Tuple[str, Gradients]]) -> Decision:
+        """Runs each labelled rule on its gradients, until one skips. Each becomes a part."""
+        parts: Dict[str, PartResult] = {}
+        reason = None
+        for label, gradients in turns:
+            rule = self._inner_rules[label]
+            norm = gradients.norm(rule.norm_type)
+            decision = apply_rule(rule, gradients)
+            if decision.skipped:
+                return decision
+            parts[label] = PartResult(norm, decision.threshold, decision.clipped)
+            parts.update({f"{label}/{name}": part for name, part in decision.parts.items()})
+            reason = decision.reason if decision.clipped else reason
+        return Decision(any(part.clipped for part in parts.values()), None, parts, reason=reason)
 
-    def _descendants(self) -> Iterator[Tuple[int, GradientClipper]]:
-        for child in self._children.values():
-            yield 1, child
-            if isinstance(child, Combinator):
-                yield from ((level + 1, clipper) for level, clipper in child._descendants())
+    def check_inner(self, label: str, layout: Layout) -> None:
+        with blocks.located(label):
+            self._inner_rules[label].check_layout(layout)
 
-    def _orders(self) -> Set[float]:
-        return {2.0}.union(*(child._orders() for child in self._children.values()))
+    def inner_rules(self) -> Dict[str, GradientClipper]:
+        return self._inner_rules
 
-    def _save_rule(self) -> Dict[str, Any]:
-        children = {label: child.state_dict() for label, child in self._children.items()}
-        return {**super()._save_rule(), "children": children}
+    def check_layout(self, layout: Layout) -> None:
+        super().check_layout(layout)
+        for label in self._inner_rules:
+            self.check_inner(label, layout)
 
-    def _load_rule(self, saved: Dict[str, Any]) -> None:
-        super()._load_rule(saved)
-        state.check_same("list of parts", list(saved["children"]), list(self._children))
-        for label, child in self._children.items():
-            with blocks.located(label):
-                child.load_state_dict(saved["children"][label])
+    def start_from(self, norms: Sequence[float]) -> bool:
+        used = [rule.start_from(norms) for rule in self._inner_rules.values()]
+        return any(used)
 
 
-def _as_child(child: Any) -> GradientClipper:
-    if isinstance(child, GradientClipper):
-        misplaced = child._policy.changed_settings()
+def _depth(rule: GradientClipper) -> int:
+    return max((1 + _depth(inner) for inner in rule.inner_rules().values()), default=0)
+
+
+def _as_inner(rule: Any) -> GradientClipper:
+    if isinstance(rule, GradientClipper):
+        misplaced = rule.run_settings.changed()
     else:
-        settings = blocks.as_settings(child)
-        misplaced = {key: settings[key] for key in nonfinite.DEFAULTS if key in settings}
-        child = blocks.build(GradientClipper, GradientClipper, settings)
+        settings = blocks.as_settings(rule)
+        misplaced = {key: settings[key] for key in run_settings.KEYS if key in settings}
+        rule = blocks.build(GradientClipper, GradientClipper, settings)
     for key, value in misplaced.items():
         raise ConfigurationError(
             f"'{key}' is set to {value!r} here, but only the outermost block may have it."
         )
-    return child
+    return rule

@@ -2,13 +2,14 @@ import logging
 import re
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
-from allennlp.common.checks import ConfigurationError
-
 from allennlp_clip import checks
-from allennlp_clip.clippers import blocks, state
-from allennlp_clip.clippers.base import GradientClipper, Layout
+from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.combinator import Combinator
+from allennlp_clip.clippers.needs import Needs
+from allennlp_clip.clippers.threshold import BOUND_NORMS
 from allennlp_clip.gradients.selection import Gradients
+from allennlp_clip.gradients.step import Layout
+from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ class GroupsClipper(Combinator):
     ```
     """
 
+    may_skip = False
+
     def __init__(
         self,
         groups: List[Tuple[List[str], GradientClipper]],
@@ -48,20 +51,22 @@ class GroupsClipper(Combinator):
         if default is not None:
             children["default"] = default
         super().__init__(children, **kwargs)
-        self._label_of = _Matcher(tuple((k, tuple(v)) for k, v in self._regexes.items()))
+        self._label_of = _Matcher(self._regexes)
 
     def clip(self, gradients: Gradients) -> Decision:
-        parts: Dict[str, PartResult] = {}
         members = gradients.split(self._label_of)
-        for label in self._children:
-            if label in members:
-                parts.update(self._run(label, members[label]))
-        if "default" in members and "default" not in self._children:
-            parts["default"] = PartResult(members["default"].norm(), None, False)
-        return Decision(any(part.clipped for part in parts.values()), None, parts)
+        decision = self.run(
+            [(label, members[label]) for label in self.inner_rules() if label in members]
+        )
+        if "default" in members and "default" not in self.inner_rules():
+            decision.parts["default"] = PartResult(members["default"].norm(), None, False)
+        return decision
 
-    def _check(self, layout: Layout) -> None:
-        layout.require_names("'groups'")
+    def get_needs(self) -> Needs:
+        return Needs(names=True, other_parameters=False)
+
+    def check_layout(self, layout: Layout) -> None:
+        GradientClipper.check_layout(self, layout)
         for label, regexes in self._regexes.items():
             for regex in regexes:
                 if not any(re.search(regex, name) for name in layout.names):
@@ -69,38 +74,43 @@ class GroupsClipper(Combinator):
                         f"{label}: the regex '{regex}' matches no parameter, but must match at "
                         f"least one of: {_listed(layout.names)}."
                     )
-        labels = [self._label_of(name) for name in layout.names]
         for label in [*self._regexes, "default"]:
-            names = tuple(name for name, own in zip(layout.names, labels) if own == label)
-            if names and label in self._children:
-                with blocks.located(label):
-                    self._children[label]._check(layout._replace(names=names))
+            names = tuple(name for name in layout.names if self._label_of(name) == label)
+            if names and label in self.inner_rules():
+                self.check_inner(label, layout._replace(names=names))
             elif names:
                 logger.info("In no group, and so not clipped by 'groups': %s.", _listed(names))
             elif label != "default":
                 logger.warning("%s has no effect: earlier groups take all that it matches.", label)
 
-    def _settings(self) -> Dict[str, Any]:
-        children = {label: child._to_params() for label, child in self._children.items()}
-        groups = [[regexes, children[label]] for label, regexes in self._regexes.items()]
-        return {"groups": groups, "default": children.get("default")}
+    def start_from(self, norms: Sequence[float]) -> bool:
+        return super().start_from(norms[-BOUND_NORMS:])
 
-    def _save_rule(self) -> Dict[str, Any]:
-        return {**super()._save_rule(), "regexes": [list(r) for r in self._regexes.values()]}
+    def state_identity(self) -> Dict[str, Any]:
+        return {"regexes": list(self._regexes.values())}
 
-    def _load_rule(self, saved: Dict[str, Any]) -> None:
-        super()._load_rule(saved)
-        state.check_same("list of regexes", saved["regexes"], list(self._regexes.values()))
+    def block_settings(self) -> Dict[str, Any]:
+        inner = {label: rule.to_config() for label, rule in self.inner_rules().items()}
+        groups = [[regexes, inner[label]] for label, regexes in self._regexes.items()]
+        return {"groups": groups, "default": inner.get("default")}
 
 
-class _Matcher(tuple):
-    """Names a parameter's group. As a tuple it can key a cache without keeping a clipper alive."""
+class _Matcher:
+    """Names a parameter's group, and remembers the answer."""
+
+    def __init__(self, regexes: Dict[str, List[str]]) -> None:
+        self._regexes = regexes
+        self._labels: Dict[str, str] = {}
 
     def __call__(self, name: str) -> str:
-        for label, regexes in self:
-            if any(re.search(regex, name) for regex in regexes):
-                return label
-        return "default"
+        if name not in self._labels:
+            matching = (
+                label
+                for label, regexes in self._regexes.items()
+                if any(re.search(regex, name) for regex in regexes)
+            )
+            self._labels[name] = next(matching, "default")
+        return self._labels[name]
 
 
 def _is_list(value: Any) -> bool:

@@ -1,30 +1,85 @@
 """An exact running percentile."""
 
-from collections import deque
-from typing import Deque, Iterable, Optional
+from array import array
+from bisect import bisect_left, insort
+from typing import Any, Iterable, List, Optional
 
 from sortedcontainers import SortedList
 
+_LONG = 1 << 14  # Up to here, inserting into one sorted array is the fastest way.
+
 
 class History:
-    """The last `size` numbers, or all of them. Adding one or taking a percentile is O(log n)."""
+    """The last `size` numbers, or all of them. It may be kept in a rule's `state`."""
 
-    def __init__(self, size: Optional[int], values: Iterable[float] = ()) -> None:
-        self.values: Deque[float] = deque(values, maxlen=size)
-        self._sorted = SortedList(self.values)
+    __slots__ = ("_evicted", "_marked", "_sorted", "_values", "added", "size")
+
+    def __init__(
+        self, size: Optional[int] = None, values: Iterable[float] = (), added: Optional[int] = None
+    ) -> None:
+        given = array("d", values)
+        self.size = size
+        self.added = len(given) if added is None else added
+        """How many numbers it has ever been given."""
+        self._values = given[-size:] if size else given
+        is_long = len(self._values) > _LONG
+        self._sorted: Any = (
+            SortedList(self._values) if is_long else array("d", sorted(self._values))
+        )
+        self._marked = self.added
+        self._evicted: Optional[List[float]] = None
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    @property
+    def values(self) -> "array[float]":
+        """Oldest first."""
+        return self._values[len(self._values) - len(self._sorted) :]
 
     def add(self, value: float) -> None:
-        if len(self.values) == self.values.maxlen:
-            self._sorted.remove(self.values[0])
-        self.values.append(value)
-        self._sorted.add(value)
+        ordered = self._sorted
+        if len(ordered) == self.size:
+            self._evict()
+        self._values.append(value)
+        self.added += 1
+        if type(ordered) is not array:
+            ordered.add(value)
+        elif len(ordered) < _LONG:
+            insort(ordered, value)
+        else:
+            self._sorted = SortedList([*ordered, value])
 
     def percentile(self, percent: float) -> float:
         """Interpolates linearly between neighbours, as `numpy.percentile` does."""
-        below, fraction = divmod((len(self.values) - 1) * (percent / 100), 1)
+        ordered = self._sorted
+        rank = (len(ordered) - 1) * (percent / 100)
+        below = int(rank)
+        fraction = rank - below
         if fraction == 0:
-            return self._sorted[int(below)]
-        low, high = self._sorted[int(below) : int(below) + 2]
+            return ordered[below]
+        low, high = ordered[below], ordered[below + 1]
         if fraction < 0.5:  # Working from the nearer end keeps the result between the two.
             return low + (high - low) * fraction
         return high - (high - low) * (1 - fraction)
+
+    def mark(self) -> None:
+        """Notes the point that `roll_back` returns to, without copying anything."""
+        self._marked, self._evicted = self.added, []
+
+    def roll_back(self) -> None:
+        evicted, new = self._evicted or [], self.added - self._marked
+        everything = [*evicted, *self.values]
+        self.__init__(self.size, everything[: len(everything) - new], self._marked)  # type: ignore[misc]
+
+    def _evict(self) -> None:
+        count = len(self._sorted)
+        oldest = self._values[-count]
+        if type(self._sorted) is array:
+            del self._sorted[bisect_left(self._sorted, oldest)]
+        else:
+            self._sorted.remove(oldest)
+        if self._evicted is not None:
+            self._evicted.append(oldest)
+        if len(self._values) > 2 * count:  # Dropping old numbers in bulk keeps this O(1).
+            del self._values[:-count]

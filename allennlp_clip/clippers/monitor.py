@@ -1,4 +1,5 @@
 from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.gradients.selection import Gradients
 from allennlp_clip.results import Decision
 
@@ -6,13 +7,21 @@ from allennlp_clip.results import Decision
 @GradientClipper.register("monitor")
 class MonitorClipper(GradientClipper):
     """
-    Measures and reports, and changes no finite gradient. `allennlp clip-report` suggests a
-    threshold from such a run.
+    Measures and reports, and changes no finite gradient.
 
     ```jsonnet
     gradient_clipper: { type: 'monitor' }
     ```
     """
+
+    may_skip = False
+    collapse_advice = None
+
+    def get_needs(self) -> Needs:
+        return Needs(other_parameters=False)
+
+    def limits_global_norm(self) -> bool:
+        return True
 
     def clip(self, gradients: Gradients) -> Decision:
         return Decision()

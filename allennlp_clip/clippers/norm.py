@@ -1,4 +1,4 @@
-from typing import Any, Union
+from typing import Any, Sequence, Union
 
 from allennlp_clip import checks
 from allennlp_clip.clippers.base import GradientClipper
@@ -15,6 +15,8 @@ class NormClipper(ThresholdClipper):
     ```
     """
 
+    collapse_advice = None
+
     def __init__(
         self,
         max_norm: float,
@@ -23,10 +25,13 @@ class NormClipper(ThresholdClipper):
         **kwargs: Any,
     ) -> None:
         super().__init__(norm_type, scope, **kwargs)
-        self.max_norm = checks.positive("max_norm", max_norm)
+        self.max_norm = checks.limit("max_norm", max_norm)
 
     def threshold(self, norm: float, state: State) -> float:
         return self.max_norm
 
-    def _idle_threshold(self, state: State) -> float:
+    def idle_threshold(self, state: State) -> float:
         return self.max_norm
+
+    def start_from(self, norms: Sequence[float]) -> bool:
+        return False

@@ -1,15 +1,27 @@
-"""The format of saved state: plain data that `torch.load` accepts, under a version number."""
+"""
+Saves a rule's `state` as one string of JSON.
 
+A checkpoint then has the same keys whether the rule is fresh or used, which loaders that fill in
+an existing dict rely on, and fits in any framework's checkpoint, also one that is itself JSON.
+"""
+
+import base64
+import json
 from typing import Any, Mapping
 
 import numpy as np
 import torch
-from allennlp.common.checks import ConfigurationError
 
-FORMAT_VERSION = 1
+from allennlp_clip.clippers.history import History
+from allennlp_clip.registry import ConfigurationError
+
+FORMAT_VERSION = 2
+
+_TAG = "$"  # The key under which a JSON object says which other type it stands for.
+_SIMPLE = (bool, int, float, str, type(None))
 
 
-def check_version(state: Any, what: str) -> None:
+def check_version(state: Any, what: str) -> int:
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if type(version) is not int or version < 1:
         raise ConfigurationError(
@@ -21,29 +33,104 @@ def check_version(state: Any, what: str) -> None:
             f"The saved state of {what} has format_version {version}, which is newer than the "
             f"{FORMAT_VERSION} that this allennlp_clip reads. Upgrade allennlp_clip."
         )
+    return version
+
+
+class MismatchError(ConfigurationError):
+    """The saved state is sound, but comes from another block."""
 
 
 def check_same(key: str, saved: Any, current: Any) -> None:
     if saved != current:
-        raise ConfigurationError(
+        raise MismatchError(
             f"The saved state is from a gradient clipper whose {key} is {saved!r}, but this one's "
             f"is {current!r}. Resume with the block that wrote it, or start a new run."
         )
 
 
-def plain_copy(value: Any, place: str) -> Any:
-    """A deep copy of `value`. Refuses what would be saved without complaint but never load."""
+def dumps(value: Any, place: str) -> str:
+    """Refuses, by its `place`, whatever would not come back as it is."""
+    return json.dumps(_encoded(value, place), separators=(",", ":"))
+
+
+def loads(text: str) -> Any:
+    return json.loads(text, object_hook=_decoded)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy to go back to with `restored`. A `History` is marked, and not copied."""
+    if type(value) is dict:
+        return {key: v if type(v) in _SIMPLE else snapshot(v) for key, v in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([item if type(item) in _SIMPLE else snapshot(item) for item in value])
+    if isinstance(value, History):
+        value.mark()
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def restored(copy: Any) -> Any:
+    if isinstance(copy, History):
+        copy.roll_back()
+    elif type(copy) in (dict, list, tuple):
+        for item in copy.values() if type(copy) is dict else copy:
+            restored(item)
+    return copy
+
+
+def _encoded(value: Any, place: str) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or type(value) in (bool, int, float, str):
+    if type(value) in _SIMPLE:
         return value
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if type(value) in (list, tuple):
-        return type(value)(plain_copy(item, place) for item in value)
+    if type(value) is list:
+        return [_encoded(item, place) for item in value]
+    if type(value) is tuple:
+        return {_TAG: "tuple", "items": _encoded(list(value), place)}
     if type(value) is dict:
-        return {plain_copy(k, place): plain_copy(v, f"{place}[{k!r}]") for k, v in value.items()}
+        items = [[_encoded(k, place), _encoded(v, f"{place}[{k!r}]")] for k, v in value.items()]
+        is_json = _TAG not in value and all(type(key) is str for key in value)
+        return dict(items) if is_json else {_TAG: "dict", "items": items}
+    if isinstance(value, History):
+        data = _as_text(np.asarray(value.values))
+        return {_TAG: "history", "size": value.size, "added": value.added, "data": data}
+    if isinstance(value, torch.Tensor):
+        return _encoded_tensor(value.detach())
     raise TypeError(
         f"{place} holds a {type(value).__name__}, which a checkpoint cannot restore. Use numbers, "
-        "strings, tensors, lists and dicts."
+        "strings, tensors, lists, dicts and History."
     )
+
+
+def _encoded_tensor(tensor: torch.Tensor) -> Any:
+    # NumPy has no bfloat16, and float32 holds it exactly.
+    array = (tensor.cpu().float() if tensor.dtype == torch.bfloat16 else tensor.cpu()).numpy()
+    return {
+        _TAG: "tensor",
+        "dtype": str(tensor.dtype).partition(".")[2],
+        "device": tensor.device.type,
+        "shape": list(tensor.shape),
+        "data": _as_text(array),
+    }
+
+
+def _decoded(found: Any) -> Any:
+    tag = found.get(_TAG)
+    if tag is None:
+        return found
+    if tag in ("tuple", "dict"):
+        return tuple(found["items"]) if tag == "tuple" else dict(found["items"])
+    if tag == "history":
+        return History(found["size"], _from_text(found["data"], "float64").tolist(), found["added"])
+    name = found["dtype"]
+    array = _from_text(found["data"], "float32" if name == "bfloat16" else name)
+    tensor = torch.from_numpy(array).reshape(found["shape"]).to(getattr(torch, name))
+    return tensor.cuda() if found["device"] == "cuda" and torch.cuda.is_available() else tensor
+
+
+def _as_text(array: np.ndarray) -> str:
+    return base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()
+
+
+def _from_text(text: str, dtype: str) -> np.ndarray:
+    data = base64.b64decode(text, validate=True)
+    return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).astype(dtype)

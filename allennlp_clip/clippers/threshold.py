@@ -1,25 +1,20 @@
 """The base of rules that pick a limit for the norm."""
 
-import logging
 import math
 from numbers import Real
-from typing import Any, Callable, Dict, Optional, Union
+from typing import Any, Dict, Optional, Sequence, Union
 
 from allennlp_clip import checks
-from allennlp_clip.clippers import state as saved_state
-from allennlp_clip.clippers.base import GradientClipper, Layout
-from allennlp_clip.gradients.selection import Gradients
+from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.clippers.needs import Needs
+from allennlp_clip.gradients.selection import SCOPES, Gradients, require_scope
+from allennlp_clip.gradients.step import Layout
 from allennlp_clip.results import Decision, PartResult
-
-logger = logging.getLogger(__name__)
 
 State = Dict[str, Any]
 
-_PART_OF: Dict[str, Callable[[str], str]] = {
-    "module": lambda name: name.partition(".")[0],
-    "layer": lambda name: name.rpartition(".")[0] or "(root)",
-    "parameter": lambda name: name,
-}
+BOUND_NORMS = 32
+"""How many of the whole model's norms start off a part, whose own they only bound from above."""
 
 
 class ThresholdClipper(GradientClipper):
@@ -34,13 +29,14 @@ class ThresholdClipper(GradientClipper):
         `"module"`, `"layer"` or `"parameter"` gives each such part its own norm and state.
     """
 
+    may_skip = False
+
     def __init__(
         self, norm_type: Union[float, str] = 2, scope: str = "global", **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.norm_type = checks.norm_type(norm_type)
-        self.scope = checks.choice("scope", scope, ["global", *_PART_OF])
-        self._states: Dict[str, State] = {}
+        self.scope = checks.choice("scope", scope, list(SCOPES))
 
     def threshold(self, norm: float, state: State) -> Optional[float]:
         """
@@ -48,84 +44,67 @@ class ThresholdClipper(GradientClipper):
 
         `norm` is finite and above 0: a part without any gradient is not shown to the rule.
         `state` starts empty, belongs to that part and is checkpointed, so keep in it all that
-        changes, as numbers, strings, tensors, lists and dicts.
+        changes.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement threshold().")
 
+    def idle_threshold(self, state: State) -> Optional[float]:
+        """The limit to report for a part whose norm is 0."""
+        return None
+
     def clip(self, gradients: Gradients) -> Decision:
         if self.scope == "global":
-            whole = self._clip_part("global", gradients)
-            return Decision(whole.clipped, whole.threshold)
-        members = gradients.split(_PART_OF[self.scope])
-        parts = {name: self._clip_part(name, part) for name, part in members.items()}
-        return Decision(any(part.clipped for part in parts.values()), None, parts)
+            limit = self._part_limit("global", gradients.norm(self.norm_type))
+            return Decision(limit is not None and gradients.clip_to(limit, self.norm_type), limit)
+        parts = gradients.parts(self.scope)
+        norms = parts.norms(self.norm_type)
+        limits = list(map(self._part_limit, parts.names, norms))
+        clipped = parts.clip_to(limits, self.norm_type)
+        figures = map(PartResult._make, zip(norms, limits, clipped))
+        return Decision(any(clipped), None, dict(zip(parts.names, figures)))
 
-    def _clip_part(self, name: str, gradients: Gradients) -> PartResult:
-        norm = gradients.norm(self.norm_type)
-        if norm == 0:
-            return PartResult(norm, self._idle_threshold(self._states.get(name, {})), False)
-        rule = self.threshold if self._states else self._first_threshold
-        limit: Any = rule(norm, self._states.setdefault(name, {}))
-        if limit is None or limit == math.inf:
-            return PartResult(norm, None, False)
+    def get_needs(self) -> Needs:
+        return Needs(other_parameters=self.scope != "parameter")
+
+    def check_layout(self, layout: Layout) -> None:
+        require_scope(layout, self.scope)
+        super().check_layout(layout)
+
+    def limits_global_norm(self) -> bool:
+        return self.scope == "global" and self.norm_type == 2
+
+    def start_from(self, norms: Sequence[float]) -> bool:
+        if self.norm_type < 2:  # A 2-norm bounds only the higher norms from above.
+            return False
+        self.state["past_norms"] = list(
+            norms if self.limits_global_norm() else norms[-BOUND_NORMS:]
+        )
+        if self.scope == "global":
+            self._new_part_state("global")
+            del self.state["past_norms"]
+        return True
+
+    def state_identity(self) -> Dict[str, Any]:
+        return {"scope": self.scope, "norm_type": self.norm_type}
+
+    def _new_part_state(self, name: str) -> State:
+        state: State = {}
+        self.state.setdefault("parts", {})[name] = state
+        for norm in self.state.get("past_norms", ()):
+            self.threshold(norm, state)
+        return state
+
+    def _part_limit(self, name: str, norm: float) -> Optional[float]:
+        try:
+            state = self.state["parts"][name]
+        except KeyError:
+            state = self._new_part_state(name) if norm else {}
+        limit: Any = self.threshold(norm, state) if norm else self.idle_threshold(state)
+        if limit is None or (type(limit) is float and 0 < limit < math.inf):
+            return limit
         if isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) > 0:
             raise ValueError(
                 f"{type(self).__name__}.threshold() returned {limit!r} for a norm of {norm!r}. "
                 "It must return a number greater than 0, or None."
             )
-        limit = float(limit)
-        if limit / norm < 1e-300:  # Too small a factor for one float.
-            gradients.scale(1 / norm)
-            gradients.scale(limit)
-        elif norm > limit:
-            gradients.scale(limit / norm)
-        return PartResult(norm, limit, norm > limit)
-
-    def _first_threshold(self, norm: float, state: State) -> Optional[float]:
-        """Finds out now, and not hours later on resume, whether the rule's state can be saved."""
-        before = self._attributes()
-        limit = self.threshold(norm, state)
-        self._save_part(state)
-        changed = [name for name, value in self._attributes().items() if before.get(name) != value]
-        if changed and type(self).state_dict is GradientClipper.state_dict:
-            logger.warning(
-                "%s.threshold() changes self.%s, which no checkpoint holds and all scopes share. "
-                "Keep it in `state`.",
-                type(self).__name__,
-                changed[0],
-            )
-        return limit
-
-    def _attributes(self) -> Dict[str, str]:
-        return {name: repr(value) for name, value in vars(self).items() if name != "_states"}
-
-    def _idle_threshold(self, state: State) -> Optional[float]:
-        """The limit to report for a part whose norm is 0."""
-        return None
-
-    def _save_part(self, state: State) -> State:
-        return saved_state.plain_copy(state, f"{type(self).__name__}'s state")
-
-    def _load_part(self, saved: State) -> State:
-        return saved_state.plain_copy(dict(saved), "The saved state")
-
-    def _check(self, layout: Layout) -> None:
-        if self.scope == "parameter":
-            layout.require_whole("scope 'parameter'")
-        elif self.scope != "global":
-            layout.require_names(f"scope '{self.scope}'")
-
-    def _save_rule(self) -> Dict[str, Any]:
-        return {
-            **super()._save_rule(),
-            "scope": self.scope,
-            "norm_type": self.norm_type,
-            "parts": {name: self._save_part(state) for name, state in self._states.items()},
-        }
-
-    def _load_rule(self, saved: Dict[str, Any]) -> None:
-        super()._load_rule(saved)
-        if any(saved["parts"].values()):  # A history means nothing under other settings.
-            saved_state.check_same("scope", saved["scope"], self.scope)
-            saved_state.check_same("norm_type", saved["norm_type"], self.norm_type)
-        self._states = {name: self._load_part(part) for name, part in saved["parts"].items()}
+        return None if limit == math.inf else float(limit)

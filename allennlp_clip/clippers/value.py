@@ -1,8 +1,8 @@
-from typing import Any, Set
+from typing import Any
 
 from allennlp_clip import checks
 from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.gradients.norms import PEAK
+from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.gradients.selection import Gradients
 from allennlp_clip.results import Decision
 
@@ -17,12 +17,15 @@ class ValueClipper(GradientClipper):
     ```
     """
 
+    may_skip = False
+    collapse_advice = None
+
     def __init__(self, clip_value: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.clip_value = checks.positive("clip_value", clip_value)
+        self.clip_value = checks.limit("clip_value", clip_value)
 
     def clip(self, gradients: Gradients) -> Decision:
         return Decision(gradients.clamp(self.clip_value), self.clip_value)
 
-    def _orders(self) -> Set[float]:
-        return {2.0, PEAK}
+    def get_needs(self) -> Needs:
+        return Needs(other_parameters=False, clamps=True)

@@ -1,7 +1,7 @@
-"""Turns each rank's local norms into the same global norms on every rank."""
+"""Gives every rank the same figures, in one all-reduce."""
 
 import math
-from typing import Dict, List, Sequence, Tuple
+from typing import Any, List, Sequence
 
 import numpy as np
 import torch
@@ -11,34 +11,43 @@ from allennlp_clip.gradients.host import Segments
 from allennlp_clip.gradients.sharding import Sharding
 
 
-def exchange(
-    sharding: Sharding, norms: Dict[float, List[float]], present: Sequence[int], overflow: bool
-) -> Tuple[Dict[float, List[float]], List[int], bool]:
+def gather(group: Any, device: torch.device, *rows: Sequence[float]) -> List[np.ndarray]:
     """
-    Returns the global norms, the positions with a gradient on any rank, and any rank's overflow.
+    For each of this rank's `rows`, a table with one column for each rank.
 
-    Each rank fills its own slot of a table of zeros, so one all-reduce gathers it unrounded. That
+    Each rank fills its own column in a table of zeros, so one sum gathers it unrounded. That
     serves sums and maxima at once, and no power of a norm has to fit in a float.
     """
-    ranks, count = dist.get_world_size(sharding.group), len(sharding.shards)
-    table = np.zeros((len(norms) + 1, count + 1, ranks))
-    mine = table[:, :, dist.get_rank(sharding.group)]
-    mine[:-1, :-1] = list(norms.values())
-    mine[-1, list(present)] = 1
-    mine[-1, -1] = overflow
+    ends = np.cumsum([len(row) for row in rows])
+    table = np.zeros((ends[-1], dist.get_world_size(group)))
+    table[:, dist.get_rank(group)] = np.concatenate(rows)
+    return np.split(_all_reduce(table, dist.ReduceOp.SUM, group, device), ends[:-1])
 
-    buffer = torch.from_numpy(table)
-    if "gloo" not in str(dist.get_backend(sharding.group)) and torch.cuda.is_available():
-        buffer = buffer.cuda()
-    dist.all_reduce(buffer, group=sharding.group)
-    table = buffer.cpu().numpy()
 
-    shards = np.array(sharding.shards)
-    merged = {}
-    for order, local in zip(norms, table[:-1, :-1]):
-        whole = Segments([ranks] * count).norms(local.reshape(-1), order)
-        if not math.isinf(order):  # Each piece was counted once for every rank that holds it.
-            whole = whole * (shards / ranks) ** (1 / order)
-        merged[order] = np.where(shards == 1, local.max(axis=1), whole).tolist()
-    flags = table[-1].any(axis=1)
-    return merged, np.flatnonzero(flags[:-1]).tolist(), bool(flags[-1])
+def highest(group: Any, device: torch.device, values: np.ndarray) -> np.ndarray:
+    return _all_reduce(values, dist.ReduceOp.MAX, group, device)
+
+
+def whole_norms(table: np.ndarray, sharding: Sharding, norm_type: float) -> List[float]:
+    """Each parameter's norm, from the norms of what each rank holds of it."""
+    count, ranks = table.shape
+    pieces = np.array(sharding.pieces)
+    whole = Segments([ranks] * count).norms(table.reshape(-1), norm_type)
+    if not math.isinf(norm_type):  # Each piece was counted once for every rank that holds it.
+        whole = whole * (pieces / ranks) ** (1 / norm_type)
+    return np.where(pieces == 1, table.max(axis=1), whole).tolist()
+
+
+def buffer_device(group: Any, gradients: torch.device) -> torch.device:
+    """Where the group's backend can reduce a buffer: if not on the CPU, beside the gradients."""
+    if "gloo" in str(dist.get_backend(group)):
+        return torch.device("cpu")
+    if gradients.type == "cpu" and "nccl" in str(dist.get_backend(group)):
+        return torch.device("cuda", torch.cuda.current_device())
+    return gradients
+
+
+def _all_reduce(values: np.ndarray, operation: Any, group: Any, device: torch.device) -> np.ndarray:
+    buffer = torch.from_numpy(values).to(buffer_device(group, device))
+    dist.all_reduce(buffer, operation, group=group)
+    return buffer.cpu().numpy()

@@ -1,28 +1,31 @@
 """
-The fast pass over blocks on the CPU, where torch's own norm uses one thread and drifts.
+The fast pass over views on the CPU, where torch's own norm uses one thread and drifts.
 
-Each block is cut down to a short vector with the same norm: a small block is its own, and a large
-one gives the norms of its rows. Those vectors are then reduced in batches, in float64.
+Each view is cut down to a short vector with the same norm: a small view is its own, and a large
+one gives the norms of its rows. Those vectors are then joined, and reduced in float64.
 """
 
 import math
 from functools import lru_cache
 from itertools import accumulate
-from typing import List, Optional, Sequence, Tuple
+from typing import List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from allennlp_clip.gradients.compat import cpu_works_in_float32
+
 CHUNK = 1 << 18
 """The most elements that are copied at a time, which bounds the extra memory."""
 
 SMALL = 4096
-"""Up to this size, copying a block into a batch is cheaper than a kernel call of its own."""
+"""Up to this size, copying a view into a batch is cheaper than a kernel call of its own."""
 
 _ROW = 1024  # Short enough that a float32 sum over it does not drift.
 _BATCH = 1 << 16  # Stays in the cache as float64.
+_MANY = 32
 
 
 class Segments:
@@ -32,60 +35,65 @@ class Segments:
         self._sizes = np.array(sizes)
         self._starts = np.array([0, *accumulate(sizes)][:-1])
 
-    def norms(self, values: np.ndarray, order: float) -> np.ndarray:
-        if order == 2 and values.dtype == np.float32:  # Every such square fits in a float64.
+    def norms(self, values: np.ndarray, norm_type: float) -> np.ndarray:
+        if norm_type == 2 and values.dtype == np.float32:  # Every such square fits in a float64.
             return np.sqrt(np.add.reduceat(np.square(values, dtype=np.float64), self._starts))
         with np.errstate(all="ignore"):
             values = np.abs(values)
             largest = np.maximum.reduceat(values, self._starts).astype(np.float64)
-            if math.isinf(order):
+            if math.isinf(norm_type):
                 return largest
             unit = np.where((largest > 0) & (largest < math.inf), largest, 1.0)
-            powers = (values / np.repeat(unit, self._sizes)) ** order
-            return unit * np.add.reduceat(powers, self._starts) ** (1 / order)
+            powers = (values / np.repeat(unit, self._sizes)) ** norm_type
+            return unit * np.add.reduceat(powers, self._starts) ** (1 / norm_type)
 
 
-class _Batch:
-    def __init__(self, start: int, lengths: List[int], large: List[Tuple[int, int]]) -> None:
-        self.blocks = slice(start, start + len(lengths))
-        self.segments = Segments(lengths)
-        self.large = large
-        self.stackable = len(lengths) > 32
+class _Batch(NamedTuple):
+    """Neighbouring views whose short vectors are reduced together."""
+
+    views: slice
+    segments: Segments
+    row_widths: List[Tuple[int, int]]
+    """For each large view, its index in the batch and the width of its rows."""
 
 
-def norms(blocks: List[Tensor], sizes: Tuple[int, ...], order: float) -> List[float]:
-    """Exact for small blocks. The rows of a large one may overflow or underflow."""
-    half = blocks[0].element_size() < 4
+def norms(views: List[Tensor], sizes: Tuple[int, ...], norm_type: float) -> List[float]:
+    """Exact for small views. The rows of a large one may overflow or underflow."""
+    is_half = views[0].element_size() < 4
     found: List[float] = []
-    for batch in _plan(sizes, math.isinf(order), half):
-        vectors = blocks[batch.blocks]
-        for i, width in batch.large:
-            vectors[i] = _shortened(vectors[i], width, order, half)
-        if half:
-            vectors = [vector.float() for vector in vectors]
-        found += batch.segments.norms(_joined(batch, vectors).numpy(), order).tolist()
+    for batch in _plan(sizes, math.isinf(norm_type), is_half):
+        vectors = views[batch.views]
+        for i, width in batch.row_widths:
+            shorten = _shortened_half if is_half else _shortened
+            vectors[i] = shorten(vectors[i], width, norm_type)
+        joined = _joined(vectors)
+        found += batch.segments.norms(
+            (joined.float() if is_half else joined).numpy(), norm_type
+        ).tolist()
     return found
 
 
 @lru_cache(maxsize=256)
-def _plan(sizes: Tuple[int, ...], extremes: bool, half: bool) -> List[_Batch]:
+def _plan(sizes: Tuple[int, ...], only_extremes: bool, is_half: bool) -> List[_Batch]:
     batches: List[_Batch] = []
     lengths: List[int] = []
-    large: List[Tuple[int, int]] = []
+    row_widths: List[Tuple[int, int]] = []
     total = 0
     for i, size in enumerate(sizes):
         length = size
         if size > SMALL:
-            width = _ROW if half else _row_width(size)
-            large.append((len(lengths), width))
-            length = (
-                2 * (-(-size // CHUNK) if half else 1) if extremes else sum(divmod(size, width))
-            )
+            width = _ROW if is_half else _row_width(size)
+            row_widths.append((len(lengths), width))
+            rows, leftover = divmod(size, width)
+            chunks = math.ceil(size / CHUNK) if is_half else 1
+            length = 2 * chunks if only_extremes else rows + leftover
         lengths.append(length)
         total += length
         if total >= _BATCH or i == len(sizes) - 1:
-            batches.append(_Batch(i + 1 - len(lengths), lengths, large))
-            lengths, large, total = [], [], 0
+            batches.append(
+                _Batch(slice(i + 1 - len(lengths), i + 1), Segments(lengths), row_widths)
+            )
+            lengths, row_widths, total = [], [], 0
     return batches
 
 
@@ -95,26 +103,29 @@ def _row_width(size: int) -> int:
     return next((width for width in widths if size % width == 0), _ROW)
 
 
-def _shortened(block: Tensor, width: int, order: float, half: bool) -> Tensor:
-    if half:
-        chunks = block.view(-1).split(CHUNK)
-        return torch.cat([_shortened(chunk.float(), width, order, False) for chunk in chunks])
-    if math.isinf(order):
-        return torch.stack(torch.aminmax(block))
-    rows, rest = divmod(block.numel(), width)
-    if not rest:
-        return vector_norm(block.view(rows, width), order, 1)
-    whole, tail = block.view(-1).split_with_sizes([rows * width, rest])
-    return torch.cat([vector_norm(whole.view(rows, width), order, 1), tail])
+def _shortened(view: Tensor, width: int, norm_type: float) -> Tensor:
+    if norm_type == math.inf:
+        return torch.stack(torch.aminmax(view))
+    rows, leftover = divmod(view.numel(), width)
+    if not leftover:
+        return vector_norm(view.view(rows, width), norm_type, 1)
+    whole, tail = view.view(-1).split_with_sizes([rows * width, leftover])
+    return torch.cat([vector_norm(whole.view(rows, width), norm_type, 1), tail])
 
 
-def _joined(batch: _Batch, vectors: List[Tensor]) -> Tensor:
-    joined: Optional[Tensor] = None
-    if batch.stackable:  # With many blocks, trying is cheaper than asking each for its shape.
-        try:
-            joined = torch.cat(vectors).reshape(-1)
+def _shortened_half(view: Tensor, width: int, norm_type: float) -> Tensor:
+    is_long_bfloat16 = view.dtype == torch.bfloat16 and view.numel() > CHUNK
+    if is_long_bfloat16 and norm_type == 2 and cpu_works_in_float32(view.dtype):
+        # Each row's norm is rounded to bfloat16, and over this many rows the errors average out.
+        return _shortened(view, width, norm_type)
+    chunks = view.view(-1).split(CHUNK)
+    return torch.cat([_shortened(chunk.float(), width, norm_type) for chunk in chunks])
+
+
+def _joined(vectors: List[Tensor]) -> Tensor:
+    if len(vectors) > _MANY and vectors[0].shape[1:] == vectors[-1].shape[1:]:
+        try:  # Many views are often all alike, and trying costs less than asking each.
+            return torch.cat(vectors).reshape(-1)
         except RuntimeError:
-            batch.stackable = False
-    if joined is None:
-        joined = torch.cat([v if v.dim() == 1 else v.view(-1) for v in vectors])
-    return joined
+            pass
+    return torch.cat([vector if vector.dim() == 1 else vector.view(-1) for vector in vectors])

@@ -1,122 +1,161 @@
 """
-Per-block norms that neither overflow, underflow nor drift.
+The norm of each view, without overflow, underflow or drift.
 
 A fast pass works in the gradient's own precision. The rare result that it cannot vouch for is
-measured again in float64, relative to the block's largest element.
+measured again in float64, relative to the view's largest element.
 """
 
 import math
-from typing import Dict, List, Sequence
+from functools import partial
+from typing import List, Sequence, Set
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from allennlp_clip.compat import foreach_norm
-from allennlp_clip.gradients import host
+from allennlp_clip.gradients import compat, host, views
 from allennlp_clip.gradients.host import CHUNK, Segments
-from allennlp_clip.gradients.memory import Blocks
+from allennlp_clip.gradients.transfer import Transfer
+from allennlp_clip.gradients.views import Views
 
-PEAK = -math.inf
-"""A stand-in norm type: the largest magnitude of any element, or of any part of a complex one."""
-
-_TINY = {dtype: torch.finfo(dtype).tiny for dtype in (torch.float32, torch.float64)}
+_TINY_FLOAT32, _TINY_FLOAT64 = torch.finfo(torch.float32).tiny, torch.finfo(torch.float64).tiny
 
 
-def measure(
-    blocks: Blocks, positions: Sequence[int], orders: Sequence[float]
-) -> Dict[float, List[float]]:
-    """Each order's norms by position. They are 0 outside `positions`, and without a gradient."""
-    norms = {order: [0.0] * len(blocks.tensors) for order in orders}
-    on_device = []
-    for kind in blocks.kinds(positions):
-        if not is_host(blocks.tensors[kind[0]]):
-            on_device.append(kind)
-            continue
-        for order in orders:
-            _measure_on_host(blocks, kind, order, norms[order])
-    if on_device:
-        _measure_on_device(blocks, on_device, norms)
-    for order in set(orders) - {2, PEAK}:  # These need the modulus, and not the two parts.
-        for i in blocks.complex.intersection(positions):
-            if blocks.sizes[i]:
-                norms[order][i] = _careful_norm(blocks.tensors[i], order, paired=True)
-    return norms
+class Reading:
+    """
+    The norms of some views, by position, and 0 elsewhere. They are there once `transfer` has run.
+
+    The two parts of a complex element count as two elements, until `take_moduli` is called.
+    """
+
+    def __init__(
+        self, source: Views, positions: Sequence[int], norm_type: float, transfer: Transfer
+    ) -> None:
+        self.norms = [0.0] * len(source.tensors)
+        self.faint: Set[int] = set()
+        """Where a norm is so small, or 0, that it may have lost powers to underflow."""
+        self._source, self._positions, self._norm_type = source, positions, norm_type
+        for kind in source.kinds(positions):
+            if views.is_host(source.tensors[kind[0]]):
+                self._read_on_host(kind)
+            else:
+                self._read_on_device(kind, transfer)
+
+    def take_moduli(self) -> None:
+        if self._norm_type != 2:  # The 2-norm is the same either way.
+            for i in self._source.complex.intersection(self._positions):
+                if self._source.sizes[i]:
+                    self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type, True)
+
+    def faint_ones_matter(self) -> bool:
+        """Whether what underflow may have lost could show in the norm of the whole."""
+        floor = _floor(sum(self._source.sizes), self._norm_type, _TINY_FLOAT32)
+        return combine(self.norms, self._norm_type) < floor
+
+    def settle_faint_ones(self) -> None:
+        for i in self.faint:
+            self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type)
+        self.faint = set()
+
+    def _read_on_host(self, kind: Sequence[int]) -> None:
+        tensors, is_everything = self._source.at(kind), len(kind) == len(self.norms)
+        all_sizes = self._source.sizes
+        sizes = tuple(all_sizes if is_everything else map(all_sizes.__getitem__, kind))
+        found = host.norms(tensors, sizes, self._norm_type)
+        if is_everything:
+            self.norms = found
+        else:
+            for i, norm in zip(kind, found):
+                self.norms[i] = norm
+
+        tiny = _TINY_FLOAT64 if tensors[0].dtype == torch.float64 else _TINY_FLOAT32
+        if math.isfinite(sum(found)) and min(found) >= _floor(max(sizes), self._norm_type, tiny):
+            return
+        for i, size, norm in zip(kind, sizes, found):
+            if size > host.SMALL and norm == math.inf:
+                self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type)
+            elif size > host.SMALL and norm < _floor(size, self._norm_type, tiny):
+                self.faint.add(i)
+
+    def _read_on_device(self, kind: Sequence[int], transfer: Transfer) -> None:
+        tensors = self._source.at(kind)
+        found = _device_norms(tensors, self._norm_type)
+        is_wide = found.dtype == torch.float64
+        # Squares of narrower numbers neither overflow nor underflow in float64.
+        has_room = is_wide and self._norm_type <= 2 and tensors[0].dtype != torch.float64
+        # Otherwise the peaks tell a true 0 or infinity from a false one, with no second read.
+        is_exact = has_room or self._norm_type == math.inf
+        peaks = found if is_exact else _device_norms(tensors, math.inf)
+        tiny = 0.0 if is_exact else _TINY_FLOAT64 if is_wide else _TINY_FLOAT32
+        transfer.add(torch.cat([found, peaks]), partial(self._receive, kind, tiny))
+
+    def _receive(self, kind: Sequence[int], tiny: float, array: np.ndarray) -> None:
+        for i, norm, largest in zip(kind, *array.reshape(2, -1).tolist()):
+            floor = _floor(self._source.sizes[i], self._norm_type, tiny)
+            if 0 < largest < math.inf and not floor <= norm < math.inf:
+                norm = careful_norm(self._source.tensors[i], self._norm_type)
+            self.norms[i] = norm
 
 
-def combine(norms: Sequence[float], order: float) -> float:
+def measure(source: Views, positions: Sequence[int], norm_type: float) -> List[float]:
+    """A whole reading, with a transfer of its own."""
+    transfer = Transfer()
+    reading = Reading(source, positions, norm_type, transfer)
+    transfer.run()
+    reading.settle_faint_ones()
+    return reading.norms
+
+
+def combine(norms: Sequence[float], norm_type: float) -> float:
     """The norm of a whole, from the norms of its parts."""
-    if order == 2:
+    if norm_type == 2:
         return math.hypot(*norms)
     if any(map(math.isnan, norms)):
         return math.nan
     largest = max(norms, default=0.0)
-    if math.isinf(order) or largest in (0, math.inf):
+    if math.isinf(norm_type) or largest in (0, math.inf):
         return largest
-    return largest * math.fsum((norm / largest) ** order for norm in norms) ** (1 / order)
+    return largest * math.fsum((norm / largest) ** norm_type for norm in norms) ** (1 / norm_type)
 
 
-def peak(block: Tensor) -> float:
-    if block.element_size() < 4 and is_host(block):  # torch 1.12 has no such kernel for halves.
-        return combine([peak(chunk.float()) for chunk in block.view(-1).split(CHUNK)], PEAK)
-    low, high = torch.aminmax(block)
+def peak(view: Tensor) -> float:
+    """The largest magnitude of any element."""
+    if view.element_size() < 4 and views.is_host(view):  # torch 1.12 has no kernel for halves.
+        return combine([peak(chunk.float()) for chunk in view.view(-1).split(CHUNK)], math.inf)
+    low, high = torch.aminmax(view)
     return float(torch.maximum(low.abs(), high.abs()))
 
 
-def is_host(block: Tensor) -> bool:
-    return block.device.type == "cpu"
-
-
-def _measure_on_host(blocks: Blocks, kind: Sequence[int], order: float, norms: List[float]) -> None:
-    tensors, everything = blocks.at(kind), len(kind) == len(norms)
-    sizes = tuple(blocks.sizes if everything else map(blocks.sizes.__getitem__, kind))
-    found = host.norms(tensors, sizes, order)
-    dtype = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
-    if max(sizes) > host.SMALL and not (
-        math.isfinite(sum(found)) and _trusted(min(found), max(sizes), order, dtype)
-    ):
-        for k, size in enumerate(sizes):
-            if size > host.SMALL and not _trusted(found[k], size, order, dtype):
-                found[k] = _careful_norm(tensors[k], order)
-    if everything:
-        norms[:] = found
-    else:
-        for i, norm in zip(kind, found):
-            norms[i] = norm
-
-
-def _measure_on_device(
-    blocks: Blocks, kinds: List[Sequence[int]], norms: Dict[float, List[float]]
-) -> None:
-    jobs = [(kind, order) for kind in kinds for order in norms]
-    results = [torch.stack(foreach_norm(blocks.at(kind), abs(order))) for kind, order in jobs]
-    device = results[0].device
-    wide = torch.float64 if any(r.dtype == torch.float64 for r in results) else torch.float32
-    found = iter(torch.cat([r.to(device, wide) for r in results]).tolist())  # The host transfer.
-    for (kind, order), result in zip(jobs, results):
-        # Squares of narrower numbers cannot underflow in float64, so there even a 0 is exact.
-        roomy = order <= 2 and result.dtype == torch.float64 != blocks.tensors[kind[0]].dtype
-        for i, norm in zip(kind, found):
-            trusted = roomy or _trusted(norm, blocks.sizes[i], order, result.dtype)
-            norms[order][i] = norm if trusted else _careful_norm(blocks.tensors[i], order)
-
-
-def _trusted(norm: float, size: int, order: float, dtype: torch.dtype) -> bool:
-    """Whether no power overflowed, and those that underflowed are too small to matter."""
-    if math.isinf(order):
-        return True
-    floor = 0 if order == 1 else (size * _TINY[dtype] * 1e8) ** (1 / order)
-    return floor <= norm < math.inf
-
-
-def _careful_norm(block: Tensor, order: float, paired: bool = False) -> float:
-    largest = peak(block)
+def careful_norm(view: Tensor, norm_type: float, is_complex: bool = False) -> float:
+    largest = peak(view)
     if not 0 < largest < math.inf:
         return largest
     parts = []
-    for chunk in block.view(-1).split(CHUNK):
-        values = chunk.detach().cpu().double().numpy() / largest
-        if paired:
-            values = np.hypot(values[0::2], values[1::2])
-        parts.append(float(Segments([len(values)]).norms(values, order)[0]))
-    return largest * combine(parts, order)
+    for chunk in view.view(-1).split(CHUNK):
+        values = chunk.detach().cpu().double() / largest
+        if is_complex:
+            values = torch.hypot(values[0::2], values[1::2])
+        if type(values) is Tensor:
+            parts.append(float(Segments([len(values)]).norms(values.numpy(), norm_type)[0]))
+        else:
+            parts.append(float(torch.linalg.vector_norm(values, norm_type)))
+    return largest * combine(parts, norm_type)
+
+
+def _floor(size: int, norm_type: float, tiny: float) -> float:
+    """The least norm in which powers that underflowed are too small to matter."""
+    if norm_type == 1 or norm_type == math.inf:
+        return 0.0
+    return (size * tiny * 1e8) ** (1 / norm_type)
+
+
+def _device_norms(tensors: List[Tensor], norm_type: float) -> Tensor:
+    """Each view's norm, on its device, in the widest type that needs no copy."""
+    first = tensors[0]
+    can_batch = type(first) is Tensor and not views.is_traced(first)
+    if can_batch and compat.sums_in_float64(first.device):
+        return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=torch.float64))
+    if can_batch and first.element_size() >= 4:
+        return torch.stack(torch._foreach_norm(tensors, norm_type))
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    return torch.stack([torch.linalg.vector_norm(each, norm_type, dtype=dtype) for each in tensors])

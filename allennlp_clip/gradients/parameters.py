@@ -3,62 +3,102 @@
 import re
 from collections import Counter
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
+
+from allennlp_clip.gradients import optimizers as reading
+from allennlp_clip.gradients.masters import find_masters
 
 Names = Tuple[str, ...]
 
-# Name components added by FSDP, fairscale, torch.compile and activation checkpointing.
+# Name components added by FSDP, fairscale, Fabric, torch.compile and activation checkpointing.
 _WRAPPERS = re.compile(
-    r"(?<![^.])(_fsdp_wrapped_module|_fpw_module|_orig_mod|_checkpoint_wrapped_module)\."
+    r"(?<![^.])"
+    r"(_fsdp_wrapped_module|_fpw_module|_forward_module|_orig_mod|_checkpoint_wrapped_module)\."
 )
+_DDP = "module."
 
 
 class Parameters(NamedTuple):
     names: Names
     tensors: Sequence[Tensor]
+    """Those that are clipped: the ones that the caller gave and the optimizer owns."""
+    all_names: Names
+    """Also the names of those that the optimizer does not own."""
     named: bool
-    """False where the caller gave bare tensors, and `names` are only positions."""
-    foreign: Sequence[int]
-    """Positions of the parameters that the optimizer does not own."""
-    unlisted: Sequence[Tensor]
-    """The optimizer's parameters that the caller left out."""
+    """False where the caller gave bare tensors, and the names are only positions."""
+    unowned: Sequence[Tensor]
+    """Given by the caller, but not the optimizer's."""
+    left_out: Sequence[Tensor]
+    """The optimizer's, but not given by the caller."""
+    repeated: bool
+    """Whether the optimizer lists a parameter twice."""
 
 
-def collect(parameters: Any, optimizer: Optional[Optimizer] = None) -> Parameters:
+class FinalNames(List[Tuple[str, Tensor]]):
+    """(name, parameter) pairs whose names are free of wrappers, and are taken as they are."""
+
+
+def collect(parameters: Any, optimizers: Sequence[Any] = ()) -> Parameters:
+    names, tensors, named = _distinct(parameters)
+    if not optimizers:
+        return Parameters(names, tensors, names, named, (), (), False)
+    listed = reading.owned(optimizers)
+    given, owned = set(map(id, tensors)), set(map(id, listed))
+    repeated = len(owned) < len(listed)
+    if given == owned:
+        return Parameters(names, tensors, names, named, (), (), repeated)
+
+    unowned = [tensor for tensor in tensors if id(tensor) not in owned]
+    left_out = list({id(p): p for p in listed if id(p) not in given}.values())
+    masters = find_masters(unowned, left_out) if unowned and left_out else {}
+    if masters:
+        tensors = [masters.get(id(tensor), tensor) for tensor in tensors]
+        given = set(map(id, tensors))
+        left_out = [tensor for tensor in left_out if id(tensor) not in given]
+    kept = [(name, tensor) for name, tensor in zip(names, tensors) if id(tensor) in owned]
+    if not kept:
+        raise ValueError(
+            "The optimizer owns none of the parameters given to the gradient clipper, so "
+            "nothing would be clipped. Pass the parameters that it was built from."
+        )
+    kept_names, kept_tensors = zip(*kept)
+    return Parameters(kept_names, kept_tensors, names, named, unowned, left_out, repeated)
+
+
+def everything_trained(model: Any, optimizer: Any) -> FinalNames:
+    """The model's named parameters, and any that the optimizer trains from outside the model."""
+    names, tensors, _ = _distinct(model)
+    pairs = FinalNames(zip(names, tensors))
+    outside = collect(pairs, reading.as_list(optimizer)).left_out
+    pairs.extend((f"optimizer_only.{i}", tensor) for i, tensor in enumerate(outside))
+    return pairs
+
+
+def _distinct(parameters: Any) -> Tuple[Names, Sequence[Tensor], bool]:
     given, tensors = _unpack(parameters)
-    ids = set(map(id, tensors))
-    if len(ids) < len(tensors):
+    if len(set(map(id, tensors))) < len(tensors):
         first = {id(tensor): i for i, tensor in reversed(list(enumerate(tensors)))}
         kept = sorted(first.values())
         tensors = [tensors[i] for i in kept]
         given = given and tuple(given[i] for i in kept)
-    names = _unwrapped(given) if given else _positions(len(tensors))
-
-    foreign: List[int] = []
-    unlisted: List[Tensor] = []
-    if optimizer is not None:
-        owned = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-        if owned.keys() != ids:
-            foreign = [i for i, tensor in enumerate(tensors) if id(tensor) not in owned]
-            unlisted = [tensor for key, tensor in owned.items() if key not in ids]
-        if len(foreign) == len(tensors):
-            raise ValueError(
-                "The optimizer owns none of the parameters given to the gradient clipper, so "
-                "nothing would be clipped. Pass the parameters that it was built from."
-            )
-    return Parameters(names, tensors, bool(given), foreign, unlisted)
+    if not given:
+        return _positions(len(tensors)), tensors, False
+    if isinstance(parameters, FinalNames):
+        return given, tensors, True
+    ddp_is_possible = dist.is_available() and dist.is_initialized()
+    is_whole_model = isinstance(parameters, torch.nn.Module)
+    return _unwrapped(given, ddp_is_possible, is_whole_model), tensors, True
 
 
 def _unpack(parameters: Any) -> Tuple[Optional[Names], Sequence[Tensor]]:
     if isinstance(parameters, Tensor):
         parameters = [parameters]
     elif isinstance(parameters, torch.nn.Module):
-        parameters = parameters.named_parameters()
+        parameters = _named_parameters(parameters)
     elif isinstance(parameters, Mapping):
         parameters = parameters.items()
     items = list(parameters)
@@ -71,11 +111,23 @@ def _unpack(parameters: Any) -> Tuple[Optional[Names], Sequence[Tensor]]:
     if isinstance(first, Tensor):
         return None, items
     if isinstance(first, (tuple, list)) and len(first) == 2 and isinstance(first[1], Tensor):
-        return tuple(map(itemgetter(0), items)), list(map(itemgetter(1), items))
+        names, tensors = zip(*items)
+        return names, tensors
     raise TypeError(
         "The gradient clipper takes parameters or (name, parameter) pairs, such as "
         f"model.named_parameters(), but got items of type {type(first).__name__}."
     )
+
+
+def _named_parameters(model: torch.nn.Module) -> List[Tuple[str, Tensor]]:
+    """Leaves out the `module.` of any part of the model that is in a DDP of its own."""
+    parallel = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+    pairs: List[Tuple[str, Tensor]] = list(model.named_parameters())
+    for path, module in reversed(list(model.named_modules())):
+        if path and isinstance(module, parallel):
+            inside = re.compile(rf"^({re.escape(path)}\.)module\.")
+            pairs = [(inside.sub(r"\1", name), tensor) for name, tensor in pairs]
+    return pairs
 
 
 @lru_cache(maxsize=16)
@@ -84,11 +136,16 @@ def _positions(count: int) -> Names:
 
 
 @lru_cache(maxsize=16)
-def _unwrapped(given: Names) -> Names:
+def _unwrapped(given: Names, ddp_is_possible: bool, is_whole_model: bool) -> Names:
     """The names that the model has without wrappers, numbered where two are the same."""
     names = [_WRAPPERS.sub("", str(name)) for name in given]
-    while all(name.startswith("module.") for name in names):  # DistributedDataParallel
-        names = [name[len("module.") :] for name in names]
+    others = [name for name in names if not name.startswith(_DDP)]
+    if not others:
+        while all(name.startswith(_DDP) for name in names):
+            names = [name[len(_DDP) :] for name in names]
+    elif not is_whole_model and (ddp_is_possible or not any("." in name for name in others)):
+        # DDP's parameters and some from outside it, and not a model with a part named "module".
+        names = [name[len(_DDP) :] if name.startswith(_DDP) else name for name in names]
     seen: Counter = Counter()
     for i, name in enumerate(names):
         seen[name] += 1

@@ -1,15 +1,49 @@
-"""The view of a step that a rule works on."""
+"""The view of a step that a rule works on. docs/extending.md describes all of it."""
 
 import math
 from functools import lru_cache
-from typing import Callable, Dict, Hashable, List, Optional, Sequence, Tuple, TypeVar
+from itertools import chain
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    Hashable,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+    TypeVar,
+)
 
-from torch import Tensor
+import numpy as np
 
+from allennlp_clip.gradients import norms, optimizers
 from allennlp_clip.gradients.parameters import Names
-from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.registry import ConfigurationError
 
 Key = TypeVar("Key", bound=Hashable)
+
+SCOPES: Dict[str, Callable[[str], str]] = {
+    "global": lambda name: "global",
+    "module": lambda name: name.partition(".")[0],
+    "layer": lambda name: name.rpartition(".")[0] or "(root)",
+    "parameter": lambda name: name,
+}
+
+
+class ParameterGroup(NamedTuple):
+    """Gradients that the optimizer steps alike."""
+
+    gradients: "Gradients"
+    optimizer: str
+    """The name of the optimizer's class."""
+    kind: Optional[str]
+    """`"sgd"` if a step is as long as its gradient, `"adaptive"` if not, `None` if unknown."""
+    learning_rate: Optional[float]
+    settings: Dict[str, Any]
+    """The group's other entries, such as `momentum`."""
 
 
 class Gradients:
@@ -23,6 +57,16 @@ class Gradients:
         self._positions = positions
 
     @property
+    def step(self) -> int:
+        """The number of this step, from 1. Skipped steps count."""
+        return self._step.number
+
+    @property
+    def loss(self) -> Optional[float]:
+        """The unscaled loss, as the mean over the ranks, if the caller gave one."""
+        return self._step.loss
+
+    @property
     def names(self) -> Names:
         """The parameters' names, including those without a gradient on this step."""
         if self._positions is self._step.everything:
@@ -31,15 +75,26 @@ class Gradients:
 
     def norm(self, norm_type: float = 2) -> float:
         """The norm of all these gradients together, as they now are."""
-        if not float(norm_type) >= 1:
-            raise ValueError(f"norm_type is {norm_type!r}, but must be at least 1.")
-        return self._step.norm(self._positions, float(norm_type))
+        return self._step.norm(self._positions, _norm_type(norm_type))
+
+    def norm_if_known(self, norm_type: float = 2) -> Optional[float]:
+        """`norm`, or `None` after a clamp, where it would cost another read."""
+        return self._step.norm_if_known(self._positions, _norm_type(norm_type))
 
     def scale(self, factor: float) -> None:
         """Multiplies every element by `factor`."""
-        if not 0 <= factor < math.inf:
-            raise ValueError(f"Cannot scale gradients by {factor!r}: it must be finite and >= 0.")
+        _check_factor(factor)
         self._step.scale(self._positions, float(factor))
+
+    def clip_to(self, limit: float, norm_type: float = 2) -> bool:
+        """Scales the gradients down to a norm of `limit`, and returns whether they were over it."""
+        norm = self.norm(norm_type)
+        if norm > limit > 0 and limit / norm < 1e-300:  # Too small a factor for one float.
+            self.scale(1 / norm)
+            self.scale(limit)
+        elif not norm <= limit:
+            self.scale(limit / norm)
+        return norm > limit
 
     def clamp(self, limit: float) -> bool:
         """Clamps every element to ±`limit`, and returns whether any changed."""
@@ -48,22 +103,151 @@ class Gradients:
         return self._step.clamp(self._positions, float(limit))
 
     def split(self, key: Callable[[str], Key]) -> Dict[Key, "Gradients"]:
-        """Groups the gradients by `key(name)`, which must depend on the name alone."""
-        positions = self._positions
-        chosen = None if positions is self._step.everything else tuple(positions)
-        parts = _partition(self._step.names, chosen, key)
-        return {label: Gradients(self._step, members) for label, members in parts.items()}
+        """Groups the gradients by `key(name)`."""
+        require_names(self._step.layout, "A rule that splits the gradients by name")
+        members: Dict[Key, List[int]] = {}
+        for i, label in zip(self._positions, map(key, self.names)):
+            members.setdefault(label, []).append(i)
+        return {label: Gradients(self._step, each) for label, each in members.items()}
 
-    def _clip_units(self, limit: Callable[[Tensor], Tensor]) -> bool:
-        """Clips each unit's norm to `limit(its weights' norm)`; returns whether any changed."""
-        return self._step.clip_units(self._positions, limit)
+    def parts(self, scope: str) -> "Parts":
+        """The parts under a `scope`, for a rule that decides for all of them at once."""
+        require_scope(self._step.layout, scope)
+        return Parts(self._step, self._positions, *_partition(self.names, scope))
+
+    def weight_norm(self) -> float:
+        """The 2-norm of these parameters' weights. Each call reads them."""
+        return math.hypot(*self.weight_norms())
+
+    def weight_norms(self) -> List[float]:
+        """The same for each parameter, in the order of `names`."""
+        return self._step.weight_norms(self._positions)
+
+    def unit_norms(self) -> np.ndarray:
+        """
+        The 2-norm of each unit's gradient, one parameter after another. A unit is a slice along
+        dimension 0, or the whole of a tensor with under two dimensions.
+        """
+        require_whole_tensors(self._step.layout, "A rule that works by unit")
+        return self._step.unit_norms(self._positions)
+
+    def weight_unit_norms(self) -> np.ndarray:
+        """The same for the weights. It is 0 for a unit that has no gradient stored."""
+        require_whole_tensors(self._step.layout, "A rule that works by unit")
+        return self._step.weight_unit_norms(self._positions)
+
+    def scale_units(self, factors: np.ndarray) -> None:
+        """Multiplies each unit's gradient by its factor."""
+        factors = np.asarray(factors, dtype=np.float64)
+        if factors.shape != self.unit_norms().shape:
+            raise ValueError(f"Got {factors.size} factors for {len(self.unit_norms())} units.")
+        _check_factor(factors.min(initial=1))
+        _check_factor(factors.max(initial=1))
+        self._step.scale_units(self._positions, factors)
+
+    def parameter_groups(self) -> List[ParameterGroup]:
+        """These gradients by the optimizer's groups. Empty if the caller gave no optimizer."""
+        position_of = {id(self._step.parameters[i]): i for i in self._positions}
+        found = []
+        for stepping, group in chain.from_iterable(map(optimizers.groups, self._step.optimizers)):
+            members = sorted(
+                {position_of[key] for key in map(id, group["params"]) if key in position_of}
+            )
+            if members:
+                rate = None if group.get("lr") is None else float(group["lr"])
+                settings = {key: group[key] for key in group if key not in ("params", "lr")}
+                own, kind = Gradients(self._step, members), optimizers.kind(stepping)
+                found.append(ParameterGroup(own, stepping.__name__, kind, rate, settings))
+        return found
 
 
-@lru_cache(maxsize=256)
-def _partition(
-    names: Names, positions: Optional[Tuple[int, ...]], key: Callable[[str], Key]
-) -> Dict[Key, List[int]]:
-    parts: Dict[Key, List[int]] = {}
-    for i in range(len(names)) if positions is None else positions:
-        parts.setdefault(key(names[i]), []).append(i)
-    return parts
+class Parts:
+    """Each list here has one entry for each part, in the order of `names`."""
+
+    def __init__(
+        self, step: Step, positions: Sequence[int], names: Names, members: List[List[int]]
+    ) -> None:
+        self.names = names
+        self._step, self._positions, self._members = step, positions, members
+        self._are_single = len(members) == len(positions)
+
+    def norms(self, norm_type: float = 2) -> List[float]:
+        norm_type = _norm_type(norm_type)
+        each = self._step.norms(self._positions, norm_type)
+        if self._are_single:
+            return list(each)
+        return [norms.combine([each[k] for k in own], norm_type) for own in self._members]
+
+    def clip_to(self, limits: Sequence[Optional[float]], norm_type: float = 2) -> List[bool]:
+        """Scales each part down to its limit, unless that is `None`. Returns which were over."""
+        if len(limits) != len(self.names):
+            raise ValueError(f"Got {len(limits)} limits for {len(self.names)} parts.")
+        pairs = list(zip(self.norms(norm_type), limits))
+        factors = [1.0 if limit is None or norm <= limit else limit / norm for norm, limit in pairs]
+        over = [limit is not None and norm > limit for norm, limit in pairs]
+        _check_factor(sum(factors))
+        if min(factors) < 1e-300:  # Too small a factor for one float, or a negative one.
+            for own, limit in zip(self._members, limits):
+                if limit is not None:
+                    Gradients(self._step, [self._positions[k] for k in own]).clip_to(
+                        limit, norm_type
+                    )
+        elif any(over) and self._are_single:
+            self._step.scale_each(self._positions, factors)
+        elif any(over):
+            positions = [self._positions[k] for own in self._members for k in own]
+            spread = [factor for own, factor in zip(self._members, factors) for _ in own]
+            self._step.scale_each(positions, spread)
+        return over
+
+
+def require_whole_tensors(layout: Layout, feature: str) -> None:
+    if layout.engine is not None:
+        raise ConfigurationError(
+            f"{feature} cannot work on the shards of {layout.engine}, which may split or flatten "
+            "a unit. Use 'auto', 'norm', 'value', 'autoclip' or 'zclip'."
+        )
+
+
+def require_separate_parameters(layout: Layout, feature: str) -> None:
+    if layout.mixes_parameters:
+        raise ConfigurationError(
+            f"{feature} cannot work on the flattened shards of {layout.engine}, where one tensor "
+            "mixes several parameters. Use 'value', or a norm rule with scope 'global'."
+        )
+
+
+def require_names(layout: Layout, feature: str) -> None:
+    require_separate_parameters(layout, feature)
+    if not layout.named:
+        raise ConfigurationError(
+            f"{feature} needs the parameters' names. Pass model.named_parameters() to the "
+            "clipper, and not model.parameters()."
+        )
+
+
+def require_scope(layout: Layout, scope: str) -> None:
+    if scope == "parameter":
+        require_separate_parameters(layout, "scope 'parameter'")
+    elif scope != "global":
+        require_names(layout, f"scope '{scope}'")
+
+
+def _norm_type(given: float) -> float:
+    if not float(given) >= 1:
+        raise ValueError(f"norm_type is {given!r}, but must be at least 1.")
+    return float(given)
+
+
+def _check_factor(factor: float) -> None:
+    if not 0 <= factor < math.inf:
+        raise ValueError(f"Cannot scale gradients by {factor!r}: it must be finite and >= 0.")
+
+
+@lru_cache(maxsize=1024)
+def _partition(names: Names, scope: str) -> Tuple[Names, List[List[int]]]:
+    """The parts' names, and each part's indices in `names`."""
+    members: Dict[str, List[int]] = {}
+    for k, name in enumerate(names):
+        members.setdefault(SCOPES[scope](name), []).append(k)
+    return tuple(members), list(members.values())

@@ -1,43 +1,55 @@
 """Finds out how gradients are spread over processes."""
 
-import gc
-import sys
-import weakref
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, FrozenSet, List, NamedTuple, Optional, Sequence, Union
 
 import torch.distributed as dist
-from allennlp.common.checks import ConfigurationError
 from torch import Tensor
+
+from allennlp_clip.gradients import fsdp1
+from allennlp_clip.gradients.optimizers import fairscale_oss
+from allennlp_clip.registry import ConfigurationError
+
+
+class Replicas(NamedTuple):
+    """Declares that every rank of `group` holds the same gradients, as under DDP."""
+
+    group: Any = None
+
+
+class Shards(NamedTuple):
+    """Declares that each gradient is this rank's piece of one that is spread over `group`."""
+
+    group: Any = None
+    engine: str = "process_group="
+    """What made the shards, for messages."""
+    mixes_parameters: bool = True
+    """Whether one tensor may hold pieces of several of the model's parameters."""
+
+
+Declared = Union[Replicas, Shards, None]
 
 
 class Sharding(NamedTuple):
     group: Any
     """The processes that decide together."""
-    shards: List[int]
+    pieces: List[int]
     """For each parameter, the number of distinct pieces in the group. 1 means replicated."""
-    engine: Optional[str]
-    """What shards the gradients, for messages. None where all are replicated."""
-    flattened: bool
-    """Whether a tensor here may mix several of the model's parameters."""
-
-
-class Engine(NamedTuple):
-    """What a caller knows about its parameters, for when they do not say it themselves."""
-
-    group: Any
-    name: Optional[str]
-    """None where ordinary tensors are replicas, and otherwise what made them shards."""
+    engine: Optional[str] = None
+    """What cuts tensors into shards, for messages. None where every tensor is whole."""
+    mixes_parameters: bool = False
+    elsewhere: Sequence[int] = ()
+    """The positions of whole gradients that only another rank has in their final form."""
 
 
 class _Spread(NamedTuple):
     group: Any
-    shards: int
+    pieces: int
     engine: str
-    flattened: bool
+    mixes_parameters: bool
 
 
-# What FSDP1 said about each parameter, by id. An entry goes when its parameter does.
-_fsdp_spreads: Dict[int, Tuple[weakref.ref, _Spread]] = {}
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -47,45 +59,91 @@ def local_part(tensor: Tensor) -> Tensor:
     return local.wait() if hasattr(local, "wait") else local
 
 
+def says_it_is_sharded(parameter: Tensor) -> bool:
+    marks = ("_fsdp_flattened", "_is_flat_param", "_is_sharded")
+    return _is_dtensor(parameter) or any(map(vars(parameter).get, marks))
+
+
+def refuse_deepspeed(parameters: Sequence[Tensor]) -> None:
+    if any("ds_id" in vars(p) or "_hp_mapping" in vars(p) for p in parameters):
+        raise ConfigurationError(
+            "These parameters belong to DeepSpeed, whose ZeRO and bf16 optimizers keep the "
+            "gradients elsewhere than in .grad, so nothing would be clipped. Use "
+            "allennlp_clip.frameworks.deepspeed.attach(block, engine)."
+        )
+
+
 def find_sharding(
-    names: Sequence[str], parameters: Sequence[Tensor], engine: Optional[Engine]
+    names: Sequence[str], parameters: Sequence[Tensor], optimizers: Sequence[Any], declared: Any
 ) -> Optional[Sharding]:
     """Reads parameters and not gradients, so a rank that has no gradient gets the same answer."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return None
-    spreads = [_spread(name, parameter) for name, parameter in zip(names, parameters)]
+    refuse_deepspeed(parameters)
+    if declared is not None and not isinstance(declared, (Replicas, Shards)):
+        declared = Shards(declared)
+    spreads = [_spread(name, parameter, declared) for name, parameter in zip(names, parameters)]
+    oss = fairscale_oss(optimizers)
+    if oss is not None:
+        if any(spreads) or isinstance(declared, Shards):
+            raise ConfigurationError(
+                "The gradient clipper cannot clip shards under fairscale's OSS. Use OSS with DDP "
+                "or ShardedDDP alone, and leave process_group= out."
+            )
+        # ShardedDDP reduces each gradient only on the rank that steps it.
+        group, theirs = oss
+        elsewhere = [i for i, parameter in enumerate(parameters) if id(parameter) in theirs]
+        return Sharding(group, [1] * len(parameters), elsewhere=elsewhere)
+
+    if isinstance(declared, Shards):
+        size = dist.get_world_size(declared.group)
+        own = _Spread(declared.group, size, declared.engine, declared.mixes_parameters)
+        _check_same_ranks(own, spreads)
+        spreads = [spread or own for spread in spreads]
     known = [spread for spread in spreads if spread is not None]
     if not known:
-        if engine is None:
-            return None
-        shards = dist.get_world_size(engine.group) if engine.name else 1
-        return Sharding(engine.group, [shards] * len(spreads), engine.name, bool(engine.name))
-
-    groups = {id(spread.group): spread.group for spread in known}.values()
-    members = {frozenset(_ranks(group)): group for group in groups}
-    everyone = frozenset().union(*members)
-    group = members.get(everyone, dist.group.WORLD)
-    engines = " and ".join(sorted({spread.engine for spread in known}))
-    pieces = [spread.shards if spread else 1 for spread in spreads]
-    flattened = any(spread.flattened for spread in known)
-    return Sharding(group, pieces, engines, flattened)
+        return None if declared is None else Sharding(declared.group, [1] * len(spreads))
+    return Sharding(
+        _covering_group(known),
+        [spread.pieces if spread else 1 for spread in spreads],
+        " and ".join(sorted({spread.engine for spread in known})),
+        any(spread.mixes_parameters for spread in known),
+    )
 
 
-def _ranks(group: Any) -> Sequence[int]:
-    if group is dist.group.WORLD:
-        return range(dist.get_world_size())
-    return dist.get_process_group_ranks(group)
+def _check_same_ranks(declared: _Spread, spreads: Sequence[Optional[_Spread]]) -> None:
+    known = [spread for spread in spreads if spread is not None]
+    if known and _ranks(_covering_group(known)) != _ranks(declared.group):
+        raise ConfigurationError(
+            f"process_group= has ranks {sorted(_ranks(declared.group))}, but {known[0].engine} "
+            f"spreads parameters over {sorted(_ranks(_covering_group(known)))}, so the gradient "
+            "clipper cannot tell shards from replicas. Leave process_group= out if only "
+            f"{known[0].engine} shards the model."
+        )
 
 
-def _spread(name: str, parameter: Tensor) -> Optional[_Spread]:
+def _covering_group(spreads: Sequence[_Spread]) -> Any:
+    groups = {id(spread.group): spread.group for spread in spreads}
+    if len(groups) == 1:
+        return spreads[0].group
+    by_ranks = {_ranks(group): group for group in groups.values()}
+    return by_ranks.get(frozenset().union(*by_ranks), dist.group.WORLD)
+
+
+def _ranks(group: Any) -> FrozenSet[int]:
+    if group is None or group is dist.group.WORLD:
+        return frozenset(range(dist.get_world_size()))
+    return frozenset(dist.distributed_c10d._pg_group_ranks[group])  # Also there in torch 1.12.
+
+
+def _spread(name: str, parameter: Tensor, declared: Declared) -> Optional[_Spread]:
+    if not says_it_is_sharded(parameter):
+        return None
     if _is_dtensor(parameter):
         return _dtensor_spread(name, parameter)
-    marks = vars(parameter)
-    if marks.get("_fsdp_flattened") or marks.get("_is_flat_param"):
-        return _fsdp_spread(name, parameter)
-    if marks.get("_is_sharded"):
-        return _Spread(dist.group.WORLD, dist.get_world_size(), "fairscale FSDP", True)
-    return None
+    if vars(parameter).get("_is_sharded"):
+        return _fairscale_spread(name, parameter, None if declared is None else declared.group)
+    return _fsdp1_spread(name, parameter)
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
@@ -102,7 +160,7 @@ def _dtensor_spread(name: str, parameter: Any) -> _Spread:
             f"The gradient clipper cannot clip the DTensor '{name}': its mesh has {mesh.ndim} "
             "dimensions but leaves some processes out. Use a 1-D mesh, or one of all ranks."
         )
-    shards = 1
+    pieces = 1
     for dimension, placement in enumerate(parameter.placements):
         if placement.is_partial():
             raise ConfigurationError(
@@ -110,36 +168,32 @@ def _dtensor_spread(name: str, parameter: Any) -> _Spread:
                 f"{placement}. Only Shard and Replicate are allowed."
             )
         if not placement.is_replicate():
-            shards *= mesh.size(dimension)
+            pieces *= mesh.size(dimension)
     group = mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
-    return _Spread(group, shards, "DTensor", False)
+    return _Spread(group, pieces, "DTensor", False)
 
 
-def _fsdp_spread(name: str, parameter: Tensor) -> _Spread:
-    if id(parameter) not in _fsdp_spreads:
-        _index_fsdp_handles()
-    if id(parameter) not in _fsdp_spreads:
+def _fairscale_spread(name: str, parameter: Tensor, group: Any) -> _Spread:
+    """fairscale's parameters do not name their group, but their padded size tells its size."""
+    ranks, padded = dist.get_world_size(group), vars(parameter).get("_full_param_padded")
+    if padded is not None and padded.numel() != ranks * parameter.numel():
+        raise ConfigurationError(
+            f"fairscale's FSDP shards '{name}' over {padded.numel() // parameter.numel()} ranks, "
+            f"and not over {ranks}. Pass its group to the gradient clipper as process_group=."
+        )
+    return _Spread(group, ranks, "fairscale FSDP", True)
+
+
+def _fsdp1_spread(name: str, parameter: Tensor) -> _Spread:
+    facts = fsdp1.facts(parameter)
+    if facts is None:
         raise ConfigurationError(
             f"The gradient clipper cannot tell how FSDP shards '{name}'. It supports the FSDP of "
             "torch 2.1 and later, and must be called once before any gc.freeze()."
         )
-    return _fsdp_spreads[id(parameter)][1]
-
-
-def _index_fsdp_handles() -> None:
-    """
-    FSDP1 keeps the process group and the strategy on a handle that its parameters do not point
-    to. Guessing them would count replicas twice, so the handles are looked up, once.
-    """
-    module = sys.modules.get("torch.distributed.fsdp._flat_param")
-    handle_type = getattr(module, "FlatParamHandle", None)
-    for handle in gc.get_objects():
-        if type(handle) is not handle_type or not hasattr(handle, "flat_param"):
-            continue
-        shards = handle.world_size if handle.uses_sharded_strategy else 1
-        originals = handle.flat_param._params
-        spread = _Spread(handle.process_group, shards, "FSDP", originals is None)
-        for parameter in originals or [handle.flat_param]:
-            key = id(parameter)
-            forget = lambda _, key=key: _fsdp_spreads.pop(key, None)  # noqa: E731
-            _fsdp_spreads[key] = (weakref.ref(parameter, forget), spread)
+    if facts.over_tensor_parallelism:
+        raise ConfigurationError(
+            f"The gradient clipper cannot clip FSDP1 over tensor parallelism: '{name}' no longer "
+            "says which of its elements are shards. Use fully_shard (FSDP2) in place of FSDP1."
+        )
+    return _Spread(facts.group, facts.pieces, "FSDP", facts.mixes_parameters)

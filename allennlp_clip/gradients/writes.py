@@ -1,46 +1,90 @@
-"""In-place changes to blocks that share a device and a dtype."""
+"""In-place changes to views that share a class, a device and a dtype."""
 
-from typing import List
+from typing import List, Sequence
 
 import torch
 from torch import Tensor
 
-from allennlp_clip.compat import foreach_clamp_, foreach_multiply_
-from allennlp_clip.gradients import norms
+from allennlp_clip.gradients import compat, views
+from allennlp_clip.gradients.host import CHUNK, SMALL
 
 _SMALLEST_FACTOR = 2.0**-100  # A smaller factor would itself underflow in float32.
 
 
-def multiply(blocks: List[Tensor], factor: float) -> None:
+def multiply(tensors: List[Tensor], factor: float) -> None:
     while 0 < factor < _SMALLEST_FACTOR:
-        multiply(blocks, _SMALLEST_FACTOR)
+        multiply(tensors, _SMALLEST_FACTOR)
         factor /= _SMALLEST_FACTOR
-    first = blocks[0]
-    if not norms.is_host(first):
-        torch._foreach_mul_(blocks, factor)
-    elif first.element_size() < 4:  # CPU kernels would round the factor to half precision.
-        for block in blocks:
-            for chunk in block.view(-1).split(norms.CHUNK):
+    first = tensors[0]
+    if views.is_host(first) and _keeps_factor(first):
+        # A Python number would be wrapped in a new tensor for every view.
+        compat.foreach_multiply_(tensors, _as_tensor(factor, first))
+    else:
+        multiply_each(tensors, [factor] * len(tensors))
+
+
+def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
+    first = tensors[0]
+    if views.is_traced(first):  # As data, and for every view, so that the graph stays the same.
+        for tensor, each in zip(tensors, _as_tensor(factors, first)):
+            tensor.mul_(each)
+        return
+    if min(factors) < _SMALLEST_FACTOR:
+        for tensor, factor in zip(tensors, factors):
+            if 0 < factor < _SMALLEST_FACTOR:
+                multiply([tensor], factor)
+        factors = [1.0 if 0 < factor < _SMALLEST_FACTOR else factor for factor in factors]
+    if 1 in factors:
+        tensors = [tensor for tensor, factor in zip(tensors, factors) if factor != 1]
+        factors = [factor for factor in factors if factor != 1]
+    if not tensors:
+        return
+    if type(first) is not Tensor:
+        for tensor, factor in zip(tensors, factors):
+            tensor.mul_(factor)
+    elif not views.is_host(first):
+        torch._foreach_mul_(tensors, list(factors))
+    elif _keeps_factor(first):
+        torch._foreach_mul_(tensors, _as_tensor(factors, first).unbind())
+    else:
+        for tensor, factor in zip(tensors, factors):
+            for chunk in tensor.view(-1).split(CHUNK):
                 chunk.copy_(chunk.float().mul_(factor))
-    else:  # A Python number would be wrapped in a new tensor for every block.
-        wrapped = torch.tensor(factor, dtype=first.dtype, device=first.device)
-        foreach_multiply_(blocks, wrapped)
 
 
 def representable(limit: float, dtype: torch.dtype) -> float:
     """`limit` as `dtype` holds it, but never rounded to zero or to infinity."""
     info = torch.finfo(dtype)
     within = min(max(limit, info.tiny * info.eps), info.max)
-    return complex(torch.tensor(within, dtype=dtype, device="cpu").item()).real
+    return torch.tensor(within, dtype=dtype, device="cpu").item()
 
 
-def clamp(blocks: List[Tensor], limit: float) -> None:
-    if not norms.is_host(blocks[0]):
-        foreach_clamp_(blocks, limit)
+def clamp(tensors: List[Tensor], limit: float) -> None:
+    first = tensors[0]
+    if views.is_traced(first):
+        bound = torch.tensor(limit, dtype=first.dtype).to(first.device)
+        for tensor in tensors:
+            tensor.copy_(torch.maximum(torch.minimum(tensor, bound), -bound))
         return
-    for block in blocks:
-        if block.dtype == torch.float16:  # torch 1.12 has no CPU kernel for it.
-            for chunk in block.view(-1).split(norms.CHUNK):
-                chunk.copy_(chunk.float().clamp_(-limit, limit))
-        else:
-            block.clamp_(-limit, limit)
+    one_by_one = tensors
+    if views.is_host(first) and first.dtype == torch.float16:  # torch 1.12 has no such kernel.
+        for chunk in (chunk for tensor in tensors for chunk in tensor.view(-1).split(CHUNK)):
+            chunk.copy_(chunk.float().clamp_(-limit, limit))
+        return
+    if type(first) is Tensor:
+        # A batch makes two passes. On the CPU that pays only for views that stay in the cache.
+        one_by_one = [t for t in tensors if t.numel() > SMALL] if views.is_host(first) else []
+        batched = [t for t in tensors if t.numel() <= SMALL] if one_by_one else tensors
+        if batched:
+            compat.foreach_clamp_(batched, limit)
+    for tensor in one_by_one:
+        tensor.clamp_(-limit, limit)
+
+
+def _keeps_factor(view: Tensor) -> bool:
+    return view.element_size() >= 4 or compat.cpu_works_in_float32(view.dtype)
+
+
+def _as_tensor(factors: object, like: Tensor) -> Tensor:
+    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+    return torch.tensor(factors, dtype=dtype, device=like.device)

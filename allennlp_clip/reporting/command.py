@@ -1,67 +1,111 @@
-"""The `allennlp clip-report` subcommand."""
+"""`clip-report`, as a command of its own and for `allennlp clip-report`."""
 
 import argparse
 import json
 import sys
+import time
 from pathlib import Path
-from typing import List
-
-from allennlp.commands.subcommand import Subcommand
+from typing import Any, List, Tuple
 
 from allennlp_clip.reporting import plot
-from allennlp_clip.reporting.run import ReportError, Run, read_run
-from allennlp_clip.reporting.summary import as_text, summarise
+from allennlp_clip.reporting.files import ReportError
+from allennlp_clip.reporting.run import NoStepsError, Run, RunReader
+from allennlp_clip.reporting.summary import summarise_all
+from allennlp_clip.reporting.text import as_text, printable
 
+ABOUT = "Show what gradient clipping did in one or more runs, and what to do next."
 REPORT_VERSION = 1
 
-
-@Subcommand.register("clip-report")
-class ClipReport(Subcommand):
-    def add_subparser(self, parser: argparse._SubParsersAction) -> argparse.ArgumentParser:
-        description = "Show what gradient clipping did in one or more runs."
-        command = parser.add_parser(self.name, description=description, help=description)
-        command.add_argument(
-            "runs", nargs="+", metavar="RUN", help="a serialization directory, or its step log"
-        )
-        command.add_argument(
-            "--plot", type=Path, metavar="FILE", help="save a figure, as .png, .svg or .pdf"
-        )
-        command.add_argument("--json", action="store_true", help="print JSON and not text")
-        command.set_defaults(func=_main)
-        return command
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
-def _main(args: argparse.Namespace) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser("clip-report", description=ABOUT)
+    add_arguments(parser)
+    run(parser.parse_args())
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its step log")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="save a figure, as .png, .svg or .pdf"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON and not text")
+    parser.add_argument(
+        "--watch", action="store_true", help="report again until every run has ended"
+    )
+    parser.add_argument(
+        "--interval", type=_seconds, default=2.0, metavar="SECONDS", help="how often --watch looks"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
     """Reports on the runs that can be read, and then fails if any could not."""
+    readers = list(map(RunReader, args.runs))
     problems: List[ReportError] = []
     try:
         if args.plot is not None:
             plot.check_target(args.plot)
-        runs: List[Run] = []
-        for name in args.runs:
-            try:
-                runs.append(read_run(name))
-            except ReportError as problem:
-                problems.append(problem)
-        if runs:
+        if args.watch:
+            problems = _watch(readers, args)
+        else:
+            runs, problems = _read(readers)
             _report(runs, args)
     except ReportError as problem:
         problems.append(problem)
+    except KeyboardInterrupt:
+        return
     for failure in problems:
-        print(f"clip-report: {failure}", file=sys.stderr)
+        print(f"clip-report: {printable(str(failure))}", file=sys.stderr)
     if problems:
         raise SystemExit(1)
 
 
+def _read(readers: List[RunReader]) -> Tuple[List[Run], List[ReportError]]:
+    runs, problems = [], []
+    for reader in readers:
+        try:
+            runs.append(reader.read())
+        except ReportError as problem:
+            problems.append(problem)
+    return runs, problems
+
+
+def _watch(readers: List[RunReader], args: argparse.Namespace) -> List[ReportError]:
+    shown: Any = None
+    while True:
+        runs, problems = _read(readers)
+        waiting = [str(each) for each in problems if isinstance(each, NoStepsError)]
+        progress = [(len(run.step), run.step[-1], run.outcome) for run in runs], waiting
+        if progress != shown:
+            if sys.stdout.isatty() and not args.json:
+                print(_CLEAR_SCREEN, end="")
+            _report(runs, args)
+            for reason in waiting:
+                print(f"Waiting: {printable(reason)}", file=sys.stderr, flush=True)
+            shown = progress
+        if not waiting and all(run.outcome.finished or run.outcome.error for run in runs):
+            return problems
+        time.sleep(args.interval)
+
+
 def _report(runs: List[Run], args: argparse.Namespace) -> None:
-    summaries = [summarise(run) for run in runs]
+    if not runs:
+        return
+    summaries = summarise_all(runs)
     if args.json:
         report = {"format_version": REPORT_VERSION, "runs": summaries}
-        print(json.dumps(report, indent=2, allow_nan=False))
+        print(json.dumps(report, indent=None if args.watch else 2, allow_nan=False), flush=True)
     else:
         encoding = sys.stdout.encoding or "utf-8"
-        print(as_text(summaries).encode(encoding, "backslashreplace").decode(encoding))
+        print(as_text(summaries).encode(encoding, "backslashreplace").decode(encoding), flush=True)
     if args.plot is not None:
         plot.save(runs, args.plot)
         if not args.json:
             print(f"\nSaved the figure to {args.plot}")
+
+
+def _seconds(given: str) -> float:
+    if not 0 < float(given) < 1e6:
+        raise argparse.ArgumentTypeError(f"it is {given}, but must be a number of seconds above 0")
+    return float(given)

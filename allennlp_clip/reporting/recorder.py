@@ -1,117 +1,109 @@
-"""Sends each step's result to the epoch's metrics, the step log, log writers and progress bar."""
+"""Writes a run's files: the step log, the examples that spiked, and how the run ended."""
 
+import json
 import logging
-from collections import deque
-from contextlib import contextmanager
+import math
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Deque, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence
 
-from allennlp.training.callbacks import TrainerCallback
-from allennlp.training.callbacks.log_writer import LogWriterCallback
-
+from allennlp_clip.clippers.history import History
+from allennlp_clip.reporting import files, health, lines
+from allennlp_clip.reporting.examples import ExampleLog
+from allennlp_clip.reporting.run import read_run
 from allennlp_clip.reporting.step_log import StepLog
-from allennlp_clip.reporting.tally import EPOCH_KEYS, Tally
 from allennlp_clip.results import ClipResult
 
 logger = logging.getLogger(__name__)
 
+_RECENT = 128
 
-class Recorder(TrainerCallback):
-    def __init__(self, folder: Any, settings: Dict[str, Any], writes_files: bool) -> None:
-        super().__init__(folder)
-        self._log = StepLog(Path(folder), settings) if writes_files and folder else None
-        self._step: Optional[int] = None
-        self._epoch = Tally()
-        self._recent: Deque[Tuple[int, ClipResult]] = deque(maxlen=8)
-        self._writers: List[LogWriterCallback] = []
-        self._intervals: List[Tally] = []
-        self._run_metrics: Dict[str, Any] = {}
-        self._is_primary = False
 
-    def steps_before(self, counted_by_trainer: int) -> int:
-        """The trainer's count is rebuilt by replay on resume, so our own saved count wins."""
-        if self._step is None:
-            self._step = counted_by_trainer
-        return self._step
+class Recorder:
+    """Every rank keeps one, so that all agree on what is a spike. Only the first one writes."""
 
-    def record(self, result: ClipResult, epoch: int, norm_before: Optional[float]) -> None:
-        self._step = self.steps_before(0) + 1
-        self._recent.append((self._step, result))
-        for tally in (self._epoch, *self._intervals):
-            tally.add(result)
-        if self._log is not None:
-            self._log.write(self._step, epoch, result, norm_before)
+    def __init__(self, parts_every: Optional[int], saved: Optional[Dict[str, Any]] = None) -> None:
+        self._saved = saved or {}
+        self._recent: History = self._saved.get("recent") or History(_RECENT)
+        self._lister = lines.PartLister(parts_every, self._saved.get("overspent", 0.0))
+        self._log: Optional[StepLog] = None
+        self._examples: Optional[ExampleLog] = None
+        self._block: Optional[Dict[str, Any]] = None
 
-    def finish_epoch(self) -> Dict[str, float]:
-        for key in EPOCH_KEYS:  # AllenNLP reuses one dict, where an absent key would go stale.
-            self._run_metrics.pop(f"training_{key}", None)
-        finished, self._epoch = self._epoch, Tally()
-        return finished.epoch_metrics()
+    @property
+    def is_open(self) -> bool:
+        return self._log is not None
 
-    @contextmanager
-    def training(self, callbacks: Sequence[TrainerCallback]) -> Iterator[None]:
-        if self._is_primary:
-            self._writers = [c for c in callbacks if isinstance(c, LogWriterCallback)]
-            self._intervals = [Tally() for _ in self._writers]
-        if self._log is not None:
-            self._log.forget_error()
-        failure = None
-        try:
-            yield
-        except BaseException as error:
-            failure = error
-            if "nan loss encountered" in str(error):
-                self._explain_nan_loss()
-            raise
-        finally:
-            if self._log is not None:
-                self._log.close(failure)
-            self._send_to_writers(everything=True)
+    def open(self, folder: Path, after: int, block: Dict[str, Any]) -> None:
+        """Carries on the files of a run that has done `after` steps."""
+        earlier = Path(self._saved.get("folder") or folder)
+        backlog = self._saved.get("backlog", ())
+        self._log = StepLog(folder / files.LOG_NAME, after, earlier / files.LOG_NAME, backlog)
+        self._examples = ExampleLog(
+            folder / files.EXAMPLES_NAME, after, earlier / files.EXAMPLES_NAME
+        )
+        self._block = json.loads(json.dumps(block, default=repr), parse_constant=str)
+        self._log.flush()
+        self._examples.flush()
+        for name in (files.ERROR_NAME, files.SUMMARY_NAME):
+            with suppress(OSError):
+                (folder / name).unlink()
 
-    def on_start(self, trainer: Any, is_primary: bool = True, **kwargs: Any) -> None:
-        self._is_primary = is_primary
+    def spike_ratio(self, result: ClipResult) -> float:
+        """How many times the usual norm this step's is. Call it once for each step."""
+        if not (math.isfinite(result.norm) and math.isfinite(result.loss or 0)):
+            return math.inf
+        ratio = result.norm / self._recent.percentile(50) if self._recent else 1.0
+        if result.norm > 0:
+            self._recent.add(result.norm)
+        return ratio
 
-    def on_batch(
-        self,
-        trainer: Any,
-        batch_inputs: Any,
-        batch_outputs: Any,
-        batch_metrics: Dict[str, Any],
-        epoch: int,
-        batch_number: int,
-        is_training: bool,
-        *_: Any,
-        **__: Any,
-    ) -> None:
-        if is_training and self._epoch.steps and self._recent:
-            self._send_to_writers(everything=False)
-            # The progress bar is drawn from this dict, which the other callbacks have had.
-            batch_metrics["grad_norm"] = self._recent[-1][1].norm
-            batch_metrics["clip_rate"] = self._epoch.clip_rate
+    def write(self, step: int, result: ClipResult, is_spike: bool, more: Dict[str, Any]) -> None:
+        parts = self._lister.entries(step, result.parts, is_spike)
+        if self._log is None:
+            return
+        record = {**lines.line(step, result), **more, **parts}
+        if self._block is not None:
+            record["clipper"], self._block = self._block, None
+        self._log.write(record)
 
-    def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *_: Any, **__: Any) -> None:
-        self._run_metrics = metrics
+    def write_examples(self, step: int, ratio: float, texts: Sequence[str]) -> None:
+        if self._examples is not None and texts:
+            self._examples.add(step, lines.finite(ratio), texts)
+
+    def healthy_norms(self, folder: Path, steps: int) -> List[float]:
+        """The 2-norms of the run's first `steps`, from before any trouble."""
+        earlier = Path(self._saved.get("folder") or folder)
+        for each in (folder, earlier):
+            with suppress(files.ReportError):
+                return health.healthy_norms(read_run(str(each)), steps)
+        return []
+
+    def close(self) -> None:
+        if self._log is not None and self._examples is not None:
+            self._log.flush()
+            if self._log.backlog:
+                logger.warning(
+                    "%s lacks its last steps, which could not be written.", self._log.path
+                )
+            self._log.close()
+            self._examples.close()
 
     def save(self) -> Dict[str, Any]:
-        return {"step": self._step, "epoch": self._epoch.save()}
+        saved = {**self._saved, "recent": self._recent, "overspent": self._lister.overspent}
+        if self._log is not None:
+            self._log.flush()
+            saved.update(
+                folder=str(self._log.path.parent.absolute()), backlog=list(self._log.backlog)
+            )
+        return saved
 
-    def load(self, saved: Dict[str, Any]) -> None:
-        self._step = saved["step"]
-        self._epoch.load(saved["epoch"])
 
-    def _send_to_writers(self, everything: bool) -> None:
-        for i, writer in enumerate(self._writers):
-            if self._intervals[i].steps and (everything or writer._should_log_this_batch()):
-                interval, self._intervals[i] = self._intervals[i], Tally()
-                writer.log_scalars(interval.interval_metrics(), log_prefix="gradient_clipping")
-
-    def _explain_nan_loss(self) -> None:
-        if not self._recent:
-            logger.error("The loss was NaN before any step of this run, so no gradient caused it.")
-            return
-        lines = [
-            f"  step {step}: norm {result.norm:.4g}, largest gradient in '{result.largest}'"
-            + (" (skipped)" if result.skipped else " (clipped)" if result.clipped else "")
-            for step, result in self._recent
-        ]
-        logger.error("The loss is NaN. The last gradient norms were:\n%s", "\n".join(lines))
+def write_ending(folder: Path, error: Optional[BaseException], summary: Dict[str, Any]) -> None:
+    """Leaves beside the log how the run ended, for `clip-report`."""
+    with suppress(OSError):
+        if error is not None:
+            reason = f"{type(error).__name__}: {error}".rstrip(": ") + "\n"
+            (folder / files.ERROR_NAME).write_text(reason, "utf-8", "replace")
+        else:
+            (folder / files.SUMMARY_NAME).write_text(json.dumps(summary, default=str), "utf-8")

@@ -1,21 +1,36 @@
 """Reads a step log back, as columns."""
 
-import codecs
 import json
 import math
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Deque, Dict, List, Optional
+from typing import Any, Deque, Dict, Iterable, Iterator, List, Optional
 
 import numpy as np
 
-from allennlp_clip.reporting.step_log import ERROR_NAME, LOG_NAME, LOG_VERSION
+from allennlp_clip.reporting import files
+from allennlp_clip.reporting.files import LOG_NAME, LOG_VERSION, ReportError
+from allennlp_clip.reporting.outcome import Outcome, read_outcome
+
+_NUMBERS = (
+    "norm",
+    "raw_norm",
+    "norm_after",
+    "threshold",
+    "part_threshold",
+    "loss",
+    "learning_rate",
+)
+_COLUMNS = {
+    **dict.fromkeys(_NUMBERS, "d"),
+    **{"step": "q", "epoch": "i", "largest": "i", "reason": "i", "clipped": "b", "skipped": "b"},
+}
 
 
-class ReportError(Exception):
-    """A problem with the user's files, shown without a traceback."""
+class NoStepsError(ReportError):
+    """There is nothing to read, at least not yet."""
 
 
 @dataclass
@@ -35,20 +50,35 @@ class Run:
     """One entry per step in each array. A missing number is NaN."""
 
     name: str
+    folder: Path
     step: np.ndarray
+    epoch: np.ndarray
     norm: np.ndarray
     raw_norm: np.ndarray
     """The norm before the trainer's `grad_norm`, where that acted first."""
+    norm_after: np.ndarray
     threshold: np.ndarray
+    part_threshold: np.ndarray
+    """The threshold of the part with the largest norm."""
+    loss: np.ndarray
+    """Infinite where it was not finite."""
+    learning_rate: np.ndarray
     clipped: np.ndarray
     skipped: np.ndarray
     largest: np.ndarray
-    """Indices into `parameters`."""
-    parameters: List[Optional[str]]
+    reason: np.ndarray
+    """These two hold indices into `words`."""
+    words: List[Optional[str]]
     parts: Dict[str, PartTotals]
-    block: Dict[str, Any] = field(default_factory=dict)
-    finished: bool = False
-    error: Optional[str] = None
+    blocks: Dict[int, Dict[str, Any]]
+    """Each block, by the step at which a process began to use it."""
+    holes: List[int]
+    """The lines on which a crash left NUL bytes."""
+    outcome: Outcome
+
+    @property
+    def block(self) -> Dict[str, Any]:
+        return self.blocks[max(self.blocks)] if self.blocks else {}
 
     @property
     def rule(self) -> Optional[str]:
@@ -57,134 +87,178 @@ class Run:
     @property
     def limits_norm(self) -> bool:
         """Whether `threshold` is a limit on `norm`, and not on single elements."""
-        return self.rule != "value"
+        return all(rule.get("type") != "value" for rule in rules_in(self.block))
+
+    def because(self, *reasons: str) -> np.ndarray:
+        return np.isin(self.reason, [i for i, word in enumerate(self.words) if word in reasons])
+
+
+def rules_in(block: Any) -> Iterator[Dict[str, Any]]:
+    """A block, and all that are nested in it."""
+    if isinstance(block, dict) and "type" in block:
+        yield block
+    if isinstance(block, (dict, list)):
+        for inner in block.values() if isinstance(block, dict) else block:
+            yield from rules_in(inner)
 
 
 def read_run(given: str) -> Run:
-    path = Path(given)
-    try:
-        log = _find_log(path)
-        columns = _Columns()
-        with open(log, encoding=_encoding(log), errors="replace") as file:
-            for number, line in enumerate(file, 1):
-                _read_line(columns, line, log, number)
-        finished = log.with_name("metrics.json").is_file()
-        error = log.with_name(ERROR_NAME)
-        reason = error.read_text("utf-8", "replace").strip() if error.is_file() else None
-    except OSError as failure:
-        raise ReportError(f"Cannot read {failure.filename or path}: {failure.strerror}.") from None
-    if not columns.step:
-        raise ReportError(f"{log} is empty: the run has not finished a step.")
-    return Run(
-        given,
-        step=np.asarray(columns.step),
-        norm=np.asarray(columns.norm),
-        raw_norm=np.asarray(columns.raw_norm),
-        threshold=np.asarray(columns.threshold),
-        clipped=np.asarray(columns.clipped, dtype=bool),
-        skipped=np.asarray(columns.skipped, dtype=bool),
-        largest=np.asarray(columns.largest),
-        parameters=list(columns.parameters),
-        parts=columns.parts,
-        block=columns.block,
-        finished=finished and reason is None,
-        error=reason,
-    )
+    return RunReader(given).read()
+
+
+class RunReader:
+    """Reads a run again and again, and parses only the lines that are new."""
+
+    def __init__(self, given: str) -> None:
+        self._given = given
+        self._start_over()
+
+    def read(self) -> Run:
+        path = Path(self._given)
+        try:
+            log = _find_log(path)
+            if files.is_as_written(log):
+                self._add(log, files.lines(log, self._new_lines(log), self._lines + 1))
+            else:
+                self._start_over()
+                self._add(log, files.entries(log))
+            outcome = read_outcome(log.parent)
+        except OSError as failure:
+            self._start_over()
+            raise ReportError(
+                f"Cannot read {failure.filename or path}: {failure.strerror}."
+            ) from None
+        except ReportError:
+            self._start_over()
+            raise
+        if not self._columns["step"]:
+            raise NoStepsError(f"{log} is empty: the run has not finished a step.")
+        columns: Dict[str, Any] = {
+            key: np.array(values, dtype=bool if values.typecode == "b" else None)
+            for key, values in self._columns.items()
+        }
+        found: Any = {"words": list(self._words), "parts": self._parts, "blocks": self._blocks}
+        return Run(self._given, log.parent, holes=self._holes, outcome=outcome, **columns, **found)
+
+    def _start_over(self) -> None:
+        self._columns: Dict[str, Any] = {key: array(code) for key, code in _COLUMNS.items()}
+        self._words: Dict[Optional[str], int] = {}
+        self._parts: Dict[str, PartTotals] = {}
+        self._blocks: Dict[int, Dict[str, Any]] = {}
+        self._holes: List[int] = []
+        self._offset, self._lines, self._last_line = 0, 0, b""
+
+    def _new_lines(self, log: Path) -> Iterator[str]:
+        with open(log, "rb") as file:
+            file.seek(self._offset - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:  # A resume has cut the file.
+                self._start_over()
+                file.seek(0)
+            for line in file:
+                if not line.endswith(b"\n") and not files.is_record(line.rpartition(b"\0")[2]):
+                    return  # Still being written.
+                self._offset, self._lines, self._last_line = (
+                    self._offset + len(line),
+                    self._lines + 1,
+                    line,
+                )
+                yield line.decode("utf-8", "replace")
+
+    def _add(self, log: Path, entries: Iterable[files.Entry]) -> None:
+        for number, record in entries:
+            if record is files.HOLE:
+                self._holes.append(number)
+                continue
+            try:
+                if not isinstance(record, dict):
+                    raise ValueError("it is not a JSON object")
+                version = _whole(record, "format_version", 1)
+                if version > LOG_VERSION:
+                    raise ReportError(
+                        f"{log} has format_version {version} on line {number}, which is newer than "
+                        f"the {LOG_VERSION} that this allennlp_clip reads. Upgrade allennlp_clip."
+                    )
+                self._add_record(record)
+            except KeyError as key:
+                raise ReportError(f"{log} is damaged: line {number} has no {key}.") from None
+            except (ValueError, OverflowError) as error:
+                raise ReportError(f"{log} is damaged at line {number}: {error}.") from None
+
+    def _add_record(self, record: Dict[str, Any]) -> None:
+        columns, step = self._columns, _whole(record, "step")
+        if columns["step"] and step <= columns["step"][-1]:
+            raise ValueError(f"step {step} comes after step {columns['step'][-1]}")
+        columns["step"].append(step)
+        columns["epoch"].append(_whole(record, "epoch", 0))
+        norm = _size(record["norm"], "norm")
+        before = _size(record.get("norm_before_grad_norm"), "norm_before_grad_norm")
+        columns["norm"].append(norm)
+        columns["raw_norm"].append(norm if math.isnan(before) else before)
+        for key in ("threshold", "norm_after", "learning_rate"):
+            columns[key].append(_size(record.get(key), key))
+        for key in ("clipped", "skipped"):
+            columns[key].append(_typed(record[key], key, bool))
+        for key in ("largest", "reason"):
+            word = None if record.get(key) is None else _typed(record[key], key, str)
+            columns[key].append(self._words.setdefault(word, len(self._words)))
+        loss = record.get("loss")
+        unknown = math.inf if record.get("reason") == "nonfinite_loss" else math.nan
+        columns["loss"].append(unknown if loss is None else _typed(loss, "loss", float, int))
+        if _is_given(record.get("clipper")):
+            self._blocks[step] = _typed(record["clipper"], "clipper", dict)
+        parts = _typed(record["parts"], "parts", dict) if _is_given(record.get("parts")) else {}
+        columns["part_threshold"].append(self._add_parts(parts) if parts else math.nan)
+
+    def _add_parts(self, parts: Dict[str, Any]) -> float:
+        largest = (-1.0, math.nan)
+        for name, figures in parts.items():
+            _typed(figures, name, dict)
+            totals = self._parts.get(name) or self._parts.setdefault(name, PartTotals())
+            totals.steps += 1
+            totals.clipped += _typed(figures["clipped"], "clipped", bool)
+            norm, threshold = (_size(figures.get(key), key) for key in ("norm", "threshold"))
+            totals.norm_max = max(totals.norm_max, norm)
+            if threshold > 0:
+                totals.moved |= totals.threshold not in (None, threshold)
+                totals.threshold = threshold
+                largest = max(largest, (norm, threshold))
+                if norm > 0:
+                    totals.recent_ratios.append(norm / threshold)
+        return largest[1]
 
 
 def _find_log(path: Path) -> Path:
     if not path.exists():
-        raise ReportError(f"{path} does not exist. Give the folder that followed `train -s`.")
-    if not path.is_dir():
-        return path
-    if not (path / LOG_NAME).exists():
-        raise ReportError(
-            f"{path} has no {LOG_NAME}. A run writes one from its first step if its trainer has a "
+        raise NoStepsError(f"{path} does not exist. Give the folder that holds {LOG_NAME}.")
+    log = files.find(path / LOG_NAME) if path.is_dir() else path
+    if log is None:
+        raise NoStepsError(
+            f"{path} has no {LOG_NAME}. A run writes one from its first step if it has a "
             "gradient_clipper. To measure without clipping, use {type: 'monitor'}."
         )
-    return path / LOG_NAME
+    return log
 
 
-def _encoding(log: Path) -> str:
-    with open(log, "rb") as file:
-        return "utf-16" if file.read(2) in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
+def _is_given(value: Any) -> bool:
+    """pandas fills the keys that a line lacks with null or NaN."""
+    return value is not None and value == value
 
 
-def _read_line(columns: "_Columns", line: str, log: Path, number: int) -> None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        if line.isspace() or not line.endswith("\n"):  # Blank, or still being written.
-            return
-        raise ReportError(f"{log} is damaged: line {number} is not valid JSON.") from None
-    try:
-        if not isinstance(record, dict):
-            raise ValueError("it is not a JSON object")
-        version = _typed(record, "format_version", int) if "format_version" in record else 1
-        if version > LOG_VERSION:
-            raise ReportError(
-                f"{log} has format_version {version} on line {number}, which is newer than the "
-                f"{LOG_VERSION} that this allennlp_clip reads. Upgrade allennlp_clip."
-            )
-        columns.add(record)
-    except KeyError as key:
-        raise ReportError(f"{log} is damaged: line {number} has no {key}.") from None
-    except (ValueError, OverflowError) as error:
-        raise ReportError(f"{log} is damaged at line {number}: {error}.") from None
-
-
-class _Columns:
-    def __init__(self) -> None:
-        self.step, self.largest = array("q"), array("i")
-        self.norm, self.raw_norm, self.threshold = array("d"), array("d"), array("d")
-        self.clipped, self.skipped = array("b"), array("b")
-        self.parameters: Dict[Optional[str], int] = {}
-        self.parts: Dict[str, PartTotals] = {}
-        self.block: Dict[str, Any] = {}
-
-    def add(self, record: Dict[str, Any]) -> None:
-        step = _typed(record, "step", int)
-        if self.step and step <= self.step[-1]:
-            raise ValueError(f"step {step} comes after step {self.step[-1]}")
-        self.step.append(step)
-        self.norm.append(_size(record, "norm"))
-        before = "norm_before_grad_norm"
-        self.raw_norm.append(_size(record, before) if before in record else self.norm[-1])
-        self.threshold.append(_size(record, "threshold"))
-        self.clipped.append(_typed(record, "clipped", bool))
-        self.skipped.append(_typed(record, "skipped", bool))
-        name = None if record["largest"] is None else _typed(record, "largest", str)
-        self.largest.append(self.parameters.setdefault(name, len(self.parameters)))
-        if "clipper" in record:
-            self.block = _typed(record, "clipper", dict)
-        if "parts" in record:
-            for part in _typed(record, "parts", dict):
-                self._add_part(part, _typed(record["parts"], part, dict))
-
-    def _add_part(self, name: str, figures: Dict[str, Any]) -> None:
-        totals = self.parts.get(name) or self.parts.setdefault(name, PartTotals())
-        totals.steps += 1
-        totals.clipped += _typed(figures, "clipped", bool)
-        norm, threshold = _size(figures, "norm"), _size(figures, "threshold")
-        totals.norm_max = max(totals.norm_max, norm)
-        if threshold > 0:
-            totals.moved |= totals.threshold not in (None, threshold)
-            totals.threshold = threshold
-            if norm > 0:
-                totals.recent_ratios.append(norm / threshold)
-
-
-def _typed(record: Dict[str, Any], key: str, kind: type) -> Any:
-    value = record[key]
-    if type(value) is not kind:
-        raise ValueError(
-            f"'{key}' is {json.dumps(value)[:40]}, which is not of type {kind.__name__}"
-        )
+def _typed(value: Any, key: str, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        shown = json.dumps(value)[:40]
+        raise ValueError(f"'{key}' is {shown}, which is not of type {kinds[0].__name__}")
     return value
 
 
-def _size(record: Dict[str, Any], key: str) -> float:
-    value = record[key]
+def _whole(record: Dict[str, Any], key: str, default: Optional[int] = None) -> int:
+    value = record[key] if default is None else record.get(key)
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return default if default is not None and not _is_given(value) else _typed(value, key, int)
+
+
+def _size(value: Any, key: str) -> float:
     if value is None:
         return math.nan
     if type(value) not in (float, int) or value < 0:

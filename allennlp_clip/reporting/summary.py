@@ -1,25 +1,32 @@
-"""A run's report, as data for `--json` and as text."""
+"""A run's report, as the data that `--json` prints."""
 
-import textwrap
 from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
 
-from allennlp_clip.reporting.findings import findings, percent, suggestion
+from allennlp_clip.reporting import advice, examples, files, health
+from allennlp_clip.reporting.findings import findings, never_clips
+from allennlp_clip.reporting.lines import finite
+from allennlp_clip.reporting.outcome import flattened
 from allennlp_clip.reporting.run import Run
 
 Summary = Dict[str, Any]
 
-_PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-_SPIKES = 3
-_PARTS = 10
+PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+_MOST_SPIKES = 3
+_BLOCK = "gradient_clipper"
 
 
 def summarise(run: Run) -> Summary:
-    finite = np.flatnonzero(run.norm >= 0)
-    norms, thresholds = run.norm[finite], run.threshold[run.threshold >= 0]
-    levels = np.percentile(norms, list(_PERCENTILES.values())).tolist() if len(norms) else None
-    worst = finite[np.argsort(-norms, kind="stable")[:_SPIKES]]
+    norms, thresholds = run.norm[run.norm >= 0], run.threshold[run.threshold >= 0]
+    levels = np.percentile(norms, list(PERCENTILES.values())).tolist() if len(norms) else None
+    trouble = health.find_trouble(run)
+    suspects = _suspects(run, trouble)
+    found = list(findings(run, trouble))
+    recommendation = advice.recommend(run, trouble, [code for code, _ in found], suspects)
+    has_grown = any(code == "growth" for code, _ in found) and np.isnan(run.loss).all()
+    needs_limit = never_clips(run) and (recommendation.block is not None or has_grown)
     return {
         "run": run.name,
         "type": run.rule,
@@ -28,16 +35,13 @@ def summarise(run: Run) -> Summary:
         "clip_rate": float(run.clipped.mean()),
         "skipped_steps": int(run.skipped.sum()),
         "threshold": float(thresholds[-1]) if len(thresholds) else None,
-        "norm": dict(zip(_PERCENTILES, levels)) if levels else dict.fromkeys(_PERCENTILES),
-        "spikes": [
-            {
-                "step": int(run.step[i]),
-                "norm": float(run.norm[i]),
-                "clipped": bool(run.clipped[i]),
-                "parameter": run.parameters[run.largest[i]],
-            }
-            for i in worst
-        ],
+        "norm": dict(zip(PERCENTILES, levels)) if levels else dict.fromkeys(PERCENTILES),
+        "outcome": _outcome(run, trouble),
+        "trouble_step": trouble.step if trouble else None,
+        "loss": finite(health.final_loss(run)),
+        "validation": _validation(run),
+        "spikes": _spikes(run),
+        "suspects": suspects,
         "parts": {
             name: {
                 "clip_rate": part.clipped / part.steps,
@@ -46,68 +50,74 @@ def summarise(run: Run) -> Summary:
             }
             for name, part in run.parts.items()
         },
-        "findings": [{"code": code, "text": text} for code, text in findings(run)],
-        "suggestion": suggestion(run),
+        "findings": [{"code": code, "text": text} for code, text in found],
+        "recommendation": recommendation._asdict(),
+        "suggestion": advice.fixed_limit(run) if needs_limit else None,
     }
 
 
-def as_text(summaries: Sequence[Summary]) -> str:
-    levels = [level for level in _PERCENTILES if level != "min"]
-    rows = [["run", "rule", "steps", "clip rate", "skips", "threshold", *levels]]
-    rows[0][6] = f"norm {levels[0]}"
-    for s in summaries:
-        counts = [str(s["steps"]), percent(s["clip_rate"]), str(s["skipped_steps"])]
-        numbers = [s["threshold"], *(s["norm"][level] for level in levels)]
-        rows.append([s["run"], s["type"] or "-", *counts, *map(_number, numbers)])
-    lines = _table(rows, "<<" + ">" * 9)
-    for summary in summaries:
-        lines += ["", summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
-    return "\n".join(map(printable, lines))
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not be able to drive a terminal or break a figure."""
-    return "".join(c if c.isprintable() else "?" for c in text)
-
-
-def _details(summary: Summary) -> List[str]:
-    lines = []
-    if summary["spikes"]:
-        rows = [["worst spikes", "norm", "clipped", "largest gradient"]]
-        for spike in summary["spikes"]:
-            figures = [_number(spike["norm"]), "yes" if spike["clipped"] else "no"]
-            rows.append([f"step {spike['step']}", *figures, spike["parameter"] or "-"])
-        lines += [*_table(rows, "<><<"), ""]
-
-    parts = sorted(summary["parts"].items(), key=lambda item: -item[1]["norm_max"])
-    if parts:
-        rows = [["part", "clip rate", "threshold", "norm max"]]
-        for name, part in parts[:_PARTS]:
-            numbers = map(_number, [part["threshold"], part["norm_max"]])
-            rows.append([name, percent(part["clip_rate"]), *numbers])
-        more = [f"and {len(parts) - _PARTS} more, in --json"] if len(parts) > _PARTS else []
-        lines += [*_table(rows, "<>>>"), *more, ""]
-
-    for text in [finding["text"] for finding in summary["findings"]] or ["Nothing stands out."]:
-        lines += textwrap.wrap(f"- {text}", 96, subsequent_indent="  ", break_long_words=False)
-    advice = summary["suggestion"]
-    if advice is not None:
-        lines += [
-            f"- Suggested block, which would have clipped {percent(advice['would_clip'])} of this "
-            "run's steps:",
-            "",
-            f"    gradient_clipper: {{ type: 'norm', max_norm: {advice['block']['max_norm']:g} }},",
-        ]
-    return lines
-
-
-def _number(value: Optional[float]) -> str:
-    return "-" if value is None else f"{value:.3g}"
-
-
-def _table(rows: List[List[str]], alignments: str) -> List[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return [
-        "  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, alignments, widths)).rstrip()
-        for row in rows
+def summarise_all(runs: Sequence[Run]) -> List[Summary]:
+    """Each summary also gets the settings in which the runs differ."""
+    settings = list(map(_settings, runs))
+    keys = dict.fromkeys(key for each in settings for key in each)
+    differing = [
+        key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)
     ]
+    return [
+        {**summarise(run), "settings": {key: _strict(own.get(key)) for key in differing}}
+        for run, own in zip(runs, settings)
+    ]
+
+
+def _settings(run: Run) -> Dict[str, Any]:
+    found = dict(run.outcome.settings)
+    if not any(key.startswith(f"trainer.{_BLOCK}") for key in found):
+        found.update(flattened(run.block, f"{_BLOCK}."))
+    if not run.outcome.settings and np.isfinite(run.learning_rate).any():
+        found["learning_rate"] = float(np.nanmax(run.learning_rate))
+    return found
+
+
+def _strict(value: Any) -> Any:
+    try:
+        files.encode(value)
+    except ValueError:  # NaN or infinity.
+        return str(value)
+    return value
+
+
+def _outcome(run: Run, trouble: Optional[health.Trouble]) -> str:
+    if trouble is not None:
+        return trouble.code
+    return "finished" if run.outcome.finished else "stopped" if run.outcome.error else "unfinished"
+
+
+def _validation(run: Run) -> Optional[Dict[str, Any]]:
+    score = run.outcome.score
+    return None if score is None else {"metric": str(run.outcome.metric), "value": finite(score)}
+
+
+def _spikes(run: Run) -> List[Dict[str, Any]]:
+    norms = run.norm[run.norm > 0]
+    high = np.flatnonzero(run.norm > 2 * health.lower_median(norms)) if len(norms) else norms
+    return [
+        {
+            "step": int(run.step[i]),
+            "norm": float(run.norm[i]),
+            "clipped": bool(run.clipped[i]),
+            "skipped": bool(run.skipped[i]),
+            "parameter": run.words[run.largest[i]],
+        }
+        for i in sorted(high, key=lambda i: -run.norm[i])[:_MOST_SPIKES]
+    ]
+
+
+def _suspects(run: Run, trouble: Optional[health.Trouble]) -> List[Dict[str, Any]]:
+    path = files.find(run.folder / files.EXAMPLES_NAME)
+    try:
+        records = examples.read(path) if path else []
+    except OSError as error:
+        raise files.ReportError(f"Cannot read {path}: {error.strerror}.") from None
+    # Once the weights have blown up every batch spikes, through no fault of its own.
+    last = trouble.step + 1 if trouble else run.step[-1]
+    return examples.suspects(record for record in records if record["step"] <= last)

@@ -1,66 +1,75 @@
 """Running figures over a stretch of steps."""
 
-import statistics
-from typing import Any, Dict, List, Optional
+import math
+from dataclasses import dataclass, field
+from typing import Dict, Optional
 
-import torch
-
+from allennlp_clip.clippers.history import History
 from allennlp_clip.results import ClipResult
 
 EPOCH_KEYS = ("grad_norm_median", "grad_norm_max", "clip_rate", "clip_threshold", "skipped_steps")
 
 
+@dataclass
 class Tally:
-    def __init__(self) -> None:
-        self.norms: List[float] = []
-        self.clipped = 0
-        self.skipped = 0
-        self.threshold: Optional[float] = None
+    """What a framework's logger gets for each of its intervals."""
 
-    @property
-    def steps(self) -> int:
-        return len(self.norms) + self.skipped
+    steps: int = 0
+    clipped: int = 0
+    skipped: int = 0
+    norm: Optional[float] = None
+    norm_max: Optional[float] = None
+    threshold: Optional[float] = None
 
     @property
     def clip_rate(self) -> float:
         return self.clipped / self.steps
 
     def add(self, result: ClipResult) -> None:
+        self.steps += 1
         if result.skipped:
             self.skipped += 1
             return
-        self.norms.append(result.norm)
         self.clipped += bool(result.clipped)
+        self.norm, self.norm_max = result.norm, max(result.norm, self.norm_max or 0.0)
         if result.threshold is not None:
             self.threshold = float(result.threshold)
 
-    def epoch_metrics(self) -> Dict[str, float]:
+    def metrics(self) -> Dict[str, float]:
         if not self.steps:
             return {}
-        median = statistics.median(self.norms) if self.norms else None
-        largest = max(self.norms, default=None)
-        figures = (median, largest, self.clip_rate, self.threshold, self.skipped)
-        return {key: value for key, value in zip(EPOCH_KEYS, figures) if value is not None}
+        keys = ("norm", "norm_max", "threshold", "clip_rate", "skipped_steps")
+        figures = (self.norm, self.norm_max, self.threshold, self.clip_rate, self.skipped)
+        return {key: value for key, value in zip(keys, figures) if value is not None}
 
-    def interval_metrics(self) -> Dict[str, float]:
-        figures = {
-            "norm": self.norms[-1] if self.norms else None,
-            "norm_max": max(self.norms, default=None),
-            "threshold": self.threshold,
-            "clip_rate": self.clip_rate,
-            "skipped_steps": self.skipped,
-        }
-        return {key: value for key, value in figures.items() if value is not None}
 
-    def save(self) -> Dict[str, Any]:
-        return {
-            "norms": torch.tensor(self.norms, dtype=torch.float64, device="cpu"),
-            "clipped": self.clipped,
-            "skipped": self.skipped,
-            "threshold": self.threshold,
-        }
+@dataclass
+class EpochTally(Tally):
+    norms: History = field(default_factory=History)
+    loss_sum: float = 0.0
+    finite_losses: int = 0
+    nonfinite_losses: int = 0
 
-    def load(self, saved: Dict[str, Any]) -> None:
-        self.norms = saved["norms"].tolist()
-        self.clipped, self.skipped = saved["clipped"], saved["skipped"]
-        self.threshold = saved["threshold"]
+    def add(self, result: ClipResult) -> None:
+        super().add(result)
+        if not result.skipped:
+            self.norms.add(result.norm)
+        if result.loss is not None and math.isfinite(result.loss):
+            self.loss_sum += result.loss
+            self.finite_losses += 1
+        elif result.loss is not None:
+            self.nonfinite_losses += 1
+
+    def metrics(self) -> Dict[str, float]:
+        if not self.steps:
+            return {}
+        median = self.norms.percentile(50) if self.norms else None
+        figures = (median, self.norm_max, self.clip_rate, self.threshold, self.skipped)
+        found = {key: value for key, value in zip(EPOCH_KEYS, figures) if value is not None}
+        return {**found, **self.mended_loss()}
+
+    def mended_loss(self) -> Dict[str, float]:
+        """The mean over the steps whose loss was finite, where that is not all of them."""
+        if not self.nonfinite_losses:
+            return {}
+        return {"loss": self.loss_sum / self.finite_losses if self.finite_losses else math.nan}

@@ -1,1 +1,1 @@
-"""The parts that join a clipper to the AllenNLP trainer and its commands."""
+"""All that imports AllenNLP: the trainer, the guards, the mends and the subcommands."""

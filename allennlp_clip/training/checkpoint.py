@@ -1,42 +1,47 @@
-"""What the trainer's checkpoint holds beyond AllenNLP's own keys."""
+"""What the trainer's checkpoint holds beyond AllenNLP's own keys, and which checkpoints stay."""
 
 import logging
 from contextlib import contextmanager
-from typing import Any, Dict, Iterator, List
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterator, List, Set
 
-from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.clippers.state import FORMAT_VERSION, check_version
-from allennlp_clip.reporting.recorder import Recorder
+from allennlp_clip.clippers import state as states
+from allennlp_clip.clippers.history import History
+from allennlp_clip.patching import wrap, wrapped
+from allennlp_clip.pipeline import Pipeline
+from allennlp_clip.reporting.checkpoints import healthy_checkpoints
+from allennlp_clip.reporting.files import ReportError
+from allennlp_clip.reporting.health import find_trouble
+from allennlp_clip.reporting.run import RunReader
+from allennlp_clip.reporting.tally import EpochTally
 
 logger = logging.getLogger(__name__)
 
 CLIPPER, SCALER, METRICS = "gradient_clipper", "grad_scaler", "gradient_clipping_metrics"
 
 
-def save(clipper: GradientClipper, scaler: Any, recorder: Recorder) -> Dict[str, Any]:
-    saved = {
-        CLIPPER: clipper.state_dict(),
-        METRICS: {"format_version": FORMAT_VERSION, **recorder.save()},
-    }
+def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
+    rest = {**pipeline.state_dict(), "epoch": states.dumps(vars(epoch), "The epoch's figures")}
+    saved = {CLIPPER: rest.pop("clipper"), METRICS: rest}
     if scaler is not None and scaler.is_enabled():
-        saved[SCALER] = {"format_version": FORMAT_VERSION, "state": scaler.state_dict()}
+        saved[SCALER] = {"format_version": states.FORMAT_VERSION, "state": scaler.state_dict()}
     return saved
 
 
-def load(saved: Dict[str, Any], clipper: GradientClipper, scaler: Any, recorder: Recorder) -> None:
+def load(saved: Dict[str, Any], pipeline: Pipeline, scaler: Any) -> EpochTally:
     if CLIPPER not in saved:
-        logger.warning(
-            "The checkpoint was written without a gradient clipper, so the clipper's history "
-            "starts empty."
-        )
-        return
-    clipper.load_state_dict(saved[CLIPPER])
-    if METRICS in saved:
-        check_version(saved[METRICS], "the clipping metrics")
-        recorder.load(saved[METRICS])
+        return EpochTally()
+    rest = saved.get(METRICS, {"format_version": 1})
+    version = states.check_version(rest, "the clipping metrics")
+    pipeline.load_state_dict({**rest, "clipper": saved[CLIPPER]})
     if SCALER in saved and scaler is not None:
-        check_version(saved[SCALER], "the gradient scaler")
+        states.check_version(saved[SCALER], "the gradient scaler")
         scaler.load_state_dict(saved[SCALER]["state"])
+    if "epoch" not in rest:
+        return EpochTally()
+    return (
+        _from_format_1(rest["epoch"]) if version == 1 else EpochTally(**states.loads(rest["epoch"]))
+    )
 
 
 def warn_if_clipped(saved: Dict[str, Any]) -> None:
@@ -51,21 +56,51 @@ def warn_if_clipped(saved: Dict[str, Any]) -> None:
 def watching(checkpointer: Any) -> Iterator[List[Dict[str, Any]]]:
     """Collects the trainer state that `checkpointer` loads, which saves reading the files twice."""
     loaded: List[Dict[str, Any]] = []
-    if checkpointer is None:
-        yield loaded
-        return
-    stock, shadowed = checkpointer.load_checkpoint, "load_checkpoint" in vars(checkpointer)
 
-    def load_checkpoint() -> Any:
+    def load_checkpoint(stock: Callable) -> Any:
         state = stock()
         if state is not None:
             loaded.append(state[1])
         return state
 
-    checkpointer.load_checkpoint = load_checkpoint
-    try:
+    if checkpointer is None:
         yield loaded
-    finally:
-        del checkpointer.load_checkpoint
-        if shadowed:
-            checkpointer.load_checkpoint = stock
+        return
+    with wrapped(checkpointer, "load_checkpoint", load_checkpoint):
+        yield loaded
+
+
+def spare_last_healthy(checkpointer: Any, folder: Path) -> None:
+    """A run that has blown up goes on saving, which would push out the one to rescue it from."""
+    reader = RunReader(str(folder))
+    spared: Set[Any] = set()
+
+    def remove(stock: Callable, *checkpoint: int) -> None:
+        try:
+            run = reader.read()
+            healthy = healthy_checkpoints(folder, run, run.outcome) if find_trouble(run) else []
+        except ReportError:
+            healthy = []
+        if checkpoint not in healthy[:1]:
+            stock(*checkpoint)
+        elif checkpoint not in spared:
+            spared.add(checkpoint)
+            logger.warning(
+                "The run seems to have blown up, so its last healthy checkpoint is kept. To see "
+                "why, run: allennlp clip-report %s",
+                folder,
+            )
+
+    wrap(checkpointer, "_remove_checkpoint", remove)
+
+
+def _from_format_1(epoch: Dict[str, Any]) -> EpochTally:
+    norms = epoch["norms"].tolist()
+    return EpochTally(
+        steps=len(norms) + epoch["skipped"],
+        clipped=epoch["clipped"],
+        skipped=epoch["skipped"],
+        norm_max=max(norms, default=None),
+        threshold=epoch["threshold"],
+        norms=History(None, norms),
+    )

@@ -6,9 +6,7 @@ from difflib import SequenceMatcher
 from numbers import Real
 from typing import Any, Mapping
 
-import torch
 from allennlp.common.checks import ConfigurationError
-from allennlp.common.util import int_to_device
 
 from allennlp_clip import checks
 from allennlp_clip.clippers.base import GradientClipper
@@ -19,12 +17,6 @@ logger = logging.getLogger(__name__)
 def is_limit(grad_norm: Any) -> bool:
     """`grad_norm` is either a limit, or a flag that asks for the norm to be reported."""
     return grad_norm is not None and not isinstance(grad_norm, bool)
-
-
-def is_cpu(cuda_device: Any) -> bool:
-    if cuda_device is None:
-        return torch.cuda.device_count() == 0
-    return int_to_device(cuda_device).type == "cpu"
 
 
 def check_unknown_keys(unknown: Mapping[str, Any]) -> None:
@@ -46,7 +38,7 @@ def refuse_near_misses(unknown: Mapping[str, Any]) -> None:
             raise ConfigurationError(
                 f"The trainer has no key '{key}' (set to {checks.show(value)}), so it would clip "
                 "nothing. Did you mean 'gradient_clipper'? It takes a block such as "
-                "{type: 'autoclip'} or {type: 'norm', max_norm: 1}."
+                "{type: 'auto'} or {type: 'norm', max_norm: 1}."
             )
 
 
@@ -54,7 +46,7 @@ def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
     if not isinstance(clipper, GradientClipper):
         raise ConfigurationError(
             f"'gradient_clipper' is {checks.show(clipper)}, but must be a GradientClipper. Build "
-            "one from a block with GradientClipper.from_params()."
+            "one from a block with GradientClipper.from_config()."
         )
     grad_norm = settings.get("grad_norm")
     if is_limit(grad_norm) and not (isinstance(grad_norm, Real) and float(grad_norm) > 0):
@@ -63,13 +55,25 @@ def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
     limit = settings.get("grad_clipping")
     if limit is not None:
         value = {"type": "value", "clip_value": limit}
-        rule = {"type": clipper._type(), **clipper._settings()}
-        both = {"type": "chain", "clippers": [value, rule], **clipper._policy.changed_settings()}
+        outermost = clipper.run_settings.changed()
+        rule = {key: value for key, value in clipper.to_config().items() if key not in outermost}
+        both = {"type": "chain", "clippers": [value, rule], **outermost}
         raise ConfigurationError(
             f"'grad_clipping' is {checks.show(limit)}, but must be absent beside a "
             f"'gradient_clipper'. Remove it. Its equivalent is\n\n"
             f"    gradient_clipper: {checks.show(value)}\n\nand to keep both rules, use\n\n"
             f"    gradient_clipper: {checks.show(both)}\n"
+        )
+
+
+def check_amp_dtype(amp_dtype: Any, use_amp: Any, has_block: bool) -> None:
+    if amp_dtype is None:
+        return
+    checks.choice("amp_dtype", amp_dtype, ["float16", "bfloat16"])
+    if not (use_amp and has_block):
+        lacking = "a gradient_clipper, such as {type: 'monitor'}" if use_amp else "use_amp: true"
+        raise ConfigurationError(
+            f"'amp_dtype' is {checks.show(amp_dtype)}, but has no effect without {lacking}."
         )
 
 

@@ -1,81 +1,106 @@
 """
-Keeps an existing run intact until a new trainer has been built. Some mistakes, such as a regex
-that matches nothing, only show once there is a model, and by then `--force` has deleted the run.
+Keeps the run that `--force` replaces until the new trainer has been built. Some mistakes, such as
+a regex that matches nothing, only show once there is a model.
+
+The old run waits under a hidden name, and three rules keep that safe wherever a process is killed:
+
+- It is deleted only for the command that asked for `--force`, and is first renamed in one move.
+  So whatever has the hidden name is whole.
+- The folder is removed to make way for it only if all that it holds is what AllenNLP writes
+  before training, which shows by itself that no training is lost.
+- Any other command only names the hidden copy.
 """
 
-import json
+import fnmatch
 import logging
 import os
 import shutil
-from contextlib import contextmanager, nullcontext, suppress
+import uuid
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, ContextManager, Dict, Iterator, Union
+from typing import Iterator, Union
 
 logger = logging.getLogger(__name__)
 
 Folder = Union[str, "os.PathLike[str]"]
 
-_CONFIG = "config.json"
-_CONFIG_BEFORE = ".config.json.replaced"
+_WRITTEN_BEFORE_TRAINING = ("config.json", "meta.json", "vocabulary", "out*.log", "log")
 
 
-def protected(
-    folder: Folder, settings: Dict[str, Any], force: bool, recover: bool
-) -> ContextManager[None]:
-    path = Path(os.path.abspath(folder))
-    if force and path.is_dir() and not path.is_symlink():
-        return _replacing(path)
-    if recover and _only_adds_block(path / _CONFIG, settings):
-        return _adopting(path, settings)
-    return nullcontext()
+@contextmanager
+def protected(given: Folder, will_replace: bool) -> Iterator[None]:
+    folder = Path(os.path.realpath(given))
+    will_replace = will_replace and _can_move(given, folder)
+    if _hidden(folder).exists() and not (will_replace and _holds_no_training(folder)):
+        with suppress(OSError):  # Out of reach of `discard_replaced`.
+            _hidden(folder).rename(_unique(_hidden(folder)))
+    for left in _siblings(folder):
+        logger.warning(
+            "An interrupted --force left the run that it was replacing in %s. Rename that folder "
+            "to get the run back, or delete it.",
+            left,
+        )
+    if not will_replace:
+        yield
+        return
+    if not _hidden(folder).exists():
+        with suppress(OSError):  # If it cannot be moved, --force goes on as it does without us.
+            folder.rename(_hidden(folder))
+    try:
+        yield
+    except BaseException:
+        _put_back(folder)
+        raise
+    discard_replaced(folder)
 
 
-def release(folder: Folder) -> None:
-    """Drops what was kept. The trainer calls this, from whichever process it is built in."""
-    path = Path(os.path.abspath(folder))
-    shutil.rmtree(_aside(path), ignore_errors=True)
+def discard_replaced(given: Folder) -> None:
+    """The trainer calls this once it is built, in the first process of each node."""
+    folder = Path(os.path.realpath(given))
+    trash = _unique(folder.parent / f".{folder.name}.deleted")
     with suppress(OSError):
-        (path / _CONFIG_BEFORE).unlink()
+        _hidden(folder).rename(trash)
+        shutil.rmtree(trash, ignore_errors=True)
+        if trash.exists():
+            logger.warning("Part of the replaced run cannot be deleted, and is left in %s.", trash)
 
 
-def _aside(folder: Path) -> Path:
+def _put_back(folder: Path) -> None:
+    if not _hidden(folder).exists():
+        return
+    if _holds_no_training(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            _hidden(folder).rename(folder)
+    kept_in = _hidden(folder) if _hidden(folder).exists() else folder
+    logger.warning("The run that --force was to replace is kept, in %s.", kept_in)
+
+
+def _can_move(given: Folder, folder: Path) -> bool:
+    """Not where AllenNLP's own `--force` fails, nor from under this process."""
+    text = os.fspath(given).rstrip(os.sep)
+    here = Path(os.path.realpath(os.getcwd()))
+    is_plain = os.path.basename(text) not in ("", ".", "..") and not os.path.islink(text)
+    return is_plain and folder not in (here, *here.parents) and not folder.is_file()
+
+
+def _holds_no_training(folder: Path) -> bool:
+    names = os.listdir(folder) if folder.exists() else []
+    return all(
+        any(fnmatch.fnmatch(name, each) for each in _WRITTEN_BEFORE_TRAINING) for name in names
+    )
+
+
+def _hidden(folder: Path) -> Path:
     return folder.parent / f".{folder.name}.replaced"
 
 
-@contextmanager
-def _replacing(folder: Path) -> Iterator[None]:
-    release(folder)
-    with suppress(OSError):  # If it cannot be moved, --force goes on as it does without us.
-        folder.rename(_aside(folder))
-    try:
-        yield
-    except BaseException:
-        if _aside(folder).exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            _aside(folder).rename(folder)
-            logger.warning("Training did not start, so the earlier run in %s is kept.", folder)
-        raise
-    release(folder)
+def _siblings(folder: Path) -> Iterator[Path]:
+    with suppress(OSError):
+        for name in sorted(os.listdir(folder.parent)):
+            if name.startswith(_hidden(folder).name):
+                yield folder.parent / name
 
 
-def _only_adds_block(saved_config: Path, settings: Dict[str, Any]) -> bool:
-    try:
-        saved = json.loads(saved_config.read_text(encoding="utf-8"))
-    except (OSError, ValueError):
-        return False
-    trainer = {k: v for k, v in settings["trainer"].items() if k != "gradient_clipper"}
-    return saved == {**settings, "trainer": trainer}
-
-
-@contextmanager
-def _adopting(folder: Path, settings: Dict[str, Any]) -> Iterator[None]:
-    """`--recover` refuses any change to the config. Adding a block to a run is worth allowing."""
-    shutil.copy2(folder / _CONFIG, folder / _CONFIG_BEFORE)
-    try:
-        (folder / _CONFIG).write_text(json.dumps(settings, indent=4), encoding="utf-8")
-        yield
-    except BaseException:
-        with suppress(FileNotFoundError):
-            os.replace(folder / _CONFIG_BEFORE, folder / _CONFIG)
-        raise
-    release(folder)
+def _unique(path: Path) -> Path:
+    return path.with_name(f"{path.name}-{uuid.uuid4().hex[:6]}")

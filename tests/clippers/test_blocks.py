@@ -3,11 +3,10 @@
 import math
 
 import pytest
-from allennlp.common import Params
-from allennlp.common.checks import ConfigurationError
 
-from allennlp_clip import GradientClipper, NormClipper
+from allennlp_clip import ConfigurationError, GradientClipper, NormClipper
 from allennlp_clip.checks import show
+from allennlp_clip.registry import Params
 from tests.support.tensors import EVERY_TYPE, NORM, build
 
 NOT_POSITIVE = [0, -1, math.nan, math.inf, 10**400, "1", True, [1]]
@@ -28,6 +27,17 @@ BAD_VALUES = [
     ("zclip", "max_norm", NOT_POSITIVE, "or null"),
     ("agc", "clip_factor", NOT_POSITIVE, "greater than 0"),
     ("agc", "eps", NOT_POSITIVE, "greater than 0"),
+    ("zclip", "as_published", [1, "true", None], "true or false"),
+    ("adagc", "relative_threshold", NOT_POSITIVE, "greater than 0"),
+    ("adagc", "beta", [0, 1, 99], "between 0 and 1"),
+    ("adagc", "warmup_steps", [-1, 0.5], "at least 0"),
+    ("skip_spikes", "factor", [1, 0.5, math.inf, "10"], "greater than 1"),
+    ("skip_spikes", "history_size", [0, None], "at least 1"),
+    ("schedule", "phases", [[], None, NORM], "at least one"),
+    ("auto", "log_examples", [0, "no"], "true or false"),
+    ("auto", "log_parts_every", [0, 1.5], "at least 1"),
+    ("norm", "max_norm", [0, None, math.inf, "inf"], "{type: 'monitor'}"),
+    ("value", "clip_value", [0, None, math.inf], "{type: 'monitor'}"),
     ("chain", "clippers", [[], None, NORM], "at least one"),
     ("groups", "groups", [[], {"a": NORM}], "at least one"),
 ]
@@ -58,6 +68,12 @@ def test_bad_values(name, key, value, allowed):
         ({"type": "autoclip", "percentile": 0.1}, r"did you mean 10\?"),
         ({"type": "autoclip", "percentil": 5}, "'percentil' .set to 5.*Did you mean 'percentile'"),
         ({"type": "value", "clip_value": 1, "scope": "layer"}, "'scope'.*not a key of 'value'"),
+        ({"type": "no.such.Rule"}, "can be imported"),
+        ({"type": "auto", "max_norm": 1}, "not a key of 'auto'"),
+        ({"type": "schedule", "phases": [[5, NORM]]}, r"'phases\[0\]\[0\]' is 5.*monitor"),
+        ({"type": "schedule", "phases": [[1, NORM], [1, NORM]]}, "at least 2"),
+        ({"type": "schedule", "phases": [[1, NORM], [9, NORM], [4, NORM]]}, "at least 10"),
+        ({"type": "schedule", "phases": [NORM]}, "a pair of the form"),
         ({"type": "monitor", "kwargs": {}}, "not a key"),
         ({"type": "chain", "clippers": [NORM, {"type": "norm"}]}, r"clippers\[1\]: 'max_norm'"),
         ({"type": "chain", "clippers": [None]}, "the block is null"),
@@ -70,8 +86,11 @@ def test_bad_values(name, key, value, allowed):
     ],
 )
 def test_bad_blocks(block, message):
-    with pytest.raises(ConfigurationError, match=f"^gradient_clipper: .*{message}"):
+    with pytest.raises(ConfigurationError, match=f"^gradient_clipper: .*{message}") as first:
+        GradientClipper.from_config(block)
+    with pytest.raises(ConfigurationError) as second:
         GradientClipper.from_params(Params(block) if isinstance(block, dict) else block)
+    assert str(first.value) == str(second.value)
 
 
 def test_constructors_check_as_blocks_do():

@@ -2,12 +2,12 @@ import logging
 
 import pytest
 import torch
-from allennlp.common.checks import ConfigurationError
 from pytest import approx
 
 from allennlp_clip import (
     AutoClipper,
     ChainClipper,
+    ConfigurationError,
     GradientClipper,
     GroupsClipper,
     NormClipper,

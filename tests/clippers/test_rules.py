@@ -69,11 +69,12 @@ def test_autoclip_matches_numpy(norms, percentile, size):
         assert p.grad.item() == approx(min(norm, expected), rel=1e-9, abs=0)
 
 
+@pytest.mark.parametrize("as_published", [False, True])
 @pytest.mark.parametrize("cap", [None, 1.0, 3.0])
-def test_zclip_matches_its_formula_and_ignores_zeros(cap):
+def test_zclip_matches_its_formula_and_ignores_zeros(cap, as_published):
     norms = np.random.RandomState(0).lognormal(0, 0.5, 200)
     norms[[10, 60, 61, 150]] *= 30
-    clipper = build({"type": "zclip", "max_norm": cap})
+    clipper = build({"type": "zclip", "max_norm": cap, "as_published": as_published})
     mean, variance = norms[:25].mean(), norms[:25].var()
     for i, norm in enumerate(norms):
         limit = norm

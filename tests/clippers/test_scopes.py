@@ -1,9 +1,9 @@
 from unittest import mock
 
 import pytest
-from allennlp.common.checks import ConfigurationError
 from pytest import approx
 
+from allennlp_clip import ConfigurationError
 from allennlp_clip.gradients import norms
 from tests.support.tensors import NORM, build, parameter
 
@@ -25,7 +25,7 @@ def model(prefix=""):
 )
 def test_each_part_is_clipped_alone_from_one_read(scope, parts, gradients, prefix):
     pairs = model(prefix)
-    with mock.patch.object(norms, "measure", wraps=norms.measure) as measure:
+    with mock.patch.object(norms, "Reading", wraps=norms.Reading) as measure:
         result = build(NORM, scope=scope)(pairs)
     assert measure.call_count == 1
     assert (result.norm, result.threshold) == (approx(169.25**0.5), None)

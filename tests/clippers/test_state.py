@@ -4,10 +4,9 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from allennlp.common.checks import ConfigurationError
 from pytest import approx
 
-from allennlp_clip import GradientClipper, ThresholdClipper
+from allennlp_clip import ConfigurationError, GradientClipper, ThresholdClipper
 from tests.support.tensors import EVERY_TYPE, build, feed
 
 AUTOCLIP = {"type": "autoclip"}
@@ -62,25 +61,26 @@ def test_a_resumed_history():
     assert feed(second, [100])[0].threshold == approx(1.3)
 
 
-def test_a_norm_takes_eight_bytes():
+def test_a_norm_takes_eight_bytes_in_base64():
     clipper = build(AUTOCLIP)
     feed(clipper, [1])
     before = through_a_file(clipper.state_dict())[1]
     feed(clipper, range(1, 2001))
-    assert through_a_file(clipper.state_dict())[1] - before == approx(16000, abs=128)
+    assert through_a_file(clipper.state_dict())[1] - before == approx(16000 * 4 / 3, abs=128)
 
 
 @pytest.mark.parametrize(
     "damage, message",
     [
-        (lambda s: s.update(format_version=2), "newer.*Upgrade"),
+        (lambda s: s.update(format_version=3), "newer.*Upgrade"),
         (lambda s: s.pop("format_version"), "no valid format_version"),
         (lambda s: s.pop("rule"), "damaged"),
-        (lambda s: s["rule"].update(type="norm"), "'norm'.*'groups'"),
-        (lambda s: s["rule"].update(regexes=[["p1"]]), "regexes"),
-        (lambda s: last_link(s).update(scope="layer"), r"clippers\[1\].*scope is 'layer'"),
-        (lambda s: last_link(s).update(norm_type=1.0), "norm_type"),
-        (lambda s: last_link(s)["parts"]["global"]["norms"].fill_(np.nan), "damaged"),
+        (lambda s: edit(s, '"groups"', '"norm"'), "'norm'.*'groups'"),
+        (lambda s: edit(s, "p0", "p1"), "regexes"),
+        (lambda s: edit(last_link(s), ':"global"', ':"layer"'), r"clippers\[1\].*scope is 'layer'"),
+        (lambda s: edit(last_link(s), "2.0", "1.0"), "norm_type"),
+        (lambda s: edit(last_link(s), "AAAAAAAA4D8", "AAAAAAAA+H8"), "damaged"),  # 0.5 to NaN.
+        (lambda s: edit(last_link(s), "}}", ""), "damaged"),
     ],
 )
 def test_state_that_does_not_fit_is_refused_and_changes_nothing(damage, message):
@@ -96,7 +96,12 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(damage, message)
 
 
 def last_link(state):
-    return state["rule"]["children"]["groups[0]"]["rule"]["children"]["clippers[1]"]["rule"]
+    return state["inner_rules"]["groups[0]"]["inner_rules"]["clippers[1]"]
+
+
+def edit(state, old, new):
+    assert old in state["rule"]
+    state["rule"] = state["rule"].replace(old, new)
 
 
 def test_a_rule_of_ones_own_gets_its_arguments_checked():

@@ -199,7 +199,8 @@ def test_no_gradients(block):
     clipper = build(block)
     result = clipper(named(p))
     assert (result.norm, result.clipped, result.skipped, result.largest) == (0, False, False, None)
-    assert "norms" not in str(clipper.state_dict()) and "warmup" not in str(clipper.state_dict())
+    after = [each(named(parameter([3.0]))) for each in (clipper, build(block))]
+    assert after[0] == after[1] or block["type"] == "schedule"
 
 
 @every_type

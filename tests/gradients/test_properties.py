@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from allennlp_clip.gradients import norms
+from allennlp_clip.gradients import views
 from tests.support.tensors import NORM, VALUE, build, parameter, wide
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
@@ -55,7 +55,7 @@ def kernels(request):
     elif not hasattr(torch.serialization, "add_safe_globals"):
         pytest.skip("torch 1.12 has no half-precision CPU kernels to stand in for CUDA's")
     else:
-        with mock.patch.object(norms, "is_host", lambda block: False):
+        with mock.patch.object(views, "is_host", lambda view: False):
             yield
 
 

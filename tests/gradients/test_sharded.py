@@ -1,7 +1,6 @@
 """Sharded gradients on two real processes, against the same model in one."""
 
 import copy
-import datetime
 import math
 from contextlib import contextmanager
 from unittest import mock
@@ -9,13 +8,20 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from allennlp.common.checks import ConfigurationError
-from allennlp.nn.parallel import DdpWrappedModel
 from pytest import approx
 
-from tests.support.runs import needs_torch_2
-from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, real_scaler
-from tests.support.trainers import total, trainer
+from allennlp_clip import ConfigurationError
+from tests.support.processes import on_ranks
+from tests.support.tensors import (
+    EVERY_TYPE,
+    NORM,
+    VALUE,
+    build,
+    named,
+    needs_torch_2,
+    parameter,
+    real_scaler,
+)
 
 BLOCKS = [
     {"type": "norm", "max_norm": 0.05},
@@ -28,19 +34,6 @@ BY_NAME = [
     {"type": "autoclip", "scope": "layer"},
     {"type": "groups", "groups": [[[r"^0\.weight"], BLOCKS[0]]], "default": BLOCKS[3]},
 ]
-
-
-def _worker(rank, function, store):
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
-    function(rank)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def on_two_ranks(function, tmp_path):
-    torch.multiprocessing.spawn(_worker, (function, tmp_path / "store"), nprocs=2)
 
 
 @contextmanager
@@ -86,40 +79,9 @@ def declared_shards(rank):
             build(block)(named(parameter([1.0])), **world)
 
 
-class HandSharded(DdpWrappedModel):
-    is_sharded = True
-
-    @staticmethod
-    def consolidate_sharded_state(sharded_state_files):
-        return torch.load(sharded_state_files[0])
-
-    def clip_grad_norm_(self, max_norm):
-        raise AssertionError("The trainer must not need the engine's own clipping.")
-
-
-def sharded_wrapper(rank):
-    def made(block, **more):
-        return trainer(
-            [[3 + rank, 0], [math.inf if rank else 1, 0]],
-            block,
-            scaler=real_scaler(),
-            wrap=lambda model: HandSharded(model, rank, 2),
-            distributed=True,
-            local_rank=rank,
-            world_size=2,
-            **more,
-        )
-
-    for built, limit in [(made(NORM), 1), (made(NORM, grad_norm=0.5), 0.5)]:
-        assert total(built) == approx([limit * [0.6, 0.8][rank], 0])
-        assert built._scaler.get_scale() == 32768
-    with pytest.raises(ConfigurationError, match="flattened shards of HandSharded"):
-        made({**NORM, "scope": "layer"})
-
-
-@pytest.mark.parametrize("cases", [declared_shards, sharded_wrapper])
+@pytest.mark.parametrize("cases", [declared_shards])
 def test_shards_that_do_not_describe_themselves(cases, tmp_path):
-    on_two_ranks(cases, tmp_path)
+    on_ranks(cases, tmp_path)
 
 
 def fsdp1(model, strategy="FULL_SHARD", **settings):
@@ -219,4 +181,4 @@ def dtensor_cases(rank):
 @needs_torch_2
 @pytest.mark.parametrize("cases", [fsdp1_cases, dtensor_cases])
 def test_fsdp_matches_one_process(cases, tmp_path):
-    on_two_ranks(cases, tmp_path)
+    on_ranks(cases, tmp_path)

@@ -8,18 +8,17 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import torch
 from allennlp.commands import main
 from allennlp.common import Params
 
-from allennlp_clip.compat import TORCH
+from allennlp_clip.gradients.compat import TORCH  # noqa: F401
+from tests.support.logs import column, steps  # noqa: F401
+from tests.support.tensors import needs_torch_2  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[2]
 CONFIGS = ROOT / "training_config"
 STEPS = 10  # In each epoch of `config()`.
-
-needs_torch_2 = pytest.mark.skipif(TORCH < (2, 6), reason="needs the current stack")
 
 
 def config(block=None, **trainer):
@@ -81,18 +80,6 @@ def train_process(folder, made, *flags, **options):
     plugins = ["--include-package", "tests.support.plugins"]
     arguments = ["train", write(folder, made), "-s", folder, *plugins, *flags]
     return allennlp_process(*arguments, cwd=ROOT, **options)
-
-
-def steps(folder):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not JSON")
-
-    lines = (folder / "gradient_clipping.jsonl").read_text().splitlines()
-    return [json.loads(line, parse_constant=refuse) for line in lines]
-
-
-def column(folder, key):
-    return [step[key] for step in steps(folder)]
 
 
 def metrics(folder, name="metrics.json"):

@@ -2,11 +2,13 @@
 
 from unittest import mock
 
+import pytest
 import torch
-from allennlp.common import Params
 
 from allennlp_clip import GradientClipper
-from allennlp_clip.compat import TORCH
+from allennlp_clip.gradients.compat import TORCH
+
+needs_torch_2 = pytest.mark.skipif(TORCH < (2, 6), reason="needs the current stack")
 
 NORM = {"type": "norm", "max_norm": 1}
 VALUE = {"type": "value", "clip_value": 1}
@@ -16,6 +18,10 @@ EVERY_TYPE = {
     "autoclip": {"type": "autoclip"},
     "zclip": {"type": "zclip"},
     "agc": {"type": "agc"},
+    "adagc": {"type": "adagc", "warmup_steps": 1},
+    "auto": {"type": "auto"},
+    "skip_spikes": {"type": "skip_spikes"},
+    "schedule": {"type": "schedule", "phases": [[1, NORM], [2, VALUE]]},
     "monitor": {"type": "monitor"},
     "chain": {"type": "chain", "clippers": [VALUE, {"type": "autoclip"}]},
     "groups": {"type": "groups", "groups": [[["."], NORM]]},
@@ -23,7 +29,7 @@ EVERY_TYPE = {
 
 
 def build(block, **more):
-    return GradientClipper.from_params(Params({**block, **more}).duplicate())
+    return GradientClipper.from_config({**block, **more})
 
 
 def parameter(gradient, dtype=None):
@@ -40,6 +46,13 @@ def named(*parameters):
 
 def feed(clipper, norms):
     return [clipper(named(parameter([norm], torch.float64))) for norm in norms]
+
+
+def history(state, part="global"):
+    """The norms in the `state_dict()` of an AutoClip."""
+    clipper = build({"type": "autoclip"})
+    clipper.load_state_dict(state)
+    return list(clipper.state["parts"][part]["history"].values)
 
 
 def wide(tensor):

@@ -1,10 +1,18 @@
 """`allennlp train` on two real gloo processes."""
 
+import math
+
 import pytest
+import torch
+from allennlp.common.checks import ConfigurationError
+from allennlp.nn.parallel import DdpWrappedModel
 from pytest import approx
 
 from tests.support import runs
+from tests.support.processes import on_ranks
 from tests.support.runs import column, config, on_two_ranks, snapshot, train, train_process
+from tests.support.tensors import NORM, history, real_scaler
+from tests.support.trainers import total, trainer
 
 BLOCK = {"type": "autoclip", "percentile": 50}
 SGD = {"type": "sgd", "lr": 0.5}
@@ -13,7 +21,7 @@ SGD = {"type": "sgd", "lr": 0.5}
 def assert_ranks_agree(run):
     first, second = snapshot(run, 0), snapshot(run, 1)
     runs.assert_same_weights(first["weights"], second["weights"])
-    histories = [s["clipper"]["rule"]["parts"]["global"]["norms"].tolist() for s in (first, second)]
+    histories = [history(s["clipper"]) for s in (first, second)]
     assert histories[0] == histories[1] == [norm for norm in column(run, "norm") if norm]
     assert first["scale"] == second["scale"]
     assert (first["writes_log"], second["writes_log"]) == (True, False)
@@ -65,3 +73,38 @@ def test_a_sharded_accelerator_matches_one_process(tmp_path, accelerator):
     single = in_one_process(tmp_path)
     for key in ("norm", "threshold"):
         assert column(tmp_path / "run", key) == approx(column(single, key), rel=1e-3)
+
+
+class HandSharded(DdpWrappedModel):
+    is_sharded = True
+
+    @staticmethod
+    def consolidate_sharded_state(sharded_state_files):
+        return torch.load(sharded_state_files[0])
+
+    def clip_grad_norm_(self, max_norm):
+        raise AssertionError("The trainer must not need the engine's own clipping.")
+
+
+def sharded_wrapper(rank):
+    def made(block, **more):
+        return trainer(
+            [[3 + rank, 0], [math.inf if rank else 1, 0]],
+            block,
+            scaler=real_scaler(),
+            wrap=lambda model: HandSharded(model, rank, 2),
+            distributed=True,
+            local_rank=rank,
+            world_size=2,
+            **more,
+        )
+
+    for built, limit in [(made(NORM), 1), (made(NORM, grad_norm=0.5), 0.5)]:
+        assert total(built) == approx([limit * [0.6, 0.8][rank], 0])
+        assert built._scaler.get_scale() == 32768
+    with pytest.raises(ConfigurationError, match="flattened shards of HandSharded"):
+        made({**NORM, "scope": "layer"})
+
+
+def test_a_wrapper_whose_shards_do_not_describe_themselves(tmp_path):
+    on_ranks(sharded_wrapper, tmp_path)

@@ -1,83 +1,45 @@
-"""What differs between versions of torch and transformers. Only this module branches on them."""
+"""Mends what breaks in AllenNLP on newer versions of torch and transformers, or in bfloat16."""
 
 import functools
 import inspect
 import logging
-from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator, List
+import sys
+from typing import Any, List
 
 import numpy as np
 import torch
 import transformers
 from allennlp.common import cached_transformers
-from allennlp.common.checks import ConfigurationError
+from allennlp.nn import util
 from allennlp.training.learning_rate_schedulers import ReduceOnPlateauLearningRateScheduler
-from torch import Tensor
+
+from allennlp_clip.gradients.compat import TORCH
 
 logger = logging.getLogger(__name__)
 
-TORCH, _TRANSFORMERS = (
-    tuple(int(part) for part in library.__version__.split(".")[:2])
-    for library in (torch, transformers)
-)
+_TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 
 
 def install() -> None:
     _allow_numpy_scalars()
+    _mend_tiny_value()
     if "verbose" not in inspect.signature(torch.optim.lr_scheduler.ReduceLROnPlateau).parameters:
         _mend_reduce_on_plateau()
     if _TRANSFORMERS >= (4, 45):
         _mend_tokenizers()
 
 
-def foreach_norm(blocks: List[Tensor], order: float) -> List[Tensor]:
-    """Each block's norm, on its device, in the widest type that this torch can batch."""
-    first = blocks[0]
-    if TORCH >= (2, 4) and first.device.type in ("cuda", "cpu"):
-        return list(torch._foreach_norm(blocks, order, dtype=torch.float64))
-    if first.element_size() >= 4 and hasattr(torch, "_foreach_norm"):
-        return list(torch._foreach_norm(blocks, order))
-    dtype = torch.promote_types(first.dtype, torch.float32)
-    return [torch.linalg.vector_norm(block, order, dtype=dtype) for block in blocks]
+def _mend_tiny_value() -> None:
+    """AllenNLP has no tiny value for bfloat16, which has the range of float32."""
+    stock = util.tiny_value_of_dtype
 
+    @functools.wraps(stock)
+    def tiny_value_of_dtype(dtype: torch.dtype) -> float:
+        return stock(torch.float32 if dtype == torch.bfloat16 else dtype)
 
-def foreach_multiply_(blocks: List[Tensor], factor: Tensor) -> None:
-    if TORCH >= (2, 1):
-        torch._foreach_mul_(blocks, factor)
-    else:
-        torch._foreach_mul_(blocks, [factor] * len(blocks))
-
-
-def foreach_clamp_(blocks: List[Tensor], limit: float) -> None:
-    if TORCH >= (2, 0):
-        torch._foreach_clamp_min_(blocks, -limit)
-        torch._foreach_clamp_max_(blocks, limit)
-    else:
-        for block in blocks:
-            block.clamp_(-limit, limit)
-
-
-def require_cpu_amp() -> None:
-    if TORCH < (2, 3):
-        raise ConfigurationError(
-            f"trainer.use_amp is true on the CPU, which needs torch 2.3 or later, and this is "
-            f"torch {torch.__version__}. Train on a GPU, set use_amp to false, or install on "
-            "Python 3.11 or later, which brings a newer torch."
-        )
-
-
-def cpu_scaler() -> Any:
-    return torch.amp.GradScaler("cpu")
-
-
-@contextmanager
-def cpu_autocast(has_lstm: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(torch.autocast("cpu", dtype=torch.float16))
-        if has_lstm:  # oneDNN is handed unpacked LSTMs even where it has no fp16 kernel for them.
-            stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-            torch._C._set_mkldnn_enabled(False)
-        yield
+    for module in list(sys.modules.values()):  # Several have imported it by name.
+        if inspect.ismodule(module) and vars(module).get("tiny_value_of_dtype") is stock:
+            vars(module)["tiny_value_of_dtype"] = tiny_value_of_dtype
 
 
 def _allow_numpy_scalars() -> None:

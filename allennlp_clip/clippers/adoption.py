@@ -1,0 +1,70 @@
+"""Resumes a clipper from the state of another block, and keeps whatever still has its meaning."""
+
+import json
+from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
+
+from allennlp_clip.clippers import saving
+from allennlp_clip.clippers.base import GradientClipper, every_rule, type_name
+from allennlp_clip.clippers.state import MismatchError
+
+_NEVER_CLIP = ("monitor", "skip_spikes")
+
+Place = Tuple[str, ...]
+"""What decides which gradients a rule sees: its groups, and the rules that act before it."""
+
+
+class Adopted(NamedTuple):
+    is_exact: bool
+    kept: List[str]
+    """The types of the rules that go on with their history."""
+    new: List[GradientClipper]
+    """The rules that have none."""
+
+
+def adopt(clipper: GradientClipper, state_dict: Dict[str, Any]) -> Adopted:
+    earlier = list(_leaves(state_dict))
+    current = list(_leaves(clipper.state_dict()))
+    rules = [rule for rule in every_rule(clipper) if not rule.inner_rules()]
+    same_shape = _shape(state_dict) == _shape(clipper.state_dict())
+    if same_shape and _loads(clipper, state_dict):
+        kept = [saving.read(own) for _, own in earlier]
+        return Adopted(True, [each.type for each in kept if saving.has_history(each.state)], [])
+
+    adopted = Adopted(False, [], [])
+    for rule, (place, _) in zip(rules, current):
+        for i, (earlier_place, own) in enumerate(earlier):
+            saved = saving.read(own)
+            fits = (earlier_place, saved.type) == (place, type_name(rule))
+            if fits and saving.has_history(saved.state) and _loads(rule, own):
+                adopted.kept.append(saved.type)
+                del earlier[i]
+                break
+        else:
+            adopted.new.append(rule)
+    clipper.completed_steps = saving.read(state_dict).steps
+    return adopted
+
+
+def _loads(rule: GradientClipper, state_dict: Dict[str, Any]) -> bool:
+    try:
+        rule.load_state_dict(state_dict)
+    except MismatchError:
+        return False
+    return True
+
+
+def _shape(state_dict: Dict[str, Any]) -> Any:
+    saved = saving.read(state_dict)
+    return saved.type, {label: _shape(inner) for label, inner in saved.inner_rules.items()}
+
+
+def _leaves(state_dict: Dict[str, Any], place: Place = ()) -> Iterator[Tuple[Place, Any]]:
+    saved = saving.read(state_dict)
+    if not saved.inner_rules:
+        yield place, state_dict
+    before: Place = ()
+    for label, inner in saved.inner_rules.items():
+        own = (json.dumps(saved.identity), label) if saved.identity else before
+        yield from _leaves(inner, place + own)
+        inner_type = saving.read(inner).type
+        before += () if inner_type in _NEVER_CLIP else (inner_type,)

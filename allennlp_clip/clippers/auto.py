@@ -1,0 +1,149 @@
+import logging
+import math
+from typing import Any, Dict, List, Sequence
+
+from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.clippers.history import History
+from allennlp_clip.gradients.selection import Gradients, ParameterGroup
+from allennlp_clip.results import Decision
+
+logger = logging.getLogger(__name__)
+
+_RECENT_NORMS = 100
+_HIGHEST, _LOWEST = 2.0, 0.25  # The history's limit, as multiples of the recent median.
+_FIRST_STEP = 0.01
+
+_LONGEST_STEP = 0.07  # As a share of the weights' norm.
+_LEAST_WEIGHTS = 10.0  # About the norm of a small network under a standard initialisation.
+_WEIGHTS_EVERY = 16
+
+_RECENT_LOSSES = 1000
+_LOSS_SHARE = 0.07
+_LEAST_BELIEVABLE = 0.03
+
+
+@GradientClipper.register("auto")
+class AdaptiveStepClipper(GradientClipper):
+    """
+    Needs no threshold. It clips to the lowest of up to three limits, and reports which:
+
+    - `history`: a multiple of the median of the recent norms.
+    - `step_length`: under SGD, a step may be no longer than 7% of the weights' norm.
+    - `loss`: under SGD, learning rate × norm² may be no more than 7% of the loss. This softens
+      Polyak's step size, after [Loizou et al., 2021](https://arxiv.org/abs/2002.10542).
+
+    ```jsonnet
+    gradient_clipper: { type: 'auto' }
+    ```
+    """
+
+    may_skip = False
+    collapse_advice = "Under SGD, the learning rate is far too high: lower it."
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.state.update(norms=History(_RECENT_NORMS), losses=History(_RECENT_LOSSES))
+
+    def clip(self, gradients: Gradients) -> Decision:
+        norm, groups = gradients.norm(), gradients.parameter_groups()
+        if norm == 0:
+            return Decision()
+        self._announce_fallback(groups)
+        self.state["norms"].add(norm)
+        limits = {"history": self._history_limit(groups)}
+        sgd = [group for group in groups if group.kind == "sgd" and group.learning_rate]
+        if any(group.gradients.norm() for group in sgd):
+            limits["step_length"] = self._step_length_limit(gradients, sgd)
+            limits["loss"] = self._loss_limit(gradients, sgd)
+        reason = min(limits, key=limits.__getitem__)
+        clipped = gradients.clip_to(limits[reason])
+        return Decision(clipped, limits[reason], reason=reason if clipped else None)
+
+    def limits_global_norm(self) -> bool:
+        return True
+
+    def start_from(self, norms: Sequence[float]) -> bool:
+        self.state["norms"] = History(_RECENT_NORMS, norms)
+        return True
+
+    def _usual_norm(self) -> float:
+        """The lower median, so that of two norms the spike never counts."""
+        norms = self.state["norms"]
+        return norms.percentile(100 * ((len(norms) - 1) // 2) / max(1, len(norms) - 1))
+
+    def _history_limit(self, groups: List[ParameterGroup]) -> float:
+        usual = self._usual_norm()
+        if not (groups and all(map(_ignores_scale, groups))):
+            return _HIGHEST * usual
+        # Such an optimizer feels only how gradients compare with earlier ones. So a low limit
+        # costs nothing, and one that moves only when it must gives every step the same weight.
+        if self.state["norms"].added == 1:  # There is no telling yet whether this is a spike.
+            return _FIRST_STEP * usual
+        self.state["level"] = min(
+            max(self.state.get("level", 0.0), _LOWEST * usual), _HIGHEST * usual
+        )
+        return self.state["level"]
+
+    def _step_length_limit(self, gradients: Gradients, sgd: List[ParameterGroup]) -> float:
+        if gradients.step >= self.state.get("weights_due", 0):
+            self.state.update(
+                weights=gradients.weight_norm(), weights_due=gradients.step + _WEIGHTS_EVERY
+            )
+        # Momentum applies each gradient again and again, 1 / (1 − μ) times in all.
+        rates = [_rate(group) / max(1 - _momentum(group), 1e-3) for group in sgd]
+        length = math.hypot(*(rate * _share(group, gradients) for rate, group in zip(rates, sgd)))
+        return (
+            _LONGEST_STEP * max(self.state["weights"], _LEAST_WEIGHTS) / length
+            if length
+            else math.inf
+        )
+
+    def _loss_limit(self, gradients: Gradients, sgd: List[ParameterGroup]) -> float:
+        """The loss says how much there is left to gain only if its floor is 0."""
+        losses = self.state["losses"]
+        if gradients.loss is not None:
+            losses.add(gradients.loss)
+            self.state["was_negative"] = self.state.get("was_negative") or gradients.loss < 0
+        # Momentum raises the highest stable rate by 1 + μ.
+        rate = sum(_rate(g) / (1 + _momentum(g)) * _share(g, gradients) ** 2 for g in sgd)
+        if not losses or self.state["was_negative"] or not rate:
+            return math.inf
+        limit = math.sqrt(_LOSS_SHARE * losses.percentile(90)) / math.sqrt(rate)
+        # A loss far too small for its gradients is near 0 by accident, as a surrogate loss is.
+        is_believable = limit > _LEAST_BELIEVABLE * min(gradients.norm(), self._usual_norm())
+        return limit if is_believable else math.inf
+
+    def _announce_fallback(self, groups: List[ParameterGroup]) -> None:
+        unknown = [group.optimizer for group in groups if group.kind is None]
+        if (unknown or not groups) and not self.state.get("has_announced"):
+            self.state["has_announced"] = True
+            logger.warning(
+                "'auto' %s, so it falls back to clipping at twice the recent median norm. That "
+                "stops spikes, but not a learning rate that is too high.",
+                f"does not know how {unknown[0]} steps" if unknown else "was given no optimizer=",
+            )
+
+
+def _ignores_scale(group: ParameterGroup) -> bool:
+    """Smaller gradients would give more weight to a large epsilon, or to an L2 term."""
+    settings: Dict[str, Any] = group.settings
+    epsilon = settings.get("eps")
+    is_decoupled = "adamw" in group.optimizer.lower() or settings.get("decoupled_weight_decay")
+    return (
+        group.kind == "adaptive"
+        and not (isinstance(epsilon, float) and epsilon > 1e-6)
+        and bool(is_decoupled or not settings.get("weight_decay"))
+    )
+
+
+def _momentum(group: ParameterGroup) -> float:
+    return float(group.settings.get("momentum") or 0)
+
+
+def _rate(group: ParameterGroup) -> float:
+    dampening = float(group.settings.get("dampening") or 0) if _momentum(group) else 0.0
+    return (group.learning_rate or 0.0) * (1 - dampening)
+
+
+def _share(group: ParameterGroup, gradients: Gradients) -> float:
+    return group.gradients.norm() / gradients.norm()

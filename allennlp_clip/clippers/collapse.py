@@ -1,0 +1,49 @@
+"""Warns when an adaptive rule keeps only a sliver of ordinary gradients."""
+
+import logging
+from collections import Counter
+from typing import Dict, Optional
+
+from allennlp_clip.results import PartResult
+
+logger = logging.getLogger(__name__)
+
+SLIVER = 20
+"""A gradient that is cut by more than this factor is left a sliver."""
+
+_WINDOW = 30
+_MOST = 18
+
+
+class CollapseWatch:
+    def __init__(self) -> None:
+        self.has_warned = False
+        self._calls = 0
+        self._first_step = 0
+        self._slivers: Counter = Counter()
+
+    def note(self, step: int, kept: float, parts: Dict[str, PartResult]) -> Optional[str]:
+        """Takes the share of the norm that the rule left. Returns what has collapsed, once."""
+        self._first_step = self._first_step or step
+        self._calls += 1  # In a fused back pass, one step has a call for each parameter.
+        if kept * SLIVER < 1:
+            self._slivers[None] += 1
+        for name, (norm, limit, clipped) in parts.items():
+            if clipped and limit is not None and norm > SLIVER * limit:
+                self._slivers[name] += 1
+        if self._calls < _WINDOW or step - self._first_step < _WINDOW - 1:
+            return None
+        slivers, calls = self._slivers, self._calls
+        self._calls, self._first_step, self._slivers = 0, 0, Counter()
+        for name, count in slivers.most_common():
+            if count >= (_MOST if name else calls * _MOST / _WINDOW):
+                self.has_warned = True
+                return f"the gradient of '{name}'" if name else "the gradient"
+        return None
+
+
+def warn(step: int, rule: str, what: str, advice: str) -> None:
+    logger.warning(
+        f"Step {step}: the threshold of '{rule}' has collapsed. On most of its last {_WINDOW} "
+        f"steps it kept under {1 / SLIVER:.0%} of {what}. {advice}"
+    )

@@ -1,0 +1,79 @@
+"""Writes one rule's part of a `state_dict`, and reads it from any released format."""
+
+import copy
+from typing import Any, Dict, NamedTuple, Optional
+
+from allennlp_clip.clippers import blocks, state
+from allennlp_clip.registry import ConfigurationError
+
+
+class Saved(NamedTuple):
+    steps: int
+    consecutive_skips: int
+    type: str
+    identity: Dict[str, Any]
+    state: Optional[Dict[str, Any]]
+    """`None` where the rule saved its state by itself, or had none in its format."""
+    inner_rules: Dict[str, Any]
+    """Their own `state_dict`s."""
+
+
+def dump(rule: Any, type_name: str, saves_itself: bool) -> str:
+    place = f"{type(rule).__name__}'s state"
+    header = {"type": type_name, "identity": rule.state_identity()}
+    try:
+        return state.dumps(
+            {**header, "state": rule.state if type(rule.state) is dict else None}, place
+        )
+    except TypeError:
+        if not saves_itself:
+            raise
+        return state.dumps({**header, "state": None}, place)
+
+
+def read(state_dict: Any) -> Saved:
+    version = state.check_version(state_dict, "the gradient clipper")
+    try:
+        counts = int(state_dict["steps"]), int(state_dict["consecutive_skips"])
+        if version == 1:
+            return _from_format_1(state_dict["rule"], *counts)
+        rule, inner = state.loads(state_dict["rule"]), dict(state_dict.get("inner_rules", {}))
+        return Saved(*counts, rule["type"], rule["identity"], rule["state"], inner)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise damaged(error) from error
+
+
+def load(rule: Any, type_name: str, saved: Saved) -> None:
+    state.check_same("type", saved.type, type_name)
+    inner = rule.inner_rules()
+    state.check_same("list of parts", sorted(saved.inner_rules), sorted(inner))
+    if inner or has_history(saved.state):
+        for key, value in rule.state_identity().items():
+            state.check_same(key, saved.identity.get(key, value), value)
+    if saved.state is not None:
+        rule.state = saved.state
+        rule.after_load()
+    for label, child in inner.items():
+        with blocks.located(label):
+            child.load_state_dict(saved.inner_rules[label])
+
+
+def has_history(value: Any) -> bool:
+    """Whether a state holds anything but empty dicts."""
+    return any(map(has_history, value.values())) if isinstance(value, dict) else value is not None
+
+
+def damaged(error: Exception) -> ConfigurationError:
+    return ConfigurationError(
+        f"The saved state of the gradient clipper is damaged ({error!r}). Resume from another "
+        "checkpoint."
+    )
+
+
+def _from_format_1(rule: Dict[str, Any], steps: int, consecutive_skips: int) -> Saved:
+    """Format 1 has nested dicts, and a state only for subclasses of `ThresholdClipper`."""
+    identity: Dict[str, Any] = {
+        key: rule[key] for key in ("scope", "norm_type", "regexes") if key in rule
+    }
+    own = {"parts": copy.deepcopy(dict(rule["parts"]))} if "parts" in rule else None
+    return Saved(steps, consecutive_skips, rule["type"], identity, own, rule.get("children", {}))

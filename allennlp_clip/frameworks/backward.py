@@ -1,0 +1,140 @@
+"""Clips one parameter at a time, for an optimizer that steps during the backward pass."""
+
+import math
+from dataclasses import replace
+from typing import Any, Dict, Optional
+
+import torch
+from torch import Tensor
+
+from allennlp_clip.clippers.base import apply_rule, every_rule, prepare, type_name
+from allennlp_clip.clippers.skips import NONFINITE_GRADIENT
+from allennlp_clip.gradients.norms import combine
+from allennlp_clip.gradients.optimizers import highest_learning_rate
+from allennlp_clip.gradients.parameters import FinalNames, collect
+from allennlp_clip.gradients.selection import Gradients
+from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
+from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.results import ClipResult, PartResult
+
+
+class BackwardClipping(Pipeline):
+    """
+    Call `clip_parameter` from the hook that steps each parameter, and `end_step` after the backward
+    pass. Only rules that treat each parameter alone are accepted.
+    """
+
+    def __init__(
+        self,
+        block: Block,
+        model: torch.nn.Module,
+        log_dir: Folder = None,
+        describe_batch: Optional[Describe] = None,
+    ) -> None:
+        super().__init__(block, log_dir, describe_batch)
+        for rule in every_rule(self.clipper):
+            if rule.get_needs().other_parameters:
+                raise ConfigurationError(
+                    f"'{type_name(rule)}' needs a norm over several parameters, which a fused back "
+                    "pass never has at once. Use 'value', 'agc', or a norm rule with scope "
+                    "'parameter'."
+                )
+        if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
+            raise ConfigurationError(
+                "A fused back pass cannot be clipped under DistributedDataParallel, whose "
+                "gradients are not yet averaged when a parameter's hook runs."
+            )
+        found = collect(model)
+        self._name_of = dict(zip(map(id, found.tensors), found.names))
+        prepare(self.clipper, Layout(found.names, True, None, False))
+        self._results: Dict[str, ClipResult] = {}
+        self._rate: Optional[float] = None
+
+    def clip_parameter(self, parameter: Tensor, optimizer: Any = None) -> bool:
+        """Returns whether to step it. If not, its gradient has been dropped."""
+        if id(parameter) not in self._name_of:
+            raise ValueError("clip_parameter() got a tensor that is not a parameter of the model.")
+        name = self._name_of[id(parameter)]
+        if name in self._results:  # A new backward pass has begun.
+            self.end_step()
+        if not self._results:
+            self.begin_step()
+            self._rate = highest_learning_rate(optimizer)
+        step = Step(FinalNames([(name, parameter)]), optimizer)
+        if step.sharding is not None:
+            raise ConfigurationError("A fused back pass cannot be clipped on sharded parameters.")
+        step.number = self.clipper.completed_steps + 1
+        with torch.no_grad():
+            self._results[name] = result = self._judge(step)
+            step.write()
+        if result.skipped:
+            parameter.grad = None
+        return not result.skipped
+
+    def end_step(self, loss: Any = None) -> Optional[ClipResult]:
+        """Counts and logs the step. It counts as skipped if any of its parameters was."""
+        results, self._results = self._results, {}
+        if not results:
+            return None
+        self.clipper.completed_steps += 1
+        result = replace(
+            _merged(results, self.clipper.norm_type), loss=None if loss is None else float(loss)
+        )
+        self.record(result, {"learning_rate": self._rate})
+        if result.reason == NONFINITE_GRADIENT:
+            settings, counts = self.clipper.run_settings, self.clipper.skip_counts
+            with self.closing_on_error():
+                counts.nonfinite(self.clipper.completed_steps, result, settings, amp=False)
+        else:
+            self.clipper.skip_counts.nonfinite_in_a_row = 0
+        return result
+
+    def state_dict(self) -> Dict[str, Any]:
+        self.end_step()
+        return super().state_dict()
+
+    def release_files(self) -> None:
+        self.end_step()
+        super().release_files()
+
+    def _judge(self, step: Step) -> ClipResult:
+        norm_type = float(self.clipper.norm_type)
+        step.measure([norm_type])
+        norm = step.norm(step.everything, norm_type)
+        if not math.isfinite(norm):
+            return ClipResult(norm, None, False, True, reason=NONFINITE_GRADIENT)
+        made = apply_rule(self.clipper, Gradients(step, step.everything))
+        after = step.norm(step.everything, norm_type)
+        return ClipResult(
+            norm,
+            made.threshold,
+            made.clipped,
+            made.skipped,
+            None,
+            made.parts,
+            made.reason,
+            None,
+            after,
+        )
+
+
+def _merged(results: Dict[str, ClipResult], norm_type: float) -> ClipResult:
+    """The figures of a whole step, from those of its parameters."""
+    parts: Dict[str, PartResult] = {}
+    for name, part in (item for each in results.values() for item in each.parts.items()):
+        earlier = parts.get(name, PartResult(0.0, None, False))
+        parts[name] = PartResult(
+            math.hypot(earlier.norm, part.norm), part.threshold, earlier.clipped or part.clipped
+        )
+    largest = max(results, key=lambda name: (results[name].skipped, results[name].norm))
+    worst, everything = results[largest], results.values()
+    after = combine([each.norm_after or 0.0 for each in everything], norm_type)
+    return replace(
+        worst,
+        norm=combine([each.norm for each in everything], norm_type),
+        clipped=any(each.clipped for each in everything),
+        largest=largest,
+        parts=parts,
+        norm_after=None if worst.skipped else after,
+    )

@@ -1,0 +1,124 @@
+"""Gradient clipping for a DeepSpeed engine, on each rank's own fragments of the gradients."""
+
+from contextlib import ExitStack
+from typing import Any, Callable, Dict, Optional
+
+from allennlp_clip.frameworks.shared import check_own_clipping, claim, refuse, require_hooks
+from allennlp_clip.frameworks.zero import optimizer_for
+from allennlp_clip.patching import wrap
+from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
+
+_KEY = "gradient_clipping"
+
+
+def attach(
+    block: Block, engine: Any, log_dir: Folder = None, *, describe_batch: Optional[Describe] = None
+) -> Pipeline:
+    """
+    Call it after `deepspeed.initialize`, and before `engine.load_checkpoint`. The step log goes
+    by default to the output folder of the engine's monitor, if it has one.
+    """
+    pipeline = Pipeline(
+        block, _monitor_folder(engine) if log_dir is None else log_dir, describe_batch
+    )
+    connect(pipeline, engine)
+    pipeline.join_run(engine.global_steps)
+
+    def save(
+        stock: Callable,
+        save_dir: Any,
+        tag: Any = None,
+        client_state: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        return stock(
+            save_dir, tag, {**(client_state or {}), _KEY: pipeline.state_dict()}, *args, **kwargs
+        )
+
+    def load(stock: Callable, *args: Any, **kwargs: Any) -> Any:
+        path, client_state = stock(*args, **kwargs)
+        saved = (client_state or {}).pop(_KEY, None)
+        if saved is not None and engine.global_steps:  # It stays 0 if only weights were loaded.
+            pipeline.load_state_dict(saved)
+        pipeline.join_run(engine.global_steps)
+        return path, client_state
+
+    def step(stock: Callable, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        metrics = pipeline.take_metrics()
+        if engine.monitor.enabled and engine.global_rank == 0:
+            engine.monitor.write_events([(k, v, engine.global_samples) for k, v in metrics.items()])
+
+    wrap(engine, "save_checkpoint", save)
+    wrap(engine, "load_checkpoint", load)
+    wrap(engine, "_take_model_step", step)
+    return pipeline
+
+
+def connect(
+    pipeline: Pipeline, engine: Any, line_in_log: Callable[[], Dict[str, Any]] = dict
+) -> None:
+    """Clips on each of the engine's steps. The caller sees to checkpoints and loggers."""
+    require_hooks("DeepSpeed", engine, "_take_model_step", "_config", "basic_optimizer")
+    _check_supported(engine)
+    optimizer = optimizer_for(engine)
+    pipeline.bind(optimizer.parameters, optimizer, optimizer.processes)
+    check_own_clipping("DeepSpeed's gradient_clipping", engine.gradient_clipping())
+    claim(engine)
+    engine._config.gradient_clipping = 0.0
+
+    def backward(
+        stock: Callable, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Any:
+        pipeline.observe(
+            loss.detach().float() / (engine.gradient_accumulation_steps() if scale_wrt_gas else 1)
+        )
+        return stock(loss, retain_graph, scale_wrt_gas)
+
+    def step(stock: Callable, *args: Any, **kwargs: Any) -> None:
+        if hasattr(engine.optimizer, "clip_grad"):  # Each checkpoint brings it back.
+            engine.optimizer.clip_grad = 0.0
+        with pipeline.closing_on_error(), ExitStack() as during_step:
+            optimizer.fetch_gradients()
+            result = pipeline.clip(
+                optimizer.parameters,
+                optimizer.basic if optimizer.scaler else optimizer,
+                optimizer.scaler,
+                loss_scale=optimizer.loss_scale(),
+                process_group=optimizer.processes,
+                log=line_in_log(),
+            )
+            optimizer.release_gradients()
+            if result.skipped:
+                optimizer.skip(during_step, is_overflow=not result.norm < float("inf"))
+            stock(*args, **kwargs)
+        engine._global_grad_norm = result.norm
+
+    wrap(engine, "backward", backward)
+    wrap(engine, "_take_model_step", step)
+
+
+def _check_supported(engine: Any) -> None:
+    features = {
+        "pipeline parallelism": getattr(engine, "pipeline_parallelism", False),
+        "tensor and sequence parallelism": engine.mpu is not None or engine.mp_world_size > 1,
+        "mixture of experts": getattr(engine, "has_moe_layers", False),
+        "1-bit optimizers": not engine.enable_backward_allreduce,
+        "NVMe offload": getattr(engine.optimizer, "swap_optimizer", False),
+        "ZenFlow": getattr(engine, "zenflow", False),
+        "Muon": "muon" in type(engine.basic_optimizer).__name__.lower(),
+    }
+    for feature in filter(features.__getitem__, features):
+        refuse("DeepSpeed", feature, "its gradients are not all in place when the engine steps")
+    if getattr(engine.optimizer, "torch_autocast_gradscaler", None) is not None:
+        refuse(
+            "DeepSpeed",
+            "torch_autocast in float16 under ZeRO",
+            "it unscales each group alone. Use bfloat16",
+        )
+
+
+def _monitor_folder(engine: Any) -> Optional[str]:
+    monitors = (getattr(engine.monitor, name, None) for name in ("tb_monitor", "csv_monitor"))
+    return next((each.output_path or "." for each in monitors if each is not None), None)

@@ -1,0 +1,134 @@
+"""Clips inside `optimizer.step()`, for loops in plain torch, Fabric or Accelerate."""
+
+import inspect
+from typing import Any, Callable, Dict, Optional
+
+from allennlp_clip.clippers import state as states
+from allennlp_clip.frameworks.shared import claim
+from allennlp_clip.gradients.optimizers import layers
+from allennlp_clip.gradients.skipping import install_gate
+from allennlp_clip.patching import wrap
+from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
+
+_KEY = "gradient_clipping"
+
+
+def attach(
+    block: Block,
+    model: Any,
+    optimizer: Any,
+    scaler: Any = None,
+    log_dir: Folder = None,
+    *,
+    describe_batch: Optional[Describe] = None,
+    process_group: Any = None,
+) -> Pipeline:
+    """
+    From now on, each `optimizer.step()` or `scaler.step(optimizer)` clips first, and
+    `optimizer.state_dict()` holds the clipper's state.
+
+    The returned pipeline's `observe(loss=, batch=)` takes what the optimizer cannot see.
+    """
+    # Accelerate and Fabric step the optimizer that they wrap only when it is time to.
+    stepping = next((each for each in layers(optimizer) if not _only_delegates(each)), optimizer)
+    pipeline = Pipeline(block, log_dir, describe_batch)
+    hooks = _Hooks(pipeline, model, stepping, scaler, process_group)
+    pipeline.bind(model, stepping, process_group)
+    claim(stepping)
+    install_gate(stepping)
+    wrap(stepping, "step", hooks.step)
+    wrap(stepping, "state_dict", hooks.state_dict)
+    wrap(stepping, "load_state_dict", hooks.load_state_dict)
+    if scaler is not None and scaler.is_enabled():
+        wrap(scaler, "step", hooks.scaler_step)
+    hooks.take_loaded_state()  # The optimizer may have been resumed already.
+    return pipeline
+
+
+def _only_delegates(optimizer: Any) -> bool:
+    return any(
+        each.__name__ in ("AcceleratedOptimizer", "_FabricOptimizer")
+        for each in type(optimizer).__mro__
+    )
+
+
+class _Hooks:
+    def __init__(
+        self, pipeline: Pipeline, model: Any, optimizer: Any, scaler: Any, process_group: Any
+    ) -> None:
+        self._pipeline, self._model, self._optimizer = pipeline, model, optimizer
+        self._scaler, self._process_group = scaler, process_group
+        self._scaler_is_stepping = False
+
+    def scaler_step(self, step: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """A scaler never calls the optimizer on an overflow, so the clipping comes ahead of it."""
+        if self._optimizer not in layers(optimizer):
+            return step(optimizer, *args, **kwargs)
+        self._clip(optimizer, self._scaler)
+        self._scaler_is_stepping = True
+        try:
+            return step(optimizer, *args, **kwargs)
+        finally:
+            self._scaler_is_stepping = False
+
+    def step(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
+        if self._scaler_is_stepping or _is_making_room_for_a_checkpoint(self._optimizer):
+            return step(*args, **kwargs)
+        if args and callable(args[0]):
+            return step(self._clipping(args[0]), *args[1:], **kwargs)
+        if kwargs.get("closure") is not None:
+            return step(*args, **{**kwargs, "closure": self._clipping(kwargs["closure"])})
+        self._clip(self._optimizer, self._scaler)
+        return step(*args, **kwargs)
+
+    def state_dict(self, state_dict: Callable, *args: Any, **kwargs: Any) -> Dict[str, Any]:
+        """In a parameter group, since `torch.distributed.checkpoint` drops any other key."""
+        saved = state_dict(*args, **kwargs)
+        ours = states.dumps(self._pipeline.state_dict(), "The gradient clipper's state")
+        first, *rest = saved["param_groups"]
+        return {**saved, "param_groups": [{**first, _KEY: ours}, *rest]}
+
+    def load_state_dict(
+        self, load: Callable, saved: Dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        outcome = load(saved, *args, **kwargs)
+        ours = saved["param_groups"][0].get(_KEY)
+        self._optimizer.param_groups[0][_KEY] = ours
+        self.take_loaded_state()
+        if ours is None:
+            self._pipeline.warn_of_empty_history()
+        return outcome
+
+    def take_loaded_state(self) -> None:
+        ours = self._optimizer.param_groups[0].pop(_KEY, None)
+        if ours is not None:
+            self._pipeline.load_state_dict(states.loads(ours))
+
+    def _clipping(self, closure: Callable) -> Callable:
+        def clipping() -> Any:
+            loss = closure()
+            self._clip(self._optimizer, self._scaler, loss if _is_number(loss) else None)
+            return loss
+
+        return clipping
+
+    def _clip(self, optimizer: Any, scaler: Any, loss: Any = None) -> None:
+        # A scaler that we were not given leaves this on a fused optimizer, which then unscales.
+        scale = getattr(self._optimizer, "grad_scale", None)
+        where = {
+            "loss_scale": 1.0 if scale is None else float(scale),
+            "process_group": self._process_group,
+        }
+        with self._pipeline.closing_on_error():
+            self._pipeline.clip(self._model, optimizer, scaler, loss=loss, **where)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (hasattr(value, "numel") and value.numel() == 1)
+
+
+def _is_making_room_for_a_checkpoint(optimizer: Any) -> bool:
+    """`torch.distributed.checkpoint` takes a step at a rate of 0, to make the optimizer's state."""
+    if any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
+        return False
+    return any(frame.function == "_init_optim_state" for frame in inspect.stack(0))

@@ -1,0 +1,56 @@
+"""
+What the adapters share.
+
+This folder has no `__init__.py`, on purpose: AllenNLP imports every subpackage of a plugin, and an
+adapter may be imported only where its framework is installed.
+"""
+
+import logging
+from typing import Any, NoReturn
+
+from allennlp_clip import checks
+from allennlp_clip.registry import ConfigurationError
+
+logger = logging.getLogger(__name__)
+
+_MARK = "_allennlp_clip_is_attached"
+
+
+def claim(owner: Any) -> None:
+    """Two attachments would clip every step twice."""
+    if _MARK in vars(owner):
+        raise ConfigurationError(
+            f"This {type(owner).__name__} already has gradient clipping attached. To apply "
+            "several rules, attach one block: {type: 'chain', clippers: [...]}."
+        )
+    vars(owner)[_MARK] = True
+
+
+def check_own_clipping(setting: str, limit: Any) -> None:
+    """Accepts a framework's limit on the norm if it is off, or at the default of 1."""
+    if limit == 1:
+        logger.warning("%s is at its default of 1.0, and is turned off: the block clips.", setting)
+    elif limit is not None and limit > 0:
+        refuse_own_clipping(setting, limit, "norm")
+
+
+def refuse_own_clipping(setting: str, limit: float, rule: str) -> NoReturn:
+    block = {"type": rule, "max_norm" if rule == "norm" else "clip_value": limit}
+    raise ConfigurationError(
+        f"{setting} is {limit}, and would clip beside the gradient clipper. Remove it. Its "
+        f"equivalent is the block\n\n    {checks.show(block)}\n\nand to keep both rules, use\n\n"
+        f'    {{"type": "chain", "clippers": [{checks.show(block)}, <your block>]}}\n'
+    )
+
+
+def refuse(framework: str, feature: str, reason: str) -> NoReturn:
+    raise ConfigurationError(f"Gradient clipping refuses {framework}'s {feature}: {reason}.")
+
+
+def require_hooks(framework: str, owner: Any, *names: str) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise ConfigurationError(
+                f"Gradient clipping relies on {type(owner).__name__}.{name}, which this version "
+                f"of {framework} lacks. docs/frameworks.md lists the versions that are tested."
+            )

@@ -1,0 +1,187 @@
+"""Unscales exactly once per step. Only this module touches `GradScaler`'s internals."""
+
+import weakref
+from types import SimpleNamespace
+from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+from allennlp_clip.gradients.optimizers import layers, owned
+from allennlp_clip.gradients.parameters import Parameters
+from allennlp_clip.gradients.views import Views
+
+Record = Dict[str, Any]
+"""What a scaler knows about one optimizer on this step. `update()` drops every record."""
+
+_ORDER = (
+    "The order on each step is: backward, the clipper, scaler.step(optimizer), scaler.update()."
+)
+_VISIT = "allennlp_clip"  # Our own key in a record.
+_STOCK_UNSCALE = torch.cuda.amp.GradScaler.unscale_
+
+_previous_records: "weakref.WeakKeyDictionary[Any, Dict[int, Record]]" = weakref.WeakKeyDictionary()
+
+
+def has_scaled(scaler: Any) -> bool:
+    """Whether `scaler` is on, and has ever scaled a loss."""
+    return scaler is not None and scaler.is_enabled() and scaler._scale is not None
+
+
+class _Visit:
+    """The gradients as a clipper left them, which shows whether a later call is a new step."""
+
+    def __init__(self, caller: Any, parameters: Sequence[Tensor], skipped: bool) -> None:
+        self.skipped = skipped
+        self._call = id(caller), id(parameters[0])
+        self._left: List[Tuple[Tensor, Any, int]] = [
+            (p, None, 0) if p.grad is None else (p, weakref.ref(p.grad), p.grad._version)
+            for p in parameters
+        ]
+
+    def is_over(self, caller: Any, parameters: Sequence[Tensor]) -> bool:
+        if self._call == (id(caller), id(parameters[0])):
+            return True
+        return any(
+            p.grad is not None and (not left or left() is not p.grad or p.grad._version != version)
+            for p, left, version in self._left
+        )
+
+
+class Scaling:
+    """One step's dealings with a scaler, which may be absent or disabled."""
+
+    def __init__(self, scaler: Any, optimizers: Sequence[Any], found: Parameters) -> None:
+        if scaler is not None and not optimizers:
+            raise ValueError(
+                "The gradient clipper got scaler= without optimizer=. Pass both: a GradScaler "
+                "unscales one optimizer's gradients."
+            )
+        self.active = scaler is not None and scaler.is_enabled()
+        self._scaler, self._optimizers, self._found = scaler, optimizers, found
+        self._records = list(map(self._record, optimizers)) if has_scaled(scaler) else []
+
+    def check_order(self, caller: Any) -> None:
+        if not self._records:
+            return
+        self._check_previous_step()
+        for record in self._records:
+            if _stage(record) == "STEPPED":
+                raise RuntimeError(f"The gradient clipper was called after scaler.step(). {_ORDER}")
+            if _VISIT in record and record[_VISIT].is_over(caller, self._found.tensors):
+                raise RuntimeError(
+                    "The gradient clipper was called again without scaler.update(), so it cannot "
+                    f"tell whether the gradients are scaled. {_ORDER} Call scaler.update() also "
+                    "on a step that you leave out, and when accumulating, clip only the last batch."
+                )
+
+    def take_over_unscaling(self, views: Views) -> Optional[Tensor]:
+        """
+        In the ordinary case, returns the scale, and the caller must divide the gradients by it.
+        That lets it unscale and clip in one write. Otherwise returns `None`.
+        """
+        is_ordinary = (
+            self._records
+            and all(_stage(record) == "READY" for record in self._records)
+            and getattr(self._scaler.unscale_, "__func__", None) is _STOCK_UNSCALE
+            and not self._found.left_out
+            and torch.float16 not in views.dtypes  # Which the scaler refuses, with its reason.
+        )
+        if not is_ordinary:
+            return None
+        for record in self._records:
+            self._file(record, self._flag(False))
+        return self._scaler._scale
+
+    def unscale(self, views: Views) -> List[Tensor]:
+        """Has the scaler unscale whatever it has not yet, and returns its overflow flags."""
+        if self.active and not self._records and views.present:
+            raise RuntimeError(
+                "The gradient clipper got a scaler that has not scaled any loss. Call "
+                "scaler.scale(loss).backward(), or leave scaler= out."
+            )
+        waiting = [record for record in self._records if _stage(record) == "READY"]
+        if waiting:
+            views.separate()
+            if views.plain and len(self._records) == 1 and self._is_whole_optimizer():
+                self._scaler.unscale_(self._optimizers[0])
+            else:
+                found = self._unscale_through_stand_in(views)
+                for record in waiting:
+                    self._file(record, {device: flag.clone() for device, flag in found.items()})
+        for record in self._records:
+            if not record["found_inf_per_device"]:  # Without gradients, scaler.step() would raise.
+                record["found_inf_per_device"] = self._flag(False)
+        return [flag for each in self._records for flag in each["found_inf_per_device"].values()]
+
+    def record_overflow(self) -> None:
+        """Makes the scaler skip and back off, even if the overflow was on another rank."""
+        for record in self._records:
+            self._file(record, self._flag(True))
+
+    def record_visit(self, caller: Any, skipped: bool) -> None:
+        if self._records:
+            visit = _Visit(caller, self._found.tensors, skipped)
+            for record in self._records:
+                record[_VISIT] = visit
+
+    def _record(self, optimizer: Any) -> Record:
+        """One record for a wrapper and what it wraps, since either may reach `scaler.step`."""
+        records, keys = self._scaler._per_optimizer_states, list(map(id, layers(optimizer)))
+        begun = [key for key in keys if key in records and _stage(records[key]) != "READY"]
+        record = records[(begun or keys)[0]]
+        records.update(dict.fromkeys(keys, record))
+        return record
+
+    def _check_previous_step(self) -> None:
+        current = self._scaler._per_optimizer_states
+        previous = _previous_records.get(self._scaler, current)
+        _previous_records[self._scaler] = current
+        if previous is current:
+            return
+        ours = [each for each in previous.values() if _VISIT in each and not each[_VISIT].skipped]
+        others = [each for each in previous.values() if _VISIT not in each]
+        if "UNSCALED" in map(_stage, ours) and "STEPPED" in map(_stage, others):
+            raise RuntimeError(
+                "On the last step, scaler.step() got another optimizer than the gradient clipper "
+                "did. If one wraps the other, the gradients were unscaled twice. Pass the clipper "
+                "the optimizer that you pass to scaler.step()."
+            )
+
+    def _is_whole_optimizer(self) -> bool:
+        return not (self._found.left_out or self._found.repeated)
+
+    def _unscale_through_stand_in(self, views: Views) -> Dict[torch.device, Tensor]:
+        """
+        `unscale_` divides a repeated or shared gradient twice, rejects a complex one and
+        all-reduces a DTensor. So it is shown a stand-in optimizer that holds plain views.
+        """
+        pairs = zip(self._optimizers, self._records)
+        done = set(map(id, owned([each for each, record in pairs if _stage(record) != "READY"])))
+        others = Views(self._found.left_out)
+        others.separate()
+        holders = []
+        for parameters, source in [(self._found.tensors, views), (self._found.left_out, others)]:
+            for i in source.present:
+                if id(parameters[i]) not in done:
+                    holders.append(source.tensors[i].detach())
+                    holders[-1].grad = source.tensors[i]
+        stand_in = SimpleNamespace(param_groups=[{"params": holders}])
+        records = self._scaler._per_optimizer_states
+        try:
+            self._scaler.unscale_(stand_in)
+            return records[id(stand_in)]["found_inf_per_device"]
+        finally:
+            records.pop(id(stand_in), None)
+
+    def _flag(self, overflow: bool) -> Dict[torch.device, Tensor]:
+        scale = self._scaler._scale
+        return {scale.device: torch.full_like(scale, float(overflow))}
+
+    @staticmethod
+    def _file(record: Record, found: Dict[torch.device, Tensor]) -> None:
+        record.update(stage=type(record["stage"]).UNSCALED, found_inf_per_device=found)
+
+
+def _stage(record: Record) -> str:
+    return record["stage"].name  # fairscale has an enum of its own.

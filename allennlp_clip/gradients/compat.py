@@ -1,0 +1,52 @@
+"""What differs between versions of torch, as far as gradients are concerned."""
+
+from functools import lru_cache
+from typing import Callable, List, TypeVar
+
+import torch
+from torch import Tensor
+
+TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+Function = TypeVar("Function", bound=Callable)
+
+
+def outside_compile(function: Function) -> Function:
+    """Keeps `torch.compile` from tracing `function`, whose branches depend on the gradients."""
+    # Unlike `torch.compiler.disable`, this does not import the compiler until the first call.
+    disable = getattr(torch, "_disable_dynamo", None)
+    return disable(function) if disable else function
+
+
+def sums_in_float64(device: torch.device) -> bool:
+    """Whether a batch of norms can be summed in float64 there, without copies."""
+    return TORCH >= (2, 4) and device.type in ("cuda", "cpu")
+
+
+def foreach_multiply_(views: List[Tensor], factor: Tensor) -> None:
+    if TORCH >= (2, 1):
+        torch._foreach_mul_(views, factor)
+    else:
+        torch._foreach_mul_(views, [factor] * len(views))
+
+
+def foreach_clamp_(views: List[Tensor], limit: float) -> None:
+    if TORCH >= (2, 0):
+        torch._foreach_clamp_min_(views, -limit)
+        torch._foreach_clamp_max_(views, limit)
+    else:
+        for view in views:
+            view.clamp_(-limit, limit)
+
+
+@lru_cache(maxsize=None)
+def cpu_works_in_float32(dtype: torch.dtype) -> bool:
+    """
+    Whether the CPU's kernels for a half-precision `dtype` round only their result. Older ones
+    also round the factor of a product, and each partial sum.
+    """
+    values = torch.arange(1, 68, device="cpu").to(dtype)
+    exact = (values.float() * 0.3004).to(dtype)
+    product = values.mul_(torch.tensor(0.3004, dtype=torch.float32, device="cpu"))
+    ones = torch.ones(2, 1024, dtype=dtype, device="cpu")
+    return torch.equal(product, exact) and torch.linalg.vector_norm(ones, 2, 1)[0].item() == 32

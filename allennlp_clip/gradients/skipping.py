@@ -1,0 +1,73 @@
+"""
+Cancels an optimizer's step. Dropping the gradients is enough for torch's own optimizers, but
+others count steps in their parameter groups, or move the weights without a gradient.
+"""
+
+from typing import Any, Callable, Sequence
+
+from allennlp_clip.gradients.optimizers import layers, owned
+from allennlp_clip.patching import wrap
+
+_GATE = "_allennlp_clip_gate"
+
+
+class _Cancelled(Exception):
+    """Leaves `optimizer.step(closure)` from inside the closure."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
+class _Gate:
+    """Stands around one optimizer's `step`."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self.closed = False
+
+    def __call__(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
+        if args and callable(args[0]):
+            args = (self._guarded(args[0]), *args[1:])
+        elif kwargs.get("closure") is not None:
+            kwargs["closure"] = self._guarded(kwargs["closure"])
+        elif self._stops_this_step():
+            return None
+        try:
+            return step(*args, **kwargs)
+        except _Cancelled as cancelled:
+            return cancelled.loss
+
+    def _guarded(self, closure: Callable) -> Callable:
+        """Only a closure's first call comes before the optimizer has changed anything."""
+        calls = 0
+
+        def guarded() -> Any:
+            nonlocal calls
+            loss = closure()
+            calls += 1
+            if self._stops_this_step() and calls == 1:
+                raise _Cancelled(loss)
+            return loss
+
+        return guarded
+
+    def _stops_this_step(self) -> bool:
+        """A loop may leave the skipped step out itself, and come back with new gradients."""
+        was_closed, self.closed = self.closed, False
+        return was_closed and all(p.grad is None for p in owned([self._optimizer]))
+
+
+def install_gate(optimizer: Any) -> _Gate:
+    """Needed in advance only where the clipper is called from inside `optimizer.step(closure)`."""
+    if _GATE not in vars(optimizer):
+        vars(optimizer)[_GATE] = _Gate(optimizer)
+        wrap(optimizer, "step", vars(optimizer)[_GATE])
+    return vars(optimizer)[_GATE]
+
+
+def cancel_next_step(optimizers: Sequence[Any], under_scaler: bool) -> None:
+    for optimizer in optimizers:
+        # A wrapper may be what calls the scaler's `update()`, which must still happen.
+        for layer in layers(optimizer)[-1 if under_scaler else 0 :]:
+            if hasattr(layer, "step"):
+                install_gate(layer).closed = True

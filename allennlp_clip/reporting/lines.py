@@ -1,0 +1,70 @@
+"""Turns a step's result into a line of the step log."""
+
+import heapq
+import math
+from typing import Any, Dict, Optional
+
+from allennlp_clip.reporting import files
+from allennlp_clip.results import ClipResult, PartResult
+
+_FEW_PARTS = 64  # Up to this many are listed on every step.
+_INTERVAL = 200
+_LARGEST_PARTS = 5
+_BYTES_A_STEP = 1500
+_SAVED_LISTINGS = 8
+
+
+def line(step: int, result: ClipResult) -> Dict[str, Any]:
+    found = {
+        "step": step,
+        **_figures(result.norm, result.threshold, result.clipped),
+        "skipped": result.skipped,
+        "largest": result.largest,
+        "loss": finite(result.loss),
+        "norm_after": finite(result.norm_after),
+        "format_version": files.LOG_VERSION,
+    }
+    return found if result.reason is None else {**found, "reason": str(result.reason)}
+
+
+def finite(value: Optional[float]) -> Optional[float]:
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+class PartLister:
+    """
+    Lists many parts only at intervals and on spikes. A budget of bytes, which each step adds to,
+    bounds the log even if most steps are spikes.
+    """
+
+    def __init__(self, every: Optional[int], overspent: float = 0.0) -> None:
+        self._every = every
+        self.overspent = overspent
+
+    def entries(self, step: int, parts: Dict[str, PartResult], is_spike: bool) -> Dict[str, Any]:
+        if not parts:
+            return {}
+        if self._every == 1 or (self._every is None and len(parts) <= _FEW_PARTS):
+            return {"parts": {str(name): _figures(*part) for name, part in parts.items()}}
+        self.overspent = max(0.0, self.overspent - _BYTES_A_STEP)
+        found: Dict[str, Any] = {"parts_clipped": sum(bool(p.clipped) for p in parts.values())}
+        is_due = (step - 1) % (self._every or _INTERVAL) == 0
+        if not (is_due or is_spike):
+            return found
+        size = sum(len(str(name)) + 65 for name in parts)
+        if self.overspent < _SAVED_LISTINGS * size or (is_due and self._every):
+            self.overspent += size
+            return {**found, "parts": {str(name): _brief(part) for name, part in parts.items()}}
+        largest = heapq.nlargest(_LARGEST_PARTS, parts, key=lambda name: parts[name].norm)
+        self.overspent += size * _LARGEST_PARTS / len(parts)
+        return {**found, "largest_parts": {str(name): _brief(parts[name]) for name in largest}}
+
+
+def _figures(norm: float, threshold: Optional[float], clipped: bool) -> Dict[str, Any]:
+    return {"norm": finite(norm), "threshold": finite(threshold), "clipped": bool(clipped)}
+
+
+def _brief(part: PartResult) -> Dict[str, Any]:
+    """To the eight digits that a float32 gradient has."""
+    threshold = None if part.threshold is None else float(f"{part.threshold:.8g}")
+    return _figures(float(f"{part.norm:.8g}"), threshold, part.clipped)

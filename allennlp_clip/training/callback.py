@@ -1,0 +1,79 @@
+"""Sends each step's result to the epoch's metrics, the log writers and the progress bar."""
+
+import logging
+from collections import deque
+from typing import Any, Deque, Dict, List, Sequence, Tuple
+
+from allennlp.training.callbacks import TrainerCallback
+from allennlp.training.callbacks.log_writer import LogWriterCallback
+
+from allennlp_clip.reporting.tally import EPOCH_KEYS, EpochTally, Tally
+from allennlp_clip.results import ClipResult
+
+logger = logging.getLogger(__name__)
+
+
+class MetricsCallback(TrainerCallback):
+    def __init__(self, serialization_dir: Any) -> None:
+        super().__init__(serialization_dir)
+        self.epoch = EpochTally()
+        self._recent: Deque[Tuple[int, ClipResult]] = deque(maxlen=8)
+        self._writers: List[LogWriterCallback] = []
+        self._intervals: List[Tally] = []
+        self._run_metrics: Dict[str, Any] = {}
+
+    def add(self, step: int, result: ClipResult) -> None:
+        if not (self._recent and self._recent[-1][1].skipped and result.skipped):
+            self._recent.append((step, result))
+        for tally in (self.epoch, *self._intervals):
+            tally.add(result)
+
+    def finish_epoch(self) -> Dict[str, float]:
+        for key in EPOCH_KEYS:  # AllenNLP reuses one dict, where an absent key would go stale.
+            self._run_metrics.pop(f"training_{key}", None)
+        finished, self.epoch = self.epoch, EpochTally()
+        return finished.metrics()
+
+    def write_to(self, callbacks: Sequence[TrainerCallback]) -> None:
+        self._writers = [each for each in callbacks if isinstance(each, LogWriterCallback)]
+        self._intervals = [Tally() for _ in self._writers]
+
+    def flush(self, only_due: bool = False) -> None:
+        for i, writer in enumerate(self._writers):
+            if self._intervals[i].steps and (not only_due or writer._should_log_this_batch()):
+                interval, self._intervals[i] = self._intervals[i], Tally()
+                writer.log_scalars(interval.metrics(), log_prefix="gradient_clipping")
+
+    def explain_failure(self) -> None:
+        lines = [
+            f"  step {step}: norm {result.norm:.4g}, largest gradient in '{result.largest}'"
+            + (" (skipped)" if result.skipped else " (clipped)" if result.clipped else "")
+            for step, result in self._recent
+        ]
+        if lines:
+            logger.error("The last gradient norms were:\n%s", "\n".join(lines))
+        if self.serialization_dir is not None:
+            logger.error(
+                "For the cause and a way on, run: allennlp clip-report %s", self.serialization_dir
+            )
+
+    def on_batch(
+        self,
+        trainer: Any,
+        batch_inputs: Any,
+        batch_outputs: Any,
+        batch_metrics: Dict[str, Any],
+        epoch: int,
+        batch_number: int,
+        is_training: bool,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if is_training and self.epoch.steps and self._recent:
+            self.flush(only_due=True)
+            # The progress bar is drawn from this dict, which the other callbacks have had.
+            batch_metrics.update(self.epoch.mended_loss())
+            batch_metrics.update(grad_norm=self._recent[-1][1].norm, clip_rate=self.epoch.clip_rate)
+
+    def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *_: Any, **__: Any) -> None:
+        self._run_metrics = metrics

@@ -1,0 +1,271 @@
+"""AllenNLP's trainer, translated onto the pipeline."""
+
+import inspect
+import logging
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Callable, Deque, Dict, List, Optional, Tuple, TypeVar
+
+import torch
+from allennlp.training import GradientDescentTrainer, Trainer
+from allennlp.training.trainer import TrainerCheckpoint
+
+from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.clippers.skips import NonFiniteGradientError
+from allennlp_clip.gradients import amp
+from allennlp_clip.gradients.sharding import Replicas, Shards, says_it_is_sharded
+from allennlp_clip.gradients.step import Step
+from allennlp_clip.patching import wrap
+from allennlp_clip.pipeline import Pipeline
+from allennlp_clip.reporting.lines import finite
+from allennlp_clip.training import batch_text, checkpoint, config, run_folder
+from allennlp_clip.training.accumulation import LockstepLoader, ScaledBackward
+from allennlp_clip.training.callback import MetricsCallback
+from allennlp_clip.training.precision import Precision
+from allennlp_clip.training.schedulers import stepping_before_clipping
+
+logger = logging.getLogger(__name__)
+
+Function = TypeVar("Function", bound=Callable)
+
+
+def _extends(stock: Callable) -> Callable[[Function], Function]:
+    """Gives a method the signature of `stock` plus its own keywords, for FromParams to read."""
+
+    def decorate(method: Function) -> Function:
+        *named, kwargs = inspect.signature(stock).parameters.values()
+        own = inspect.signature(method).parameters.values()
+        added = [parameter for parameter in own if parameter.kind == parameter.KEYWORD_ONLY]
+        method.__signature__ = inspect.Signature([*named, *added, kwargs])  # type: ignore
+        return method
+
+    return decorate
+
+
+@Trainer.register("gradient_descent", constructor="from_partial_objects", exist_ok=True)
+@Trainer.register("clipping_gradient_descent", constructor="from_partial_objects")
+class ClippingGradientDescentTrainer(GradientDescentTrainer):
+    """
+    `GradientDescentTrainer` with two more arguments, `gradient_clipper` and `amp_dtype`. On each
+    step, `rescale_gradients()` unscales and applies `grad_norm`, and `clip_gradient()` calls the
+    clipper. Without a clipper it trains exactly as its parent does.
+    """
+
+    data_loader: Any
+    _callbacks: list
+    _scaler: Any
+    _serialization_dir: Any
+
+    @_extends(GradientDescentTrainer.__init__)
+    def __init__(
+        self,
+        *args: Any,
+        amp_dtype: Optional[str] = None,
+        gradient_clipper: Optional[GradientClipper] = None,
+        **kwargs: Any,
+    ) -> None:
+        bound = inspect.signature(GradientDescentTrainer.__init__).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        settings = bound.arguments
+        config.check_unknown_keys(settings["kwargs"])
+        config.check_amp_dtype(amp_dtype, settings["use_amp"], gradient_clipper is not None)
+        self.gradient_clipper = gradient_clipper
+        if gradient_clipper is not None:
+            config.check_beside_clipper(gradient_clipper, settings)
+            self._precision = Precision(settings, amp_dtype)
+        super().__init__(*bound.args[1:], **bound.kwargs)
+        if gradient_clipper is not None:
+            self._attach(gradient_clipper)
+
+    @classmethod
+    @_extends(vars(GradientDescentTrainer)["from_partial_objects"].__func__)
+    def from_partial_objects(
+        cls,
+        *args: Any,
+        amp_dtype: Optional[str] = None,
+        gradient_clipper: Optional[GradientClipper] = None,
+        **kwargs: Any,
+    ) -> Trainer:
+        added = {"amp_dtype": amp_dtype, "gradient_clipper": gradient_clipper}
+        kwargs.update({key: value for key, value in added.items() if value is not None})
+        return super().from_partial_objects(*args, **kwargs)
+
+    def _attach(self, clipper: GradientClipper) -> None:
+        clipper.completed_steps = 0
+        self.clipping_pipeline = Pipeline(clipper, self._serialization_dir, self._describe)
+        self._process_group = self._declare_processes()
+        self.clipping_pipeline.bind(self._pytorch_model, self.optimizer, self._process_group)
+        self._scaler = self._scaler or self._precision.new_scaler()
+        self._scaled_backward = ScaledBackward(self._serialization_dir)
+        self._clip_metrics = MetricsCallback(self._serialization_dir)
+        self._put_own_callbacks_last()
+        self._batch_losses: Deque[torch.Tensor] = deque(
+            maxlen=self._num_gradient_accumulation_steps
+        )
+        self._line_in_log: Dict[str, Any] = {}
+        self._rescales_since_clipping = 0
+        # Around any override of a subclass, so that it is the final loss that is looked at.
+        wrap(self, "batch_outputs", self._watch_batch)
+
+        logger.info("Gradient clipper: %r", clipper)
+        if config.is_limit(self._grad_norm):
+            logger.info("grad_norm (%g) acts first, and the clipper after it.", self._grad_norm)
+        if self._primary and self._serialization_dir is not None:
+            run_folder.discard_replaced(self._serialization_dir)
+            if hasattr(self._checkpointer, "_remove_checkpoint"):
+                checkpoint.spare_last_healthy(self._checkpointer, Path(self._serialization_dir))
+
+    def _declare_processes(self) -> Any:
+        wrapped, model = self._ddp_wrapped_model, self._pytorch_model
+        if wrapped is None:
+            return None
+        group = getattr(model, "process_group", None)
+        if wrapped.is_sharded and not any(map(says_it_is_sharded, model.parameters())):
+            return Shards(group, type(wrapped).__name__)
+        return Replicas(group)
+
+    def _describe(self, batch: Any) -> List[str]:
+        return batch_text.describe(
+            batch, self.model.vocab, getattr(self.data_loader, "reader", None)
+        )
+
+    # One step
+
+    def _watch_batch(self, stock: Callable, batch: Any, for_training: bool) -> Dict[str, Any]:
+        with self._precision.autocast(self.model):
+            outputs = stock(batch, for_training)
+        if not for_training:
+            return outputs
+        self.clipping_pipeline.observe(batch=batch)
+        self._batch_losses.append(outputs["loss"].detach().float())
+        if not outputs["loss"].isfinite().all():
+            # The loop would stop at a NaN. It gets a 0 that still runs the backward pass, which
+            # the other ranks wait for, and the clipper skips the step for the true loss.
+            for key in outputs.keys() & {"loss", "reg_loss"}:
+                outputs[key] = outputs[key].nan_to_num(0.0, 0.0, 0.0)
+        return outputs
+
+    def rescale_gradients(self) -> Optional[float]:
+        if self.gradient_clipper is None:
+            return super().rescale_gradients()
+        self._rescales_since_clipping += 1
+        if self._rescales_since_clipping == 3:
+            logger.warning("Nothing is being clipped: this loop never calls clip_gradient().")
+        if self._scaler_in_use() is None and not self._grad_norm:
+            return None
+        return self._rescale(self._scaled_backward.take_correction(), self._grad_norm)
+
+    def _rescale(self, correction: float, grad_norm: Any) -> Optional[float]:
+        scaler = self._scaler_in_use()
+        parameters = self.clipping_pipeline.bind(
+            self._pytorch_model, self.optimizer, self._process_group
+        )
+        step, norm = (
+            Step(parameters, self.optimizer, scaler, process_group=self._process_group),
+            None,
+        )
+        with torch.no_grad():
+            step.unscale()
+            step.scale(step.everything, correction)
+            if grad_norm:
+                step.measure([2.0])
+                norm = step.norm(step.everything, 2.0)
+            if norm is not None and config.is_limit(grad_norm):
+                self._line_in_log = {"norm_before_grad_norm": finite(norm)}
+                factor = grad_norm / (norm + 1e-6)  # As in torch's clip_grad_norm_.
+                if 0 < factor < 1:
+                    step.scale(step.everything, factor)
+            step.write()
+        return norm
+
+    def clip_gradient(self) -> None:
+        if self.gradient_clipper is None:
+            super().clip_gradient()
+            return
+        correction = self._scaled_backward.take_correction()
+        if correction != 1:  # A subclass has replaced `rescale_gradients`.
+            self._rescale(correction, grad_norm=False)
+        pipeline = self.clipping_pipeline
+        pipeline.clipper = self.gradient_clipper
+        pipeline.join_run(self._total_batches_completed)
+        losses, self._rescales_since_clipping = self._batch_losses, 0
+        result = pipeline.clip(
+            self._pytorch_model,
+            self.optimizer,
+            self._scaler_in_use(),
+            loss=sum(losses) / len(losses) if losses else None,
+            process_group=self._process_group,
+            log={"epoch": self._epochs_completed, **self._line_in_log},
+        )
+        losses.clear()
+        self._clip_metrics.add(pipeline.clipper.completed_steps, result)
+
+    def _scaler_in_use(self) -> Any:
+        """find-lr never scales its loss, and a disabled scaler scales nothing either."""
+        return self._scaler if amp.has_scaled(self._scaler) else None
+
+    # The loop around it
+
+    def train(self) -> Dict[str, Any]:
+        if self.gradient_clipper is not None:
+            self._put_own_callbacks_last()
+        return super().train()
+
+    def _try_train(self) -> Tuple[Dict[str, Any], int]:
+        if self.gradient_clipper is None:
+            return super()._try_train()
+        self._clip_metrics.write_to(self._callbacks if self._primary else [])
+        try:
+            with self.clipping_pipeline.closing_on_error():
+                outcome = super()._try_train()
+        except NonFiniteGradientError:
+            self._clip_metrics.explain_failure()
+            raise
+        finally:
+            self._clip_metrics.flush()
+        self.clipping_pipeline.release_files()
+        return outcome
+
+    def _train_epoch(self, epoch: int) -> Dict[str, float]:
+        if self.gradient_clipper is None:
+            return super()._train_epoch(epoch)
+        schedulers = list(filter(None, [self._learning_rate_scheduler, self._momentum_scheduler]))
+        with ExitStack() as stack:
+            stack.enter_context(
+                stepping_before_clipping(
+                    self, schedulers, lambda: self._total_batches_completed + 1
+                )
+            )
+            if self._distributed and self._num_gradient_accumulation_steps > 1:
+                stack.callback(setattr, self, "data_loader", self.data_loader)
+                self.data_loader = LockstepLoader(self.data_loader, self.cuda_device)
+            metrics = super()._train_epoch(epoch)
+        if self._epochs_completed < self._start_after_epochs_completed:
+            return metrics  # An epoch that is only replayed, on the way to a checkpoint.
+        return {**metrics, **self._clip_metrics.finish_epoch()}
+
+    def _put_own_callbacks_last(self) -> None:
+        """AllenNLP restores callbacks by position, and the user's own backward pass comes first."""
+        own = [self._scaled_backward, self._clip_metrics]
+        self._callbacks = [c for c in self._callbacks if c not in own] + own
+
+    # Checkpoints
+
+    def get_checkpoint_state(self) -> Optional[TrainerCheckpoint]:
+        state = super().get_checkpoint_state()
+        if state is not None and self.gradient_clipper is not None:
+            added = checkpoint.save(self.clipping_pipeline, self._scaler, self._clip_metrics.epoch)
+            state.trainer_state.update(added)
+        return state
+
+    def _maybe_restore_checkpoint(self) -> None:
+        with checkpoint.watching(self._checkpointer) as loaded:
+            super()._maybe_restore_checkpoint()
+        for saved in loaded:
+            if self.gradient_clipper is None:
+                checkpoint.warn_if_clipped(saved)
+            else:
+                self._clip_metrics.epoch = checkpoint.load(
+                    saved, self.clipping_pipeline, self._scaler
+                )

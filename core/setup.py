@@ -1,0 +1,31 @@
+from pathlib import Path
+from runpy import run_path
+
+from setuptools import find_namespace_packages, setup
+
+# `allennlp_clip` here is a link to the package. Where git cannot make links, it is a plain file.
+ROOT = "." if Path("allennlp_clip").is_dir() else ".."
+PACKAGES = {"include": ["allennlp_clip", "allennlp_clip.*"], "exclude": ["*.__pycache__"]}
+
+setup(
+    name="allennlp_clip_core",
+    version=run_path(f"{ROOT}/allennlp_clip/version.py")["__version__"],
+    description="Gradient clipping for torch, Lightning, Hugging Face and DeepSpeed",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.8",
+    packages=find_namespace_packages(ROOT, **PACKAGES),
+    package_dir={"allennlp_clip": f"{ROOT}/allennlp_clip"},
+    package_data={"allennlp_clip": ["py.typed"]},
+    entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
+    install_requires=["matplotlib>=3.7", "numpy", "sortedcontainers", "torch>=1.12"],
+    extras_require={
+        "lightning": ["lightning>=2", "jsonargparse[signatures]"],
+        "huggingface": ["transformers>=4.49", "accelerate"],
+        "deepspeed": ["deepspeed"],
+        "fairscale": ["fairscale"],
+        "xla": ["torch_xla"],
+        "test": ["hypothesis", "pandas", "pytest", "pytest-xdist", "timm"],
+    },
+)

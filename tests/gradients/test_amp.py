@@ -1,0 +1,93 @@
+"""The clipper and a real GradScaler, in a plain loop."""
+
+import math
+
+import pytest
+import torch
+from pytest import approx
+
+from tests.gradients.test_cases import AWKWARD
+from tests.support.tensors import (
+    EVERY_TYPE,
+    NORM,
+    VALUE,
+    build,
+    named,
+    parameter,
+    real_scaler,
+    wide,
+)
+
+
+def started(scale=65536.0):
+    scaler = real_scaler(init_scale=scale)
+    scaler.scale(torch.tensor(1.0))
+    return scaler
+
+
+@pytest.mark.parametrize("already_unscaled", [False, True])
+def test_the_limit_applies_to_unscaled_gradients(already_unscaled):
+    p, scaler = parameter([0.5 * 65536, -3 * 65536]), started()
+    optimizer = torch.optim.SGD([p], lr=1)
+    if already_unscaled:
+        scaler.unscale_(optimizer)
+    assert build(VALUE)([p], optimizer=optimizer, scaler=scaler).norm == approx(3.0414, rel=1e-4)
+    scaler.step(optimizer)
+    scaler.update()
+    assert p.tolist() == [0.5, 2]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains")
+@pytest.mark.parametrize("kind", sorted(set(AWKWARD) - {"half", "mixed", "bfloat16"}))
+def test_awkward_gradients_are_unscaled_once(kind):
+    parameters = AWKWARD[kind]()
+    expected = [wide(p.grad) / 4 for p in parameters]
+    optimizer = torch.optim.SGD(parameters, lr=1)
+    build({"type": "monitor"})(parameters, optimizer=optimizer, scaler=started(4.0))
+    for p, gradient in zip(parameters, expected):
+        assert torch.equal(wide(p.grad), gradient)
+
+
+@pytest.mark.parametrize("policy", ["skip", "error"])
+@pytest.mark.parametrize("block", EVERY_TYPE.values(), ids=EVERY_TYPE)
+def test_an_overflow_skips_backs_off_and_is_not_recorded(block, policy):
+    p, scaler, clipper = parameter([math.inf, 1]), started(), build(block, on_nonfinite=policy)
+    optimizer, before = torch.optim.Adam([p]), clipper.state_dict()["rule"]
+    assert clipper(named(p), optimizer=optimizer, scaler=scaler).skipped
+    scaler.step(optimizer)
+    scaler.update()
+    assert (p.tolist(), scaler.get_scale(), len(optimizer.state)) == ([1, 1], 32768, 0)
+    assert clipper.state_dict()["rule"] == before
+
+
+def test_an_overflow_in_a_parameter_that_was_not_passed_is_a_skip():
+    passed, other = parameter([1.0]), parameter([math.inf])
+    optimizer = torch.optim.SGD([passed, other], lr=1)
+    assert build(NORM)([passed], optimizer=optimizer, scaler=started()).skipped
+    assert passed.grad is None and other.grad is None
+
+
+def test_a_step_without_gradients_keeps_the_scaler_working():
+    p, scaler = parameter([1.0]), started()
+    p.grad, optimizer = None, torch.optim.SGD([p], lr=1)
+    assert not build(NORM)([p], optimizer=optimizer, scaler=scaler).skipped
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 65536
+
+
+def test_a_disabled_scaler():
+    p, scaler = parameter([3.0, 4]), torch.cuda.amp.GradScaler(enabled=False)
+    assert build(NORM)([p], optimizer=torch.optim.SGD([p], lr=1), scaler=scaler).norm == 5
+
+
+def test_misuse_is_explained():
+    p, scaler = parameter([1.0]), started()
+    optimizer = torch.optim.SGD([p], lr=1)
+    with pytest.raises(ValueError, match="optimizer="):
+        build(NORM)([p], scaler=scaler)
+    with pytest.raises(RuntimeError, match="has not scaled"):
+        build(NORM)([p], optimizer=optimizer, scaler=real_scaler())
+    scaler.step(optimizer)
+    with pytest.raises(RuntimeError, match=r"after scaler\.step"):
+        build(NORM)([p], optimizer=optimizer, scaler=scaler)
