@@ -1,4 +1,4 @@
-# PYTHON picks the interpreter, from 3.8 to 3.13. Each version gets an environment of its own.
+# PYTHON picks the interpreter, from 3.8 to 3.13. Each version gets environments of its own.
 PYTHON ?= python3
 VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 ifeq ($(filter 3.8 3.9 3.10 3.11 3.12 3.13,$(VERSION)),)
@@ -6,8 +6,11 @@ $(error PYTHON is '$(PYTHON)', but must be Python 3.8 to 3.13. Try: make PYTHON=
 endif
 VENV ?= .venv-$(VERSION)
 RUN := $(VENV)/bin/python
+CORE := $(VENV)-core
+XLA := $(VENV)-xla
+LAYERS := $(VENV)-layers
 
-.PHONY: demo test lint bench study install
+.PHONY: demo test test-core test-xla lint bench gpu-check study install
 
 demo: install
 	$(RUN) examples/demo.py
@@ -15,13 +18,26 @@ demo: install
 test: install
 	$(RUN) -m pytest -n 2 $(ARGS)
 
-lint: $(VENV)/.lint
+test-core: $(CORE)/.installed
+	$(CORE)/bin/python -m pytest -n 2 $(ARGS)
+
+test-xla: $(XLA)/.installed
+	LD_LIBRARY_PATH=$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \
+		$(XLA)/bin/python -m pytest tests/frameworks/test_xla.py $(ARGS)
+
+lint: $(VENV)/.lint $(LAYERS)/.installed
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(LAYERS)/bin/lint-imports
 
-bench: $(VENV)/.bench
-	$(RUN) -W ignore -m benchmarks $(if $(DATA),"$(DATA)")
+bench: install
+	$(RUN) -W ignore -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+gpu-check: install
+	$(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU.")'
+	$(RUN) -m pytest -q tests/test_cuda.py tests/training/test_cuda.py
+	$(RUN) -W ignore -m benchmarks calls --device cuda
 
 study: $(if $(DATA),install)
 	$(if $(DATA),,$(error Name a folder of CoNLL-U files: make study DATA=<folder>))
@@ -31,7 +47,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py allennlp_clip.pth
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install -e '.[test]'
+	$(RUN) -m pip install -e '.[test,huggingface]'
 	$(RUN) -m pip install --no-deps allennlp==2.10.1
 	touch $@
 
@@ -39,6 +55,19 @@ $(VENV)/.lint: $(VENV)/.installed
 	$(RUN) -m pip install -e '.[lint]'
 	touch $@
 
-$(VENV)/.bench: $(VENV)/.installed
-	$(RUN) -m pip install --no-deps autoclip
+# Apart, because import-linter needs a newer rich than AllenNLP's cached-path allows.
+$(LAYERS)/.installed:
+	$(PYTHON) -m venv $(LAYERS)
+	$(LAYERS)/bin/python -m pip install 'import-linter>=2.9'
+	touch $@
+
+$(CORE)/.installed: core/setup.py
+	$(PYTHON) -m venv $(CORE)
+	$(CORE)/bin/python -m pip install -e './core[test,lightning,huggingface,fairscale]'
+	$(CORE)/bin/python -m pip install -e './core[deepspeed]'  # Its build looks for torch.
+	touch $@
+
+$(XLA)/.installed: core/setup.py
+	$(PYTHON) -m venv $(XLA)
+	$(XLA)/bin/python -m pip install torch==2.9.0 torch_xla==2.9.0 hypothesis pytest -e ./core
 	touch $@

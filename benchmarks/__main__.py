@@ -1,22 +1,45 @@
+import argparse
 import platform
 import sys
 from pathlib import Path
 
 import torch
 
-from benchmarks import calls, commands, resources, whole_run
-from study import corpus
+from allennlp_clip.registry import HAS_ALLENNLP
+from benchmarks import adapters, calls, commands, resources
+
+PARTS = ["calls", "resources", "commands", "whole_run", "adapters"]
 
 if __name__ == "__main__":
-    data = Path(sys.argv[1]) if len(sys.argv) > 1 else None
-    try:
-        if data is not None:  # Fails now, and not after the other benchmarks.
-            corpus.load(data)
-    except corpus.CorpusError as error:
-        sys.exit(str(error))
-    threads = torch.get_num_threads()
-    print(f"Python {platform.python_version()}, torch {torch.__version__}, {threads} CPU threads")
-    calls.main()
-    resources.main()
-    commands.main()
-    whole_run.main(data)
+    parser = argparse.ArgumentParser("benchmarks")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default, all")
+    parser.add_argument("--data", type=Path, help="a folder of CoNLL-U files, for whole_run")
+    parser.add_argument("--device", default="cpu", help="for calls")
+    args = parser.parse_args()
+    if not set(args.parts) <= set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
+    runners = {
+        "calls": lambda: calls.main(args.device),
+        "resources": resources.main,
+        "commands": commands.main,
+        "whole_run": lambda: print("\nThe whole run needs AllenNLP."),
+        "adapters": adapters.main,
+    }
+    if HAS_ALLENNLP:
+        from benchmarks import whole_run
+        from study import corpus
+
+        runners["whole_run"] = lambda: whole_run.main(args.data)
+        try:
+            if args.data is not None:  # Fails now, and not after the other benchmarks.
+                corpus.load(args.data)
+        except corpus.CorpusError as error:
+            sys.exit(str(error))
+    where = (
+        f"{torch.get_num_threads()} CPU threads"
+        if args.device == "cpu"
+        else torch.cuda.get_device_name()
+    )
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, {where}")
+    for part in args.parts or PARTS:
+        runners[part]()

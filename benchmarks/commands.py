@@ -1,4 +1,4 @@
-"""What the start-up hook adds to every interpreter, and what a report on a long run costs."""
+"""What the start-up hook and the import add to an interpreter, and what a report costs."""
 
 import json
 import random
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import at_most, header, row
+from benchmarks.timing import header, row
 
 # Run with -S, so that nothing has loaded the hook yet. `site` itself imports os.
 HOOK = """
@@ -19,14 +19,18 @@ import _allennlp_clip_hook; _allennlp_clip_hook.install()
 print(time.perf_counter() - start)
 """
 
+# The seconds and the megabytes that the import, and then the report, add to torch's own.
 REPORT = """
-import re, sys, time
-def peak(): return int(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0]) / 1024
-start = time.perf_counter()
-from allennlp.commands import main
-before = peak()
+import re, sys, time, torch
+def now():
+    peak = re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0]
+    return time.perf_counter(), int(peak) / 1024
+marks = [now()]
+from allennlp_clip.reporting.command import main
+marks.append(now())
 main()
-print(time.perf_counter() - start, before, peak())
+marks.append(now())
+print(*(b - a for first, second in zip(marks, marks[1:]) for a, b in zip(first, second)))
 """
 
 
@@ -41,7 +45,7 @@ def write_log(path: Path, steps: int) -> None:
         for step in range(1, steps + 1):
             norm = chance.lognormvariate(0, 0.5)
             record = {"step": step, "epoch": 0, "norm": norm, "threshold": 1.5}
-            record.update(clipped=norm > 1.5, skipped=False, format_version=1)
+            record.update(clipped=norm > 1.5, skipped=False, format_version=2, loss=norm)
             file.write(json.dumps({**record, "largest": f"layers.{step % 200}.weight"}) + "\n")
 
 
@@ -49,16 +53,15 @@ def main() -> None:
     header("Start-up and reports", "Figure", "Result")
     root = str(Path(__file__).resolve().parents[1])
     seconds = statistics.median(python("-S", "-c", HOOK, root)[0] for _ in range(21))
-    row("The start-up hook", at_most(1000 * seconds, 2, " ms"))
+    row("The start-up hook", f"{1000 * seconds:.1f} ms")
     if not Path("/proc/self/status").exists():
         return
     with tempfile.TemporaryDirectory() as folder:
-        for steps in (250_000, 1_000_000):
-            write_log(Path(folder, "gradient_clipping.jsonl"), steps)
-            plot = ["--plot", f"{folder}/plot.png"]
-            seconds, imports, peak = python("-c", REPORT, "clip-report", folder, *plot)
-            row(
-                f"`clip-report --plot`, {steps:,} steps",
-                f"{at_most(seconds, 30, ' s')}; {at_most(peak, 500, ' MB')}, "
-                f"of which importing AllenNLP takes {imports:.0f} MB",
-            )
+        write_log(Path(folder, "gradient_clipping.jsonl"), 1000)
+        rounds = [python("-c", REPORT, folder) for _ in range(5)]
+        figures = [statistics.median(column) for column in zip(*rounds)]
+        row("Importing the package, beyond torch", "{:.2f} s, {:.0f} MB".format(*figures[:2]))
+        row("A report on 1,000 steps, beyond that", "{:.2f} s, {:.0f} MB".format(*figures[2:]))
+        write_log(Path(folder, "gradient_clipping.jsonl"), 1_000_000)
+        figures = python("-c", REPORT, folder, "--plot", f"{folder}/plot.png")
+        row("The same with `--plot` on a million", "{:.0f} s, {:.0f} MB".format(*figures[2:]))

@@ -53,11 +53,22 @@ SHAPES: Dict[str, Callable[[], Shapes]] = {
 class Model:
     """Its gradients are standard normal, in separate allocations as autograd leaves them."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(
+        self,
+        shapes: Shapes,
+        dtype: torch.dtype = torch.float32,
+        device: str = "cpu",
+        half_zero: bool = False,
+    ) -> None:
         torch.manual_seed(0)
-        self.named = [(name, torch.nn.Parameter(torch.empty(s))) for name, s in shapes.items()]
+        self.named = [
+            (name, torch.nn.Parameter(torch.full(s, 0.02, dtype=dtype, device=device)))
+            for name, s in shapes.items()
+        ]
         self.parameters = [parameter for _, parameter in self.named]
-        self._originals = [torch.randn(shape) for shape in shapes.values()]
+        self._originals = [torch.randn(shape).to(device, dtype) for shape in shapes.values()]
+        for original in self._originals[: len(shapes) // 2 if half_zero else 0]:
+            original.zero_()
         self.gradients: List[torch.Tensor] = [original.clone() for original in self._originals]
         for parameter, gradient in zip(self.parameters, self.gradients):
             parameter.grad = gradient

@@ -5,6 +5,8 @@ import statistics
 import time
 from typing import Callable, Dict, List, Optional
 
+import torch
+
 
 class Times:
     def __init__(self, rounds: List[Dict[str, float]]) -> None:
@@ -34,21 +36,18 @@ def race(
         for name in order:
             if reset is not None:
                 reset(name)
+            _wait_for_gpu()
             start = time.perf_counter()
             runners[name]()
+            _wait_for_gpu()
             times[name] = time.perf_counter() - start
         results.append(times)
     return Times(results[warmup:])
 
 
-def at_least(value: float, target: float) -> str:
-    return f"{value:.2f}× ({'meets' if value >= target else 'MISSES'} ≥ {target:g})"
-
-
-def at_most(value: float, target: float, unit: str = "×") -> str:
-    return (
-        f"{float(f'{value:.3g}'):g}{unit} ({'meets' if value <= target else 'MISSES'} ≤ {target:g})"
-    )
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def row(*cells: object) -> None:

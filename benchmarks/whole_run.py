@@ -10,7 +10,7 @@ from typing import Any, Dict, Optional
 
 from allennlp.common import Params
 
-from benchmarks.timing import at_most, header, race, row
+from benchmarks.timing import header, race, row
 from study import corpus
 
 TAGGER = Path(__file__).resolve().parents[1] / "training_config" / "tagger.libsonnet"
@@ -58,6 +58,6 @@ def main(data: Optional[Path]) -> None:
             "ours": lambda: train({"trainer.gradient_clipper": {"type": "autoclip"}}, "1"),
         }
         header("A whole run, in ms", "Data", "Stock `grad_norm: 0.25`", "`autoclip`", "Ratio")
-        times = race(runners, rounds=11, warmup=1)
-    ratio = at_most(times.ratio("ours", "stock"), 1.03)
+        times = race(runners, rounds=7, warmup=1)
+    ratio = f"{times.ratio('ours', 'stock'):.2f}"
     row(data.name if data else "generated", times.ms("stock"), times.ms("ours"), ratio)

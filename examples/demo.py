@@ -1,4 +1,4 @@
-"""Trains one tagger twice, without clipping and with AutoClip, and reports on both runs."""
+"""Trains one tagger three times, unclipped and with two rules, and reports on the runs."""
 
 import json
 import subprocess
@@ -23,27 +23,29 @@ def train(config: str, folder: Path) -> Optional[float]:
         accuracy = json.loads((folder / "metrics.json").read_text())["validation_accuracy"]
         print(f"Finished with a validation accuracy of {accuracy:.1%}.\n")
         return accuracy
-    if "nan loss encountered" not in done.stdout:
+    if "NonFiniteGradientError" not in done.stdout:
         sys.exit(done.stdout)
-    print("Diverged: nan loss encountered.\n")
+    print("Diverged: the loss is no longer finite.\n")
     return None
 
 
 def main() -> None:
     out = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/demo")
-    runs = [out / "unclipped", out / "autoclip"]
+    runs = [out / "unclipped", out / "autoclip", out / "auto"]
     print("Without clipping. The 'monitor' block only measures.")
     unclipped = train("monitor.jsonnet", runs[0])
-    print("The same model, data and seed, with gradient_clipper: { type: 'autoclip' }.")
-    clipped = train("autoclip.jsonnet", runs[1])
+    clipped = []
+    for run in runs[1:]:
+        print(f"The same model, data and seed, with gradient_clipper: {{ type: '{run.name}' }}.")
+        clipped.append(train(f"{run.name}.jsonnet", run) or 0)
 
     report = ["clip-report", *map(str, runs), "--plot", str(out / "report.png")]
     print("$ allennlp", *report, flush=True)
     done = subprocess.run([*ALLENNLP, *report], stderr=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    if clipped is None or clipped <= (unclipped or 0):
-        sys.exit("AutoClip did not do better than no clipping, which it should have.")
+    if min(clipped) <= (unclipped or 0):
+        sys.exit("A rule did no better than no clipping, which it should have.")
 
 
 if __name__ == "__main__":

@@ -7,27 +7,16 @@ from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import List, Tuple
 
-import torch
-
-from allennlp_clip import GradientClipper, NonFiniteGradientError
-from study import corpus, plan, problems, report, training
+from study import corpus, plan, report, training
 from study.plan import Block, Workload
 from study.results import Results
-
-
-def score(data: Path, workload: Workload, block: Block, seed: int) -> float:
-    torch.set_num_threads(1)
-    try:
-        return training.train(data, workload, block and GradientClipper.from_config(block), seed)
-    except NonFiniteGradientError:
-        return problems.load(workload.problem, data).worst_score()
 
 
 def run(pool: Executor, data: Path, rows: List[Tuple[Workload, Block]], results: Results) -> None:
     jobs = [
         (w, block, seed) for w, block in rows for seed in w.seeds if not results.has(w, block, seed)
     ]
-    running = {pool.submit(score, data, *job): job for job in jobs}
+    running = {pool.submit(training.score, data, *job): job for job in jobs}
     for count, done in enumerate(as_completed(running), 1):
         results.add(*running[done], done.result())
         if count % 20 == 0 or count == len(jobs):

@@ -7,8 +7,17 @@ from typing import Any, Callable, Optional
 
 import torch
 
+from allennlp_clip import GradientClipper, NonFiniteGradientError
 from study import problems
-from study.plan import Workload
+from study.plan import Block, Workload
+
+
+def score(data: Path, workload: Workload, block: Block, seed: int) -> float:
+    torch.set_num_threads(1)
+    try:
+        return train(data, workload, block and GradientClipper.from_config(block), seed)
+    except NonFiniteGradientError:
+        return problems.load(workload.problem, data).worst_score()
 
 
 def train(folder: Path, workload: Workload, clipper: Optional[Callable], seed: int) -> float:

@@ -5,9 +5,8 @@ import pytest
 import torch
 from pytest import approx
 
-from tests.support.runs import column, config, train
+from allennlp_clip.gradients.compat import TORCH
 from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, wide
-from tests.support.trainers import total, trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -31,27 +30,33 @@ def test_extreme_magnitudes_across_devices(value):
     assert build(NORM)(parameters).norm == approx(2 * value, rel=1e-5, abs=0)
 
 
-@pytest.mark.parametrize("block", [NORM, VALUE])
+@pytest.mark.parametrize(
+    "block", [NORM, VALUE, {"type": "autoclip", "scope": "parameter", "percentile": 0}]
+)
 def test_one_host_transfer(block):
     parameters = [parameter(torch.randn(100).cuda()) for _ in range(50)]
+    clipper = build(block)
+    clipper([parameter(p.grad / 2) for p in parameters])
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert build(block)(parameters).clipped
+            assert clipper(parameters).clipped
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
-def test_an_overflow_skips_and_backs_off():
-    made = trainer([[3, 4], [math.inf, 0]], NORM, cuda_device=0, use_amp=True)
-    assert total(made) == approx([0.6, 0.8])
-    assert made._scaler.get_scale() == 32768
-
-
-def test_amp_matches_fp32(tmp_path):
-    settings = {"cuda_device": 0, "num_gradient_accumulation_steps": 4, "num_epochs": 1}
-    full = train(tmp_path / "full", config({"type": "autoclip"}, **settings))
-    half = train(tmp_path / "half", config({"type": "autoclip"}, use_amp=True, **settings))
-    assert column(half, "norm") == approx(column(full, "norm"), rel=0.05)
+@pytest.mark.parametrize("last", [4.0, math.inf])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_real_scaler(last, fused):
+    p = torch.nn.Parameter(torch.zeros(2, device="cuda"))
+    optimizer = torch.optim.SGD([p], 1, **({"fused": True} if fused and TORCH >= (2, 3) else {}))
+    scaler = torch.cuda.amp.GradScaler()
+    scaler.scale((p * torch.tensor([3, last], device="cuda")).sum()).backward()
+    build(NORM)([p], optimizer, scaler)
+    scaler.step(optimizer)
+    scaler.update()
+    assert [*p.tolist(), scaler.get_scale()] == approx(
+        [-0.6, -0.8, 65536] if last == 4 else [0, 0, 32768]
+    )

@@ -1,12 +1,16 @@
-import json
 import sys
+from statistics import mean
+from unittest import mock
 
 import pytest
 
+from tests.support.logs import ROOT
+
+pytest.importorskip("conllu")
+
 from study import __main__ as study
-from study import corpus, plan, tagger
+from study import corpus, plan, problems, training
 from study.results import Results
-from tests.support.runs import CONFIGS
 
 
 def conllu(path, sentences):
@@ -22,7 +26,7 @@ def conllu(path, sentences):
 @pytest.fixture
 def treebank(tmp_path):
     for name, source in [("x-ud-test", "train"), ("x-ud-dev", "dev")]:
-        sentences = (CONFIGS / "data" / f"{source}.txt").read_text().splitlines()
+        sentences = (ROOT / "training_config" / "data" / f"{source}.txt").read_text().splitlines()
         conllu(tmp_path / f"{name}.conllu", sentences[:160])
     return tmp_path
 
@@ -46,40 +50,36 @@ def test_a_folder_without_data_is_explained(tmp_path):
         corpus.load(tmp_path)
 
 
-def test_mislabelled_batches_are_trained_on_and_clipped(treebank):
-    workload = plan.Workload("faulty", "sgd", 1, mislabel_every=25, zero_every=7)
-    clipped, unclipped = (
-        tagger.accuracy(tagger.Job(treebank, workload, block, 1))
-        for block in ({"type": "norm", "max_norm": 1}, None)
-    )
-    assert clipped > 50 > unclipped
+@pytest.mark.parametrize("name", sorted(set(problems.KINDS) - {"FineTune"}))
+def test_each_problem_learns_through_corrupted_batches(treebank, name):
+    problem = problems.load(name, treebank)
+    workload = plan.Workload(name, name, "adamw", 0.01, corrupt_every=10)
+    with mock.patch.object(problem, "steps", 40):
+        learnt, idle = (
+            training.score(treebank, w, {"type": "auto"}, 1)
+            for w in (workload, workload._replace(lr=0))
+        )
+    assert learnt > idle + 3 * plan.MARGINS[problem.unit]
 
 
-def test_the_choice_uses_only_the_choosing_seeds():
-    results, (first, second) = Results(), list(plan.CANDIDATES)[:2]
-    for workload in plan.WORKLOADS:
-        for block in plan.choosing_blocks(workload) + plan.reporting_blocks(workload, second):
-            for seed in plan.CHOOSING_SEEDS:
-                results.add(workload, block, seed, 80 if block == plan.CANDIDATES[second] else 70)
-            for seed in plan.REPORTING_SEEDS:
-                weak = block == plan.CANDIDATES[second] and workload == plan.WORKLOADS[-1]
-                results.add(workload, block, seed, 60 + seed if weak else 75)
-    assert not set(plan.CHOOSING_SEEDS) & set(plan.REPORTING_SEEDS)
-    assert [results.choosing_shortfalls()[name] for name in (first, second)] == [10, 0]
-    assert "| 62.0 ± 1.0 | 13.0 |" in results.as_markdown(second)
+def test_a_sweep_grows_until_its_best_is_not_at_an_end(tmp_path):
+    workload, results, limit = plan.WORKLOADS[0], Results(tmp_path / "runs.jsonl", ""), 0.25
+    while limit is not None:
+        for seed in workload.seeds:
+            results.add(workload, plan.fixed(limit), seed, -abs(limit - 4))
+        limit = results.next_limit(workload)
+    assert (results.best_limit(workload), max(results.sweep(workload))) == (4, 8)
 
 
-def test_the_whole_study_on_a_small_plan(treebank, monkeypatch):
-    for name in ("WORKLOADS", "CHOOSING_WORKLOADS"):
-        monkeypatch.setattr(plan, name, plan.WORKLOADS[:1])
-    monkeypatch.setattr(plan, "CHOOSING_SEEDS", (4,))
+def test_the_whole_study_on_a_small_plan_and_its_cache(treebank, monkeypatch):
+    workload = plan.Workload("small", "Regression", "sgd", 0.5, first_limit=0.125, seeds=(1, 2))
+    monkeypatch.setattr(plan, "WORKLOADS", [workload])
+    monkeypatch.setattr(plan, "UNTUNED", {key: plan.UNTUNED[key] for key in ("None", "`auto`")})
     monkeypatch.setattr(study.os, "cpu_count", lambda: 1)
     monkeypatch.setattr(sys, "argv", ["study", str(treebank), "--out", str(treebank / "out")])
     study.main()
-    scores = [
-        json.loads(line) for line in (treebank / "out" / "runs.jsonl").read_text().splitlines()
-    ]
-    unclipped = [score["accuracy"] for score in scores if score["block"] is None]
-    assert f"| None | {sum(unclipped) / 3:.1f} ±" in (treebank / "out" / "results.md").read_text(
-        "utf-8"
-    )
+    saved = (treebank / "out" / "runs.jsonl").read_text()
+    study.main()
+    assert (treebank / "out" / "runs.jsonl").read_text() == saved
+    unclipped = mean(training.score(treebank, workload, None, seed) for seed in (1, 2))
+    assert f"{-unclipped:.3f} ±" in (treebank / "out" / "results.md").read_text("utf-8")

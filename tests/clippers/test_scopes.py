@@ -66,3 +66,20 @@ def test_two_parameters_with_one_name_stay_apart():
 def test_a_scope_that_needs_names_refuses_bare_parameters(scope):
     with pytest.raises(ConfigurationError, match="named_parameters"):
         build(NORM, scope=scope)([parameter([1.0])])
+
+
+@pytest.mark.parametrize(
+    "names, parts",
+    [
+        (
+            ["module.enc.weight", "module.head.weight", "temperature"],
+            ["enc", "head", "temperature"],
+        ),
+        (["module.enc.weight", "head.weight"], ["module", "head"]),
+    ],
+)
+def test_ddps_prefix_is_told_from_a_part_named_module(names, parts):
+    assert (
+        list(build(NORM, scope="module")([(name, parameter([1.0])) for name in names]).parts)
+        == parts
+    )

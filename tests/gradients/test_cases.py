@@ -266,3 +266,23 @@ def test_what_may_be_passed_as_parameters():
         assert build(NORM)(given).norm == approx(0.5)
     with pytest.raises(TypeError, match="named_parameters"):
         build(NORM)([{"params": [layer.weight]}])
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-30])
+def test_a_faint_part_beside_an_ordinary_one_has_its_exact_norm(value):
+    parameters = [parameter(torch.full((10000,), value)), parameter([3.0, 4])]
+    chain = {"type": "chain", "clippers": [NORM, {**NORM, "scope": "parameter"}]}
+    part = build(chain)(named(*parameters)).parts["clippers[1]/p0.weight"]
+    assert part.norm == approx(100 * value / 5, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_a_long_bfloat16_gradient(scale):
+    torch.manual_seed(0)
+    p = parameter((torch.randn(1 << 20) * scale).bfloat16())
+    before = wide(p.grad)
+    result = build(NORM, max_norm=0.3 * scale)([p])
+    assert result.norm == approx(float(before.norm()), rel=2**-11, abs=0)
+    assert torch.allclose(
+        wide(p.grad), before * (0.3 * scale / result.norm), rtol=2**-8 * 1.001, atol=1e-38
+    )

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -10,8 +11,8 @@ import torch
 import torch.distributed as dist
 from pytest import approx
 
-from allennlp_clip import ConfigurationError
-from tests.support.processes import on_ranks
+from allennlp_clip import ConfigurationError, Replicas
+from tests.support.processes import gloo_threads, on_ranks
 from tests.support.tensors import (
     EVERY_TYPE,
     NORM,
@@ -29,9 +30,11 @@ BLOCKS = [
     {"type": "norm", "max_norm": 0.2, "norm_type": 1},
     {"type": "value", "clip_value": 0.01},
     {"type": "autoclip"},
+    {"type": "skip_spikes"},
 ]
 BY_NAME = [
     {"type": "autoclip", "scope": "layer"},
+    {"type": "adagc", "warmup_steps": 1},
     {"type": "groups", "groups": [[[r"^0\.weight"], BLOCKS[0]]], "default": BLOCKS[3]},
 ]
 
@@ -79,9 +82,8 @@ def declared_shards(rank):
             build(block)(named(parameter([1.0])), **world)
 
 
-@pytest.mark.parametrize("cases", [declared_shards])
-def test_shards_that_do_not_describe_themselves(cases, tmp_path):
-    on_ranks(cases, tmp_path)
+def test_shards_that_do_not_describe_themselves(tmp_path):
+    on_ranks(declared_shards, tmp_path)
 
 
 def fsdp1(model, strategy="FULL_SHARD", **settings):
@@ -182,3 +184,73 @@ def dtensor_cases(rank):
 @pytest.mark.parametrize("cases", [fsdp1_cases, dtensor_cases])
 def test_fsdp_matches_one_process(cases, tmp_path):
     on_ranks(cases, tmp_path)
+
+
+def mixed_cases(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    # A DTensor beside a shard that only the declared group describes.
+    spread = torch.nn.Parameter(
+        DTensor.from_local(torch.ones(1), init_device_mesh("cpu", (2,)), [Shard(0)])
+    )
+    spread.grad = DTensor.from_local(
+        torch.tensor([[3.0], [0.0]][rank]), spread.device_mesh, [Shard(0)]
+    )
+    monitor = build({"type": "monitor"})
+    assert monitor([spread, parameter([6.0])], process_group=dist.group.WORLD).norm == approx(9)
+    assert monitor([spread, parameter([4.0])]).norm == approx(5)
+    alone = [dist.new_group([i]) for i in range(2)][rank]
+    with pytest.raises(ConfigurationError, match="process_group= has ranks"):
+        monitor([spread, parameter([6.0])], process_group=alone)
+
+    # The loss is the mean over the ranks, whether or not anything is known to be shared.
+    for declared in (None, Replicas(), dist.group.WORLD):
+        assert monitor([parameter([1.0])], loss=1.0 + rank, process_group=declared).loss == 1.5
+        assert monitor([parameter([1.0])], loss=[1, math.nan][rank], process_group=declared).skipped
+
+    ddp = torch.nn.parallel.DistributedDataParallel(
+        torch.nn.ModuleDict({"enc": torch.nn.Linear(1, 1)})
+    )
+    pairs = [*ddp.named_parameters(), ("loss.temperature", parameter([1.0]))]
+    assert list(build({**NORM, "scope": "module"})(pairs).parts) == ["enc", "loss"]
+
+
+def four_rank_cases(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
+    p = parameter([3.0 + rank % 2])  # With the marks that fairscale's FSDP leaves.
+    p._is_sharded, p._full_param_padded = True, torch.empty(2)
+    assert build({"type": "monitor"})([p], process_group=pair).norm == approx(5)
+    with pytest.raises(ConfigurationError, match=r"over 2 ranks.*process_group="):
+        build(NORM)([p])
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    model = parallelize_module(
+        torch.nn.Sequential(torch.nn.Linear(4, 4)), mesh["tensor"], {"0": ColwiseParallel()}
+    )
+    with pytest.raises(ConfigurationError, match="FSDP1 over tensor parallelism"):
+        build(NORM)(fsdp1(model, device_mesh=mesh["data"], use_orig_params=True).named_parameters())
+
+
+@needs_torch_2
+@pytest.mark.parametrize("cases, ranks", [(mixed_cases, 2), (four_rank_cases, 4)])
+def test_several_ways_of_sharding_at_once(cases, ranks, tmp_path):
+    on_ranks(cases, tmp_path, ranks)
+
+
+def released_group(rank):
+    clipper = build({"type": "autoclip"})
+    assert clipper([parameter([3.0 + rank])], process_group=dist.group.WORLD).norm == approx(5)
+    assert gloo_threads()
+    dist.barrier()
+    dist.destroy_process_group()
+    assert not gloo_threads()
+
+
+@needs_torch_2
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_clipper_does_not_keep_a_groups_threads_alive(tmp_path):
+    on_ranks(released_group, tmp_path)

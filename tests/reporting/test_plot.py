@@ -5,8 +5,8 @@ import pytest
 
 from allennlp_clip.reporting import plot
 from allennlp_clip.reporting.run import read_run
-from tests.support.logs import write_log
-from tests.support.runs import allennlp
+from tests.support.logs import clip_report, write_log
+from tests.support.loops import train
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from tests.support.runs import allennlp
 def test_formats_and_awkward_runs(tmp_path, suffix, start):
     logs = [[1.0], [None, None], [0, 0], [1e-300, 1e300, None, 1.0]]
     runs = [write_log(tmp_path / str(i), norms, 0.5) for i, norms in enumerate(logs)]
-    allennlp("clip-report", *runs, "--plot", tmp_path / "new" / f"plot.{suffix}")
+    clip_report(*runs, "--plot", tmp_path / "new" / f"plot.{suffix}")
     assert (tmp_path / "new" / f"plot.{suffix}").read_bytes().startswith(start)
 
 
@@ -24,7 +24,7 @@ def test_formats_and_awkward_runs(tmp_path, suffix, start):
 )
 def test_a_bad_target_is_explained(tmp_path, capsys, target, message):
     with pytest.raises(SystemExit):
-        allennlp("clip-report", write_log(tmp_path / "run", [1.0]), "--plot", tmp_path / target)
+        clip_report(write_log(tmp_path / "run", [1.0]), "--plot", tmp_path / target)
     assert message in capsys.readouterr().err
 
 
@@ -41,6 +41,19 @@ def test_thinning_keeps_spikes_dips_and_lone_marks(tmp_path):
 
 def test_names_are_plain_text(tmp_path):
     run = write_log(tmp_path / "_$a^$", [1.0, 2.0], name="$\\nope$<b>\x1b")
-    allennlp("clip-report", run, "--plot", tmp_path / "plot.svg")
+    clip_report(run, "--plot", tmp_path / "plot.svg")
     text = "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
     assert "_$a^$" in text and "$\\nope$<b>?" in text
+
+
+def test_a_scoped_rule_shows_a_threshold_and_the_loss_stands_beside_it(tmp_path):
+    train(
+        [{"a": [3], "b": [4]}] * 3, {"type": "norm", "max_norm": 2, "scope": "parameter"}, tmp_path
+    )
+    norms, _, loss = plot.draw([read_run(str(tmp_path))]).axes
+    (line,) = [line for line in norms.lines if line.get_label().startswith("Threshold")]
+    assert line.get_ydata().tolist() == [2, 2, 2] and loss.lines[0].get_ydata().tolist() == [
+        1,
+        1,
+        1,
+    ]

@@ -1,24 +1,26 @@
+import gzip
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from allennlp.common import Params
 from pytest import approx
 
-from tests.support.logs import write_log
-from tests.support.runs import CONFIGS, allennlp, column, metrics
+from tests.support.logs import FORMAT_1, clip_report, write_log
+from tests.support.loops import train
 from tests.support.tensors import NORM
-from tests.support.trainers import trainer
 
 STEADY = [1.0, 1.2, 0.8, 0.9, 1.1] * 20
+FALLING = [3 * 0.97**step * noise for step, noise in enumerate(STEADY)]
 
 
 @pytest.fixture
 def report(capsys):
     def run(*arguments):
         capsys.readouterr()
-        allennlp("clip-report", *arguments)
+        clip_report(*arguments)
         out = capsys.readouterr().out
         return json.loads(out)["runs"] if "--json" in arguments else out
 
@@ -49,13 +51,19 @@ def test_the_figures_match_numpy(tmp_path, report):
         ({"norms": STEADY, "thresholds": [1.0] * 50 + [1e-9] * 50}, ["collapsed"]),
         ({"norms": [*STEADY, None], "thresholds": 1.0}, ["skips"]),
         ({"norms": [None] * 3, "rule": "monitor"}, ["skips"]),
+        ({"norms": STEADY, "losses": FALLING, "rule": "monitor"}, []),
+        ({"norms": STEADY, "losses": STEADY, "rule": "monitor"}, []),
+        ({"norms": STEADY, "losses": [x - 1 for x in FALLING], "rule": "monitor"}, []),
+        ({"norms": STEADY, "losses": [*FALLING[:50], 900, *FALLING[51:]], "rule": "monitor"}, []),
+        ({"norms": STEADY, "losses": FALLING[:70] + [2.5] * 30, "rule": "monitor"}, ["diverged"]),
+        ({"norms": STEADY, "losses": [2.8, 2.7, 90, 20] + [2.6] * 96, "rule": "monitor"}, ["dead"]),
         ({"norms": [*STEADY, 99, *STEADY], "rule": "monitor"}, ["unclipped_spikes"]),
         ({"norms": STEADY + [0] * 100, "thresholds": 1.0}, ["vanishing"]),
         ({"norms": STEADY + [99] * 100, "thresholds": 50.0}, ["growth"]),
         ({"norms": STEADY, "thresholds": 1.0, "error": "KeyboardInterrupt"}, ["stopped"]),
         (
             {"norms": [*STEADY, 30, 1e9], "thresholds": 5.0, "error": "ValueError: nan loss"},
-            ["stopped", "growth", "rarely_fires"],
+            ["stopped", "diverged", "growth", "rarely_fires"],
         ),
     ],
 )
@@ -67,34 +75,12 @@ def test_findings(tmp_path, report, log, codes):
     assert all(finding["text"] in text for finding in found["findings"])
 
 
-def test_a_report_shows_parts_and_what_grad_norm_did(tmp_path, report):
-    trainer([[3, 4], [0.1, 0]], {**NORM, "scope": "parameter"}, tmp_path, grad_norm=2.0).train()
-    text = " ".join(report(tmp_path).split())
-    assert "weight 50.0% 1 2" in text
-    assert "clipped 50.0% of steps" in text and "norms reached 5." in text
-
-
 def test_findings_about_one_part(tmp_path, report):
     block = {"type": "chain", "clippers": [{"type": "autoclip", "scope": "layer"}, NORM]}
-    trainer([[1e-8 * i, 0] for i in range(1, 21)] + [[1, 0]] * 60, block, tmp_path).train()
+    train([[1e-8 * i, 0] for i in range(1, 21)] + [[1, 0]] * 60, block, tmp_path)
     found = {item["code"]: item["text"] for item in report(tmp_path, "--json")[0]["findings"]}
     assert "'clippers[0]/(root)'" in found["part_collapsed"]
     assert "'clippers[1]'" in found["part_never_fires"]
-
-
-def test_the_suggested_block_rescues_a_diverging_run(tmp_path, report):
-    with pytest.raises(ValueError, match="nan loss"):
-        allennlp("train", CONFIGS / "monitor.jsonnet", "-s", tmp_path / "monitor")
-    share, pasted = re.search(
-        r"clipped ([\d.]+)% of.*\n\n(.*)", report(tmp_path / "monitor")
-    ).groups()
-    config = tmp_path / "pasted.jsonnet"
-    config.write_text(f"(import '{CONFIGS}/tagger.libsonnet') + {{ trainer+: {{ {pasted} }} }}")
-    allennlp("train", config, "-s", tmp_path / "rescued")
-    assert metrics(tmp_path / "rescued")["validation_accuracy"] > 0.9
-    limit = Params.from_file(config)["trainer"]["gradient_clipper"]["max_norm"]
-    over = [(norm or 0) > limit for norm in column(tmp_path / "monitor", "norm")]
-    assert float(share) == approx(100 * np.mean(over), abs=0.06)
 
 
 def test_a_long_explosion_does_not_set_the_suggestion(tmp_path, report):
@@ -110,6 +96,14 @@ def test_a_long_explosion_does_not_set_the_suggestion(tmp_path, report):
         lambda data: b"\n" + data.replace(b"\n", b"\n \n"),
         lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
         lambda data: data.decode().encode("utf-16"),
+        lambda data: data.decode().encode("utf-16-le"),
+        lambda data: data.replace(b"\n", b"\r"),
+        gzip.compress,
+        lambda data: "\n".join(
+            json.dumps(json.loads(x), indent=2) for x in data.splitlines()
+        ).encode(),
+        lambda data: json.dumps(list(map(json.loads, data.splitlines())), indent=1).encode(),
+        lambda data: data.replace(b"false}", b'false, "clipper": null, "parts": null}'),
     ],
 )
 def test_harmless_differences_in_the_file(tmp_path, report, change):
@@ -128,7 +122,7 @@ LINE = {"step": 2, "norm": 1, "threshold": 1, "clipped": False, "skipped": False
         ('{"step": 2, "no', "line 2 is not valid JSON"),
         ("[2]", "line 2: it is not a JSON object"),
         ('{"step": 2}', "line 2 has no 'norm'"),
-        ('{"format_version": 2}', "newer.*Upgrade"),
+        ('{"format_version": 3}', "newer.*Upgrade"),
         (json.dumps({**LINE, "norm": "big"}), "line 2: 'norm' is \"big\""),
         (json.dumps({**LINE, "norm": -1}), "'norm' is -1"),
         (json.dumps({**LINE, "clipped": None}), "'clipped' is null"),
@@ -141,14 +135,157 @@ def test_a_damaged_line_is_named(tmp_path, capsys, line, message):
     log = write_log(tmp_path / "run", [1.0]) / "gradient_clipping.jsonl"
     log.write_text(f"{log.read_text()}{line}\n")
     with pytest.raises(SystemExit, match="1"):
-        allennlp("clip-report", log)
+        clip_report(log)
     assert re.search(message, capsys.readouterr().err)
 
 
 def test_bad_runs_are_named_and_good_ones_still_reported(tmp_path, capsys):
     good, empty = write_log(tmp_path / "good", STEADY), write_log(tmp_path / "empty", [])
     with pytest.raises(SystemExit, match="1"):
-        allennlp("clip-report", tmp_path / "missing", tmp_path, empty, good)
+        clip_report(tmp_path / "missing", tmp_path, empty, good)
     out, err = capsys.readouterr()
     assert str(good) in out
     assert re.search(r"missing does not exist.*\n.*has no gradient_clipping.*\n.*is empty", err)
+
+
+@pytest.mark.parametrize(
+    "options", [{"orient": "records", "lines": True}, {"orient": "records"}, {}]
+)
+def test_a_log_that_pandas_saved_again(tmp_path, report, options):
+    pandas = pytest.importorskip("pandas")
+    train([[3, 4], [float("nan"), 0], [0.5, 0]], {**NORM, "scope": "layer"}, tmp_path)
+    expected, log = report(tmp_path), tmp_path / "gradient_clipping.jsonl"
+    pandas.read_json(log, lines=True).to_json(log, **options)
+    assert report(tmp_path) == expected
+
+
+def test_nul_bytes_are_a_named_gap(tmp_path, report):
+    log = write_log(tmp_path / "run", STEADY, 1.0) / "gradient_clipping.jsonl"
+    lines = log.read_bytes().splitlines(keepends=True)
+    log.write_bytes(
+        b"".join([*lines[:40], lines[40][:9], b"\0" * 900, lines[49][30:], *lines[50:]])
+    )
+    (found,) = report(log, "--json")
+    assert found["steps"] == 90
+    assert re.search("41 to 50.*NUL bytes on line 41", found["findings"][-1]["text"])
+
+
+@pytest.mark.parametrize("fixture", sorted(FORMAT_1.iterdir()), ids=lambda path: path.name)
+def test_logs_of_format_1_open_whole(report, fixture):
+    lines = list(map(json.loads, (fixture / "gradient_clipping.jsonl").read_text().splitlines()))
+    (found,) = report(fixture, "--json")
+    assert (found["steps"], found["clipped_steps"]) == (11, sum(line["clipped"] for line in lines))
+    assert found["norm"]["max"] == max(line["norm"] for line in lines)
+    assert found["parts"].keys() == lines[0].get("parts", {}).keys()
+
+
+def with_epochs(run, losses, accuracies, **trainer):
+    (run / "config.json").write_text(
+        json.dumps({"trainer": {"validation_metric": "+accuracy", **trainer}})
+    )
+    for epoch, (loss, accuracy) in enumerate(zip(losses, accuracies)):
+        figures = {"training_loss": loss, "validation_accuracy": accuracy}
+        (run / f"metrics_epoch_{epoch}.json").write_text(json.dumps(figures))
+    return run
+
+
+@pytest.mark.parametrize(
+    "losses, accuracies, outcome, codes",
+    [
+        ([2.0, 0.01], [0.6, 0.9], "finished", []),
+        ([2.7, 2.6, 2.6], [0.12, 0.12, 0.12], "dead", ["dead"]),
+        ([211967, 2.6, 2.6], [0.12, 0.16, 0.12], "dead", ["dead", "loss_exploded"]),
+        ([1.5, 211967, 0.8], [0.6, 0.5, 0.75], "finished", ["loss_exploded"]),
+        ([1.5, 0.8, 2.6], [0.6, 0.7, 0.12], "diverged", ["diverged"]),
+    ],
+)
+def test_the_epochs_tell_the_outcome_where_the_log_has_no_losses(
+    tmp_path, report, losses, accuracies, outcome, codes
+):
+    run = with_epochs(write_log(tmp_path / "run", STEADY, rule="monitor"), losses, accuracies)
+    (found,) = report(run, "--json")
+    assert (found["outcome"], [finding["code"] for finding in found["findings"]]) == (
+        outcome,
+        codes,
+    )
+    assert found["validation"] == {"metric": "accuracy", "value": accuracies[-1]}
+    assert (found["recommendation"]["block"] is None) == (not codes)
+
+
+def test_runs_stand_side_by_side_with_what_differs(tmp_path, report):
+    runs = [write_log(tmp_path / str(lr), STEADY, losses=FALLING) for lr in (1, 2)]
+    for lr, run in enumerate(runs, 1):
+        with_epochs(run, [1], [lr / 4], optimizer={"type": "sgd", "lr": lr})
+    text = report(*runs)
+    assert re.search(r"trainer.optimizer.lr +1 +2\n", text) and "optimizer.type" not in text
+    assert re.search(r"validation accuracy +0.25 +0.5\n", text)
+
+
+@pytest.mark.parametrize(
+    "log, said, unsaid",
+    [
+        (
+            {"norms": STEADY, "rule": "monitor", "losses": FALLING},
+            "Change nothing",
+            "gradient_clipper|worst",
+        ),
+        ({"norms": STEADY, "thresholds": 50.0}, "Change nothing", "warm"),
+        ({"norms": STEADY, "thresholds": 0.001}, "Raise max_norm", "auto"),
+        (
+            {"norms": STEADY + [1e6] * 50, "thresholds": 50.0, "losses": FALLING + [1e9] * 50},
+            "type: 'auto'",
+            "Raise|far below",
+        ),
+        (
+            {"norms": STEADY, "thresholds": [1.0] * 50 + [1e-9] * 50, "rule": "zclip"},
+            "'auto'",
+            "min_norm",
+        ),
+        (
+            {"norms": [1e-9, 1, 1, 1] * 25, "thresholds": [1.0] + [1e-9] * 99, "rule": "autoclip"},
+            "min_norm: 0.01",
+            "'auto'",
+        ),
+        (
+            {
+                "norms": [1e-9, 1, 1, 1] * 25,
+                "thresholds": [1.0] + [1e-9] * 99,
+                "rule": {"type": "autoclip", "min_norm": 1e-12},
+            },
+            "'auto'",
+            "min_norm",
+        ),
+    ],
+)
+def test_there_is_one_recommendation_and_it_fits(tmp_path, report, log, said, unsaid):
+    text = report(write_log(tmp_path / "run", **log)).replace(str(tmp_path), "")
+    assert text.count("Recommendation:") == 1 and said in text and not re.search(unsaid, text)
+
+
+def test_a_block_added_on_resume_is_no_damage(tmp_path, report):
+    train([[1, 0]] * 3, NORM, tmp_path, after=10)
+    assert [finding["code"] for finding in report(tmp_path, "--json")[0]["findings"]] == [
+        "never_fires",
+        "block_added",
+    ]
+
+
+def test_watch_follows_a_live_run_until_it_ends(tmp_path):
+    command = [sys.executable, "-c", "from allennlp_clip.reporting.command import main; main()"]
+    options = [tmp_path / "run", "--watch", "--json", "--interval", "0.05"]
+    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as watcher:
+
+        def wait_for(steps):
+            return next(
+                line for line in watcher.stdout if json.loads(line)["runs"][0]["steps"] == steps
+            )
+
+        try:
+            pipeline = train([[1, 0]] * 5, NORM, tmp_path / "run", closes=False)
+            assert '"unfinished"' in wait_for(5)
+            pipeline = train([[2, 0]], NORM, tmp_path / "run", after=2, closes=False)  # A resume.
+            assert '"max": 2.0' in wait_for(3)
+            pipeline.close()
+            assert watcher.wait(120) == 0
+        finally:
+            watcher.kill()

@@ -1,33 +1,49 @@
+import gzip
 import json
 import math
+import random
 import resource
 import signal
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 from pytest import approx
 
-from allennlp_clip import ClipResult
-from allennlp_clip.reporting.step_log import LOG_NAME, StepLog
-from tests.support.runs import column, steps
+from allennlp_clip import Pipeline
+from allennlp_clip.reporting import examples, step_log
+from allennlp_clip.reporting.files import EXAMPLES_NAME, LOG_NAME
+from allennlp_clip.reporting.step_log import StepLog
+from tests.support.logs import column, steps
+from tests.support.loops import train
 from tests.support.tensors import NORM
-from tests.support.trainers import total, trainer
-
-RESULT = ClipResult(1.0, None, False, False)
 
 
 def test_what_a_line_holds(tmp_path):
-    trainer([[3, 4], [math.nan, 0]], NORM, tmp_path).train()
+    train([[3, 4], [math.nan, 0]], NORM, tmp_path)
     first, second = steps(tmp_path)
-    common = {"epoch": 0, "largest": "weight", "format_version": 1}
+    common = {"epoch": 0, "largest": "weight", "format_version": 2, "loss": 1, "learning_rate": 1}
     assert first.pop("clipper") == {**NORM, "norm_type": 2, "scope": "global"}
-    assert first == dict(common, step=1, norm=5, threshold=1, clipped=True, skipped=False)
-    assert second == dict(common, step=2, norm=None, threshold=None, clipped=False, skipped=True)
+    assert first == dict(
+        common, step=1, norm=5, threshold=1, clipped=True, skipped=False, norm_after=1
+    )
+    assert second == dict(
+        common,
+        step=2,
+        norm=None,
+        threshold=None,
+        clipped=False,
+        skipped=True,
+        norm_after=None,
+        reason="nonfinite_gradient",
+    )
 
 
 def test_scopes_and_groups_get_their_own_figures(tmp_path):
     inner = {**NORM, "scope": "parameter", "norm_type": "inf"}
-    trainer([[3, 4]], {"type": "groups", "groups": [[["w"], inner]]}, tmp_path).train()
+    train([[3, 4]], {"type": "groups", "groups": [[["w"], inner]]}, tmp_path)
     assert steps(tmp_path)[0]["parts"] == {
         "groups[0]": {"norm": 4, "threshold": None, "clipped": True},
         "groups[0]/weight": {"norm": 4, "threshold": 1, "clipped": True},
@@ -37,9 +53,8 @@ def test_scopes_and_groups_get_their_own_figures(tmp_path):
 @pytest.mark.parametrize("tail", [b"", b"\n", b'\n{"ste', b'\n{"step":3}\n{"step":4}\n{"s'])
 def test_resuming_leaves_each_step_once(tmp_path, tail):
     (tmp_path / LOG_NAME).write_bytes(b'{"step":1}\n{"step":2}' + tail)
-    log = StepLog(tmp_path, {})
-    log.write(3, 0, RESULT, None)
-    log.close(None)
+    log = StepLog(tmp_path / LOG_NAME, 2)
+    log.write({"step": 3})
     assert column(tmp_path, "step") == [1, 2, 3]
 
 
@@ -51,21 +66,133 @@ def test_an_unwritable_log_warns_and_training_goes_on(tmp_path, caplog, fault):
         (tmp_path / LOG_NAME).symlink_to("/dev/full")
     else:
         pytest.skip("needs /dev/full")
-    assert total(trainer([[3, 4]] * 250, NORM, tmp_path)) == approx([150, 200], rel=1e-4)
+    assert train([[3, 4]] * 250, NORM, tmp_path).clipper.completed_steps == 250
     assert caplog.text.count("Cannot write") == 1
 
 
 def test_a_disk_that_fills_mid_line_and_is_then_freed_loses_nothing(tmp_path):
-    log = StepLog(tmp_path, {})
+    log = StepLog(tmp_path / LOG_NAME, 0)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:
         for step in range(1, 20):
-            log.write(step, 0, RESULT, None)
+            log.write({"step": step, "padding": "x" * 50})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert 0 < len([json.loads(x) for x in (tmp_path / LOG_NAME).read_text().splitlines()]) < 19
-    log.close(None)
+    log.flush()
     assert column(tmp_path, "step") == list(range(1, 20))
+
+
+@pytest.mark.parametrize("failures", [1, 999])
+def test_failed_writes_and_a_kill_lose_no_step_before_the_checkpoint(tmp_path, failures):
+    first, stock, errors = (
+        train([[1, 0]] * 10, NORM, tmp_path, closes=False),
+        step_log._append_whole,
+        [OSError()] * failures,
+    )
+
+    def append(*arguments):
+        if errors:
+            raise errors.pop()
+        stock(*arguments)
+
+    with mock.patch.object(step_log, "_append_whole", append):
+        saved = train([[1, 0]] * 40, NORM, tmp_path, closes=False, pipeline=first).state_dict()
+    second = Pipeline(NORM, tmp_path)
+    second.load_state_dict(saved)
+    train([[1, 0]] * 10, NORM, tmp_path, pipeline=second)
+    assert column(tmp_path, "step") == list(range(1, 61))
+
+
+@pytest.mark.parametrize(
+    "name, change",
+    [
+        (LOG_NAME, lambda text: text.encode("utf-16")),
+        (LOG_NAME, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
+        (
+            LOG_NAME,
+            lambda text: "\n".join(
+                json.dumps(json.loads(x), indent=2) for x in text.splitlines()
+            ).encode(),
+        ),
+        (f"{LOG_NAME}.gz", lambda text: gzip.compress(text.encode())),
+    ],
+)
+def test_a_log_that_was_saved_again_is_whole_after_a_resume(tmp_path, name, change):
+    train([[1, 0]] * 40, NORM, tmp_path)
+    text = (tmp_path / LOG_NAME).read_text()
+    (tmp_path / LOG_NAME).unlink()
+    (tmp_path / name).write_bytes(change(text))
+    train([[1, 0]] * 30, NORM, tmp_path, after=30)
+    assert column(tmp_path, "step") == list(range(1, 61))
+
+
+def many_parts(count, sizes):
+    names = [f"bert.encoder.layer.{i}.attention.self.query.weight" for i in range(count)]
+    return [{name: [size * (1 + i / 777)] for i, name in enumerate(names)} for size in sizes]
+
+
+def test_many_parts_are_listed_at_intervals_and_on_spikes(tmp_path):
+    block = {"type": "autoclip", "scope": "parameter"}
+    train(many_parts(400, [50 if step == 77 else 1 for step in range(1, 251)]), block, tmp_path)
+    assert [line["step"] for line in steps(tmp_path) if len(line.get("parts", ())) == 400] == [
+        1,
+        77,
+        201,
+    ]
+    assert steps(tmp_path)[76]["parts_clipped"] == 400
+    assert (tmp_path / LOG_NAME).stat().st_size < 250 * 2000
+
+    for count, more in [(40, {}), (400, {"log_parts_every": 1})]:
+        train(many_parts(count, [1] * 3), {**block, **more}, tmp_path)
+        assert [len(parts) for parts in column(tmp_path, "parts")] == [count] * 3
+
+
+def test_the_log_stays_small_even_if_a_third_of_the_steps_spike(tmp_path):
+    train(many_parts(400, [1, 1, 50] * 400), {**NORM, "scope": "parameter"}, tmp_path)
+    assert (tmp_path / LOG_NAME).stat().st_size < 1200 * 2000
+    assert all("parts" in line or "largest_parts" in line for line in steps(tmp_path)[2::3])
+
+
+def test_describing_a_batch_is_rare_keeps_the_random_state_and_cannot_stop_a_run(tmp_path, caplog):
+    def describe(batch):
+        calls.append((random.random(), np.random.rand(), torch.rand(1)))
+        return [batch["text"]]
+
+    def states():
+        return (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+            torch.get_rng_state().tolist(),
+        )
+
+    calls, pipeline, before = [], Pipeline(NORM, tmp_path, describe), states()
+    for size, batch in [(1, {}), (1, {}), (9, {"text": "x" * 9999}), (1, {}), (9, {})]:
+        pipeline.observe(batch=batch)
+        train([[size, 0]], NORM, tmp_path, closes=False, pipeline=pipeline)
+    assert len(calls) == 2 and states() == before and "Cannot turn a batch" in caplog.text
+    (record,) = examples.read(tmp_path / EXAMPLES_NAME)
+    assert (record["step"], record["ratio"], len(record["examples"][0])) == (3, approx(9), 400)
+
+
+def test_the_examples_file_is_bounded_and_keeps_the_worst(tmp_path):
+    log = examples.ExampleLog(tmp_path / EXAMPLES_NAME, 0)
+    for step in range(1, 200):
+        log.add(step, 1000.0 if step == 2 else 4.0, ["x" * 400] * 200)
+        assert log.path.stat().st_size <= 4_000_000
+    assert 2 in [record["step"] for record in examples.read(log.path)]
+
+
+def test_a_culprit_comes_before_a_batch_mate_that_is_in_more_spikes_than_the_next_culprit():
+    batches = [["a", "mate"]] * 3 + [["a", "x"], ["b", "y"], ["b", "z"]]
+    records = [{"step": i, "ratio": 9, "examples": each} for i, each in enumerate(batches, 1)]
+    ranked = examples.suspects(records)
+    assert [(each["text"], each["steps"]) for each in ranked[:3]] == [
+        ("a", [1, 2, 3, 4]),
+        ("b", [5, 6]),
+        ("mate", [1, 2, 3]),
+    ]

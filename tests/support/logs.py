@@ -1,8 +1,14 @@
 import json
 import sys
+from pathlib import Path
 from unittest import mock
 
+import torch.distributed as dist
+
 from allennlp_clip.reporting.command import main
+
+ROOT = Path(__file__).resolve().parents[2]
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
 
 
 def clip_report(*arguments):
@@ -35,7 +41,10 @@ def steps(folder):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
+    wait = dist.barrier if dist.is_initialized() else lambda: None  # The first rank writes it.
+    wait()
     lines = (folder / "gradient_clipping.jsonl").read_text().splitlines()
+    wait()
     return [json.loads(line, parse_constant=refuse) for line in lines]
 
 

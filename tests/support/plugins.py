@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from allennlp.data.dataset_readers import SequenceTaggingDatasetReader
 from allennlp.models import Model, SimpleTagger
 from allennlp.nn.parallel import DdpAccelerator, DdpWrappedModel
 from allennlp.training.callbacks import TrainerCallback
@@ -77,9 +78,9 @@ class ExpectSparse(TrainerCallback):
 class SpikyTagger(SimpleTagger):
     """Multiplies the loss of one training batch."""
 
-    def __init__(self, batch: int, factor: str, **kwargs):
+    def __init__(self, batch: int, factor: str, rank: int = 0, **kwargs):
         super().__init__(**kwargs)
-        self.countdown, self.factor = batch, float(factor)
+        self.countdown, self.factor = batch, float(factor) if _rank() == rank else 1.0
 
     def forward(self, **batch):
         outputs = super().forward(**batch)
@@ -87,6 +88,21 @@ class SpikyTagger(SimpleTagger):
         if self.training and self.countdown == 0:
             outputs["loss"] = outputs["loss"] * self.factor
         return outputs
+
+
+@Model.register("poisoned_tagger")
+class PoisonedTagger(SimpleTagger):
+    """Multiplies the loss of any batch that holds the word POISON."""
+
+    def forward(self, **batch):
+        outputs = super().forward(**batch)
+        if any("POISON" in each["words"] for each in batch["metadata"]):
+            outputs["loss"] = outputs["loss"] * 30
+        return outputs
+
+
+if os.environ.get("KILL_WHILE_READING"):
+    SequenceTaggingDatasetReader._read = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 class _Sharded(DdpWrappedModel):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +12,10 @@ from allennlp.commands import main
 from allennlp.common import Params
 
 from allennlp_clip.gradients.compat import TORCH  # noqa: F401
-from tests.support.logs import column, steps  # noqa: F401
+from tests.support.logs import ROOT, column, steps  # noqa: F401
+from tests.support.processes import free_port
 from tests.support.tensors import needs_torch_2  # noqa: F401
 
-ROOT = Path(__file__).resolve().parents[2]
 CONFIGS = ROOT / "training_config"
 STEPS = 10  # In each epoch of `config()`.
 
@@ -40,9 +39,7 @@ def config(block=None, **trainer):
 
 def on_two_ranks(made, **distributed):
     made["distributed"] = {"cuda_devices": [-1, -1], **distributed}
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        made["distributed"]["primary_port"] = probe.getsockname()[1]
+    made["distributed"]["primary_port"] = free_port()
     del made["trainer"]["cuda_device"]
     return made
 

@@ -48,6 +48,13 @@ def feed(clipper, norms):
     return [clipper(named(parameter([norm], torch.float64))) for norm in norms]
 
 
+def close(expected, rel):
+    """`approx` for a list or dict that may hold `None` and booleans."""
+    if isinstance(expected, dict):
+        return dict(zip(expected, close(list(expected.values()), rel)))
+    return [x if x is None or isinstance(x, bool) else pytest.approx(x, rel=rel) for x in expected]
+
+
 def history(state, part="global"):
     """The norms in the `state_dict()` of an AutoClip."""
     clipper = build({"type": "autoclip"})

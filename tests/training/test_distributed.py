@@ -1,5 +1,6 @@
 """`allennlp train` on two real gloo processes."""
 
+import json
 import math
 
 import pytest
@@ -108,3 +109,15 @@ def sharded_wrapper(rank):
 
 def test_a_wrapper_whose_shards_do_not_describe_themselves(tmp_path):
     on_ranks(sharded_wrapper, tmp_path)
+
+
+def test_a_nan_loss_on_one_rank_is_skipped_on_both(tmp_path):
+    made = config(BLOCK, optimizer=SGD, callbacks=["snapshot"], num_epochs=1)
+    made["model"].update(type="spiky_tagger", batch=3, factor="nan", rank=1)
+    run = tmp_path / "run"
+    train_process(run, on_two_ranks(made))
+    assert_ranks_agree(run)
+    assert column(run, "skipped") == [False, False, True, False, False]
+    assert runs.metrics(run)["training_loss"] == approx(sum(filter(None, column(run, "loss"))) / 4)
+    (kept,) = (run / "gradient_clipping_examples.jsonl").read_text().splitlines()
+    assert len(json.loads(kept)["examples"]) == 16

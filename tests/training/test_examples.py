@@ -13,7 +13,11 @@ from tests.support.tensors import EVERY_TYPE
 
 
 @pytest.mark.parametrize(
-    "name", [*sorted(set(EVERY_TYPE) - {"monitor"}), pytest.param("amp", marks=needs_torch_2)]
+    "name",
+    [
+        *sorted(set(EVERY_TYPE) - {"monitor"}),
+        *(pytest.param(n, marks=needs_torch_2) for n in ("amp", "bfloat16")),
+    ],
 )
 def test_each_config_trains(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
@@ -23,7 +27,8 @@ def test_each_config_trains(tmp_path, monkeypatch, name):
 
 
 @needs_torch_2
-def test_the_distilbert_config_trains_a_small_local_model(tmp_path):
+@pytest.mark.parametrize("more", [{}, {"trainer.use_amp": True, "trainer.amp_dtype": "bfloat16"}])
+def test_the_distilbert_config_trains_a_small_local_model(tmp_path, more):
     from transformers import DistilBertConfig, DistilBertModel, DistilBertTokenizerFast
 
     words = {word.split("/")[0] for word in (CONFIGS / "data" / "train.txt").read_text().split()}
@@ -36,7 +41,7 @@ def test_the_distilbert_config_trains_a_small_local_model(tmp_path):
     text = json.dumps(Params.from_file(CONFIGS / "distilbert.jsonnet").as_dict(quiet=True))
     local = text.replace("distilbert/distilbert-base-uncased", str(tmp_path / "bert"))
     (tmp_path / "config.json").write_text(local)
-    allennlp("train", tmp_path / "config.json", "-s", tmp_path / "run")
+    allennlp("train", tmp_path / "config.json", "-s", tmp_path / "run", "-o", json.dumps(more))
     assert metrics(tmp_path / "run")["validation_accuracy"] > 0.5
     assert any(column(tmp_path / "run", "clipped"))
 
@@ -50,6 +55,7 @@ def test_the_demo(tmp_path):
     command = [sys.executable, ROOT / "examples" / "demo.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "Diverged" in done.stdout and "Suggested block" in done.stdout
-    assert metrics(tmp_path / "runs" / "demo" / "autoclip")["validation_accuracy"] > 0.9
+    assert "Diverged" in done.stdout and "Recommendation" in done.stdout
+    for rule in ("autoclip", "auto"):
+        assert metrics(tmp_path / "runs" / "demo" / rule)["validation_accuracy"] > 0.9
     assert (tmp_path / "runs" / "demo" / "report.png").exists()

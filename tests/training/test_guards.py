@@ -27,6 +27,9 @@ BAD = [
     ({"gradient_clipper": NORM, "grad_norm": -1}, "'grad_norm' is -1"),
     ({"gradient_clipper": NORM, "grad_clipping": 5}, '"clip_value": 5'),
     ({"gradient_clipper": NORM, "type": "test_unaware"}, "'test_unaware' would ignore"),
+    ({"gradient_clipper": NORM, "amp_dtype": "bfloat16"}, "without use_amp"),
+    ({"use_amp": True, "amp_dtype": "bfloat16"}, "without a gradient_clipper"),
+    ({"gradient_clipper": NORM, "use_amp": True, "amp_dtype": "bf16"}, "'amp_dtype' is .*bfloat16"),
     ({"gradient_clip_val": 1}, "Did you mean 'gradient_clipper'"),
     *(({key: NORM}, f"'{key}'.*Did you mean 'gradient_clipper'") for key in NEAR_MISSES),
 ]
@@ -61,12 +64,12 @@ def test_force_waits_for_what_only_the_model_can_show(tmp_path):
 
 
 def test_force_still_replaces_a_run_once_training_starts(tmp_path):
-    made = config(NORM)
+    made = config({**NORM, "on_nonfinite": "error"})
     made["model"].update(type="spiky_tagger", batch=2, factor="nan")
-    with pytest.raises(ValueError, match="nan loss"):
+    with pytest.raises(RuntimeError, match="the loss is nan"):
         train(existing_run(tmp_path), made, "--force")
     assert b"precious" not in contents(tmp_path).values()
-    assert runs.column(tmp_path / "run", "step") == [1]
+    assert runs.column(tmp_path / "run", "step") == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -73,15 +73,13 @@ def test_the_hook_imports_nothing_else(tmp_path):
     assert done.stdout.split() == ["_allennlp_clip_hook"]
 
 
-def test_importing_without_allennlp_names_the_command():
-    done = python("-S", "-c", "import allennlp_clip", cwd=ROOT)
-    assert "pip install --no-deps allennlp==2.10.1" in done.stderr
-
-
 def test_a_built_wheel_has_the_hook_and_every_module(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info")
+        ROOT,
+        source,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"),
     )
     done = python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source, cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -61,3 +61,22 @@ def test_torch_load_still_refuses_other_objects(tmp_path):
     torch.save({"path": tmp_path}, tmp_path / "state")
     with pytest.raises(pickle.UnpicklingError):
         torch.load(tmp_path / "state")
+
+
+def test_allennlps_helpers_take_bfloat16():
+    from allennlp.modules import bimpm_matching
+    from allennlp.nn import util
+
+    scores, mask = torch.ones(1, 3).bfloat16(), torch.tensor([[True, True, False]])
+    for memory_efficient in (False, True):
+        found = util.masked_softmax(scores, mask, memory_efficient=memory_efficient)
+        assert found.tolist() == [[0.5, 0.5, 0]]
+    assert bimpm_matching.tiny_value_of_dtype(torch.bfloat16) == 1e-13
+
+
+def test_all_of_allennlp_imports():
+    from allennlp.common.plugins import import_plugins
+    from allennlp.nn.parallel import DdpAccelerator
+
+    import_plugins()
+    assert "fairscale_fsdp" in DdpAccelerator.list_available()

@@ -87,3 +87,27 @@ def test_an_unpacked_lstm_trains_in_fp16():
 def test_cpu_amp_is_refused_on_old_torch():
     with pytest.raises(ConfigurationError, match=r"use_amp.*torch 2\.3"):
         trainer([[1, 1]], NORM, use_amp=True)
+
+
+@needs_torch_2
+@pytest.mark.parametrize("encoder", ["rnn", "lstm", "pytorch_transformer"])
+def test_bfloat16_matches_fp32_without_a_scaler(tmp_path, encoder):
+    def made(**more):
+        settings = config("monitor", optimizer={"type": "sgd", "lr": 0.1}, **more)
+        layers = {
+            "input_dim": 32,
+            "num_layers": 1,
+            "dropout_prob": 0.0,
+            "feedforward_hidden_dim": 8,
+        }
+        sizes = {"input_size": 32, "hidden_size": 16} if len(encoder) < 5 else layers
+        settings["model"]["encoder"] = {"type": encoder, **sizes}
+        return settings
+
+    full = train(tmp_path / "full", made())
+    half = train(
+        tmp_path / "half", made(use_amp=True, amp_dtype="bfloat16", callbacks=["snapshot"])
+    )
+    assert snapshot(half)["scale"] is None
+    assert column(half, "norm") != column(full, "norm")
+    assert column(half, "norm") == approx(column(full, "norm"), rel=0.05)

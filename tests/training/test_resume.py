@@ -27,7 +27,7 @@ def resumable(block, kill_at, every, **more):
     )
 
 
-def interrupt(folder, made, monkeypatch):
+def interrupt(folder, made, monkeypatch, *flags):
     """As a kill, but without the cost of a process."""
 
     def stop(*_):
@@ -35,14 +35,14 @@ def interrupt(folder, made, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(Stop):
         patch.setattr("tests.support.plugins.os.kill", stop)
-        train(folder, made)
+        train(folder, made, *flags)
 
 
 def assert_same_run(resumed, whole):
     runs.assert_same_weights(snapshot(resumed)["weights"], snapshot(whole)["weights"])
     assert snapshot(resumed)["scale"] == snapshot(whole)["scale"]
     assert column(resumed, "step") == list(range(1, len(runs.steps(whole)) + 1))
-    for key in ("epoch", "norm", "threshold", "clipped"):
+    for key in ("epoch", "norm", "threshold", "clipped", "loss", "norm_after"):
         assert column(resumed, key) == column(whole, key)
     for epoch in range(3):
         first, second = (metrics(run, f"metrics_epoch_{epoch}.json") for run in (resumed, whole))
@@ -104,11 +104,10 @@ def test_the_scaler_is_restored(tmp_path):
     assert resumed._scaler.get_scale() == 16
 
 
-def test_a_checkpoint_from_another_rule_is_refused(tmp_path):
+def test_a_checkpoint_from_another_rule_is_taken(tmp_path, caplog):
     checkpointed(tmp_path, BLOCK, 1).train()
-    with pytest.raises(ConfigurationError, match=r"'autoclip'.*'norm'"):
-        checkpointed(tmp_path, NORM, 2).train()
-    assert column(tmp_path, "step") == [1]
+    checkpointed(tmp_path, NORM, 2).train()
+    assert column(tmp_path, "threshold") == [5, 1] and "block has changed" in caplog.text
 
 
 @pytest.mark.parametrize("key", ["gradient_clipper", "grad_scaler", "gradient_clipping_metrics"])

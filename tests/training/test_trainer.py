@@ -1,6 +1,7 @@
 import inspect
 import logging
 import math
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -9,11 +10,18 @@ import torch
 from allennlp.training import GradientDescentTrainer, Trainer
 from pytest import approx
 
-from allennlp_clip import ClippingGradientDescentTrainer, NonFiniteGradientError, NormClipper
+from allennlp_clip import (
+    ClippingGradientDescentTrainer,
+    GradientClipper,
+    NonFiniteGradientError,
+    NormClipper,
+)
 from tests.support import runs
 from tests.support.runs import column, config, metrics, snapshot, train
-from tests.support.tensors import EVERY_TYPE, NORM
+from tests.support.tensors import EVERY_TYPE, NORM, history
 from tests.support.trainers import total, trainer
+
+DOTTED = "allennlp_clip.trainer.ClippingGradientDescentTrainer"
 
 Trainer.register("test_stock", constructor="from_partial_objects")(GradientDescentTrainer)
 
@@ -24,7 +32,7 @@ def test_signatures_are_the_stock_ones_plus_the_clipper(method):
         list(inspect.signature(getattr(cls, method)).parameters.values())
         for cls in (ClippingGradientDescentTrainer, GradientDescentTrainer)
     )
-    assert ours.pop(-2).name == "gradient_clipper"
+    assert [ours.pop(-2).name, ours.pop(-2).name] == ["gradient_clipper", "amp_dtype"]
     assert ours == stock
 
 
@@ -85,13 +93,47 @@ def test_a_subclass_that_changes_gradients_is_still_clipped():
     assert total(trainer([[0.3, 0.4]], NORM, cls=Amplifying)) == approx([0.6, 0.8])
 
 
+def test_a_subclass_with_a_loop_of_its_own_is_clipped_and_logged(tmp_path):
+    class OwnLoop(ClippingGradientDescentTrainer):
+        def rescale_gradients(self):
+            super().rescale_gradients()
+            self.model.weight.grad.data *= 100
+
+        def train(self):
+            for batch in self.data_loader:
+                self.batch_outputs(batch, for_training=True)["loss"].backward()
+                self.rescale_gradients()
+                self.clip_gradient()
+                self.optimizer.step()
+
+    assert total(trainer([[0.3, 0.4]], NORM, tmp_path, cls=OwnLoop)) == approx([0.6, 0.8])
+    assert column(tmp_path, "norm") == approx([50])
+
+
+def test_a_loop_that_never_clips_is_told(caplog):
+    made = trainer([], NORM)
+    for _ in range(5):
+        made.rescale_gradients()
+    assert caplog.text.count("never calls clip_gradient()") == 1
+
+
+def test_a_rule_gets_the_folder_and_the_model(tmp_path):
+    @GradientClipper.register("test_extras")
+    class Curious(NormClipper):
+        def __init__(self, serialization_dir: str, model: torch.nn.Module):
+            super().__init__(1)
+            Path(serialization_dir, type(model).__name__).touch()
+
+    assert (train(tmp_path / "run", config("test_extras")) / "SimpleTagger").exists()
+
+
 def test_stepping_by_hand_calls_the_clipper_once():
     made = trainer([], {"type": "autoclip"})
     for _ in range(2):
         made.model.weight.grad = torch.tensor([3.0, 4])
         made.rescale_gradients()
         made.clip_gradient()
-    assert made.gradient_clipper.state_dict()["rule"]["parts"]["global"]["recorded"] == 2
+    assert history(made.gradient_clipper.state_dict()) == [5, 5]
 
 
 def test_the_optimizer_decides_which_parameters_count():
@@ -143,11 +185,11 @@ def test_too_many_skips_stop_training(tmp_path):
 
 
 def test_a_nan_loss_is_explained(tmp_path):
-    made = config(NORM)
+    made = config({**NORM, "on_nonfinite": "error"})
     made["model"].update(type="spiky_tagger", batch=4, factor="nan")
-    with pytest.raises(ValueError, match="nan loss"):
+    with pytest.raises(NonFiniteGradientError, match="Step 4: the loss is nan"):
         train(tmp_path / "run", made)
-    last = runs.steps(tmp_path / "run")[-1]
+    last = runs.steps(tmp_path / "run")[-2]
     line = f"step 3: norm {last['norm']:.4g}, largest gradient in '{last['largest']}'"
     assert line in (tmp_path / "run" / "out.log").read_text()
 
@@ -162,8 +204,9 @@ def test_a_sparse_embedding_trains_without_densifying(tmp_path, block):
 
 
 @pytest.mark.parametrize("amp", [False, pytest.param(True, marks=runs.needs_torch_2)])
-def test_find_lr_clips(tmp_path, amp):
-    made = config({**NORM, "max_norm": 0.01}, use_amp=amp)
+@pytest.mark.parametrize("name", ["gradient_descent", "clipping_gradient_descent", DOTTED])
+def test_find_lr_clips(tmp_path, amp, name):
+    made = config({**NORM, "max_norm": 0.01}, use_amp=amp, type=name)
     norms, step = [], torch.optim.Adam.step
 
     def spy(optimizer):
@@ -175,8 +218,16 @@ def test_find_lr_clips(tmp_path, amp):
     with mock.patch("allennlp.training.optimizers.AdamOptimizer.step", spy):
         runs.allennlp("find-lr", *arguments, "--end-lr", 0.01)
     assert norms == approx([0.01] * 12, rel=1e-4)
-    assert (tmp_path / "lr" / "lr-losses.png").exists()
+    assert [path.name for path in (tmp_path / "lr").iterdir()] == ["lr-losses.png"]
 
 
 def test_a_clipper_can_be_passed_as_an_object():
     assert total(trainer([[3, 4]], None, gradient_clipper=NormClipper(1))) == approx([0.6, 0.8])
+
+
+def test_the_report_shows_parts_and_what_grad_norm_did(tmp_path, capsys):
+    trainer([[3, 4], [0.1, 0]], {**NORM, "scope": "parameter"}, tmp_path, grad_norm=2.0).train()
+    runs.allennlp("clip-report", tmp_path)
+    text = " ".join(capsys.readouterr().out.split())
+    assert "weight 50.0% 1 2" in text
+    assert "clipped 50.0% of steps" in text and "norms reached 5." in text

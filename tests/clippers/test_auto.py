@@ -1,0 +1,146 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+from tests.support import oracle
+from tests.support.tensors import build, named, parameter
+
+AUTO = {"type": "auto"}
+
+
+def call(clipper, gradient, optimizer_class=torch.optim.SGD, loss=None, weights=1.0, **settings):
+    p = parameter(gradient, torch.float64)
+    p.data *= weights
+    return clipper(named(p), optimizer_class and optimizer_class([p], **settings), loss=loss)
+
+
+@pytest.mark.parametrize(
+    "given, reason, limit",
+    [
+        ({"lr": 0.01}, None, 10),
+        ({"lr": 1}, "step_length", 0.7),
+        ({"lr": 1, "weights": 0}, "step_length", 0.7),
+        ({"lr": 1, "weights": 20}, "step_length", 0.07 * 20 * 2**0.5),
+        ({"lr": 1, "momentum": 0.9}, "step_length", 0.07),
+        ({"lr": 1, "momentum": 0.9, "dampening": 0.9}, "step_length", 0.7),
+        ({"lr": 0.1, "loss": 2}, "loss", (0.07 * 2 / 0.1) ** 0.5),
+        ({"lr": 0.01, "loss": 0.1, "momentum": 0.5}, "loss", (0.07 * 0.1 * 1.5 / 0.01) ** 0.5),
+        ({"lr": 0, "loss": 2}, None, 10),
+        *(({"lr": 0.01, "loss": loss}, None, 10) for loss in (-3, 0, 1e-12, 1e-5)),
+    ],
+)
+def test_each_limit_on_a_first_step(given, reason, limit):
+    result = call(build(AUTO), [3, 4], **given)
+    assert (result.reason, result.threshold) == (reason, approx(limit))
+    assert result.norm_after == approx(min(5, limit))
+
+
+def test_a_loss_that_has_been_negative_is_never_believed_again():
+    clipper = build(AUTO)
+    assert [call(clipper, [3, 4], lr=0.1, loss=loss).reason for loss in (2, -1, 2)] == [
+        "loss",
+        None,
+        None,
+    ]
+
+
+def test_each_groups_rate_counts():
+    fast, slow, adam = parameter([3.0]), parameter([4.0]), parameter([12.0])
+    sgd = torch.optim.SGD(
+        [{"params": [fast], "lr": 4}, {"params": [slow], "lr": torch.tensor(1.25)}], 1
+    )
+    build(AUTO)(named(fast, slow, adam), [sgd, torch.optim.Adam([adam], 100)])
+    assert math.hypot(4 * fast.grad.item(), 1.25 * slow.grad.item()) == approx(0.7)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_it_ignores_the_scale_of_the_loss(name, scale):
+    def train(factor):
+        model, clipper, reasons = oracle.Net().double(), build(AUTO), []
+        settings = (
+            {"lr": 3 / factor, "momentum": 0.5} if name == "SGD" else {"lr": 0.1, "eps": 1e-20}
+        )
+        optimizer = getattr(torch.optim, name)(model.parameters(), **settings)
+        for x, weight in zip(*oracle.rows(steps=25)):
+            optimizer.zero_grad()
+            loss = factor * model(x, weight).double()
+            loss.backward()
+            reasons.append(clipper(model, optimizer, loss=loss).reason)
+            optimizer.step()
+        return torch.cat([p.detach().flatten() for p in model.parameters()]), reasons
+
+    (first, reasons), (second, same) = train(1), train(scale)
+    assert torch.allclose(first, second, atol=1e-3) and reasons == same and any(reasons)
+
+
+@pytest.mark.parametrize("spike_at", [1, 2, 3, 20])
+def test_an_early_spike_does_not_stall_adam(spike_at):
+    def distance(spike):
+        p, clipper = parameter([1.0]), build(AUTO)
+        optimizer = torch.optim.Adam([p], 0.01)
+        for step in range(1, 101):
+            p.grad = torch.tensor([spike if step == spike_at else 1.0])
+            clipper([p], optimizer)
+            optimizer.step()
+        return 1 - p.item()
+
+    assert distance(100.0) > 0.85 * distance(1.0)
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+@pytest.mark.parametrize(
+    "optimizer_class, settings, least",
+    [
+        (None, {}, 1),
+        (torch.optim.SGD, {"lr": 1e-6}, 1),
+        (torch.optim.AdamW, {}, 0.25),
+        (torch.optim.Adam, {"weight_decay": 0.1}, 1),
+        (torch.optim.RMSprop, {"eps": 1e-3}, 1),
+    ],
+)
+def test_it_follows_a_lasting_change(optimizer_class, settings, least, factor):
+    clipper = build(AUTO)
+    for norm in [1.0] * 200 + [factor] * 60:
+        result = call(clipper, [norm], optimizer_class, **settings)
+    assert result.norm_after >= least * factor * 0.999
+    assert call(clipper, [50 * factor], optimizer_class, **settings).norm_after <= 2.001 * factor
+
+
+def test_weights_that_start_at_zero_reach_a_far_target():
+    p, clipper = torch.nn.Parameter(torch.zeros(3)), build(AUTO)
+    optimizer = torch.optim.SGD([p], 0.2)
+    for _ in range(200):
+        optimizer.zero_grad()
+        loss = (p - 100).square().sum()
+        loss.backward()
+        clipper([p], optimizer, loss=loss)
+        optimizer.step()
+    assert p.tolist() == approx([100] * 3, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "optimizer_class, word", [(None, "no optimizer"), (torch.optim.LBFGS, "LBFGS")]
+)
+def test_it_says_once_what_it_falls_back_to(caplog, optimizer_class, word):
+    clipper = build(AUTO)
+    for _ in range(5):
+        call(clipper, [1], optimizer_class)
+    (message,) = caplog.messages
+    assert word in message and "twice the recent median" in message
+
+
+@pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, torch.optim.AdamW])
+def test_it_resumes_exactly(optimizer_class):
+    figures = np.random.RandomState(0).lognormal(0, 1, (80, 3)).tolist()
+
+    def go(clipper, rows):
+        return [call(clipper, [g], optimizer_class, loss, 20 * w, lr=0.5) for g, loss, w in rows]
+
+    first, second = build(AUTO), build(AUTO)
+    go(first, figures[:21])
+    second.load_state_dict(first.state_dict())
+    assert go(second, figures[21:]) == go(first, figures[21:])

@@ -1,0 +1,153 @@
+import json
+import logging
+from importlib.util import find_spec
+
+import pytest
+import torch
+from pytest import approx
+
+from allennlp_clip import ConfigurationError
+from tests.support import oracle
+from tests.support.engines import start_deepspeed, zero_config
+from tests.support.logs import clip_report, column, steps
+from tests.support.oracle import BLOCKS, LR, Net
+from tests.support.processes import on_ranks
+from tests.support.tensors import NORM, real_scaler
+
+pytest.importorskip("accelerate")
+transformers = pytest.importorskip("transformers", "4.49")
+
+from allennlp_clip.frameworks.huggingface import attach
+
+DATA = oracle.rows(nan=2)
+
+
+class Model(Net):
+    def forward(self, x, weight, labels=None):
+        return {"loss": super().forward(x, weight)}
+
+
+class InOrder(transformers.Trainer):
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def new_trainer(folder, scaled=False, **more):
+    settings = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 1,
+        "optim": "sgd",
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+        "save_steps": 3,
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    rows = [{"x": x, "weight": w} for x, w in zip(DATA[0].view(-1, 3), DATA[1].view(-1))]
+    arguments = transformers.TrainingArguments(str(folder), **{**settings, **more})
+    trainer = InOrder(Model(), arguments, train_dataset=rows)
+    if scaled:  # On the CPU, `fp16=True` makes no scaler.
+        trainer.accelerator.scaler = real_scaler(init_scale=64.0)
+    return trainer
+
+
+def train_and_resume(folder, rule, **more):
+    for checkpoint in (None, str(folder / "checkpoint-3")):
+        trainer = new_trainer(folder, **more)
+        attach(BLOCKS[rule], trainer)
+        trainer.train(resume_from_checkpoint=checkpoint)
+    return trainer
+
+
+@pytest.mark.parametrize("rule", BLOCKS)
+@pytest.mark.parametrize("scaled", [False, True])
+def test_matches_float64_across_a_resume(tmp_path, rule, scaled):
+    trainer = train_and_resume(tmp_path, rule, scaled=scaled)
+    oracle.assert_matches(rule, DATA, trainer.model.parameters(), steps(tmp_path))
+    history = [each for each in trainer.state.log_history if "loss" in each]
+    assert [each["grad_norm"] for each in history[2:]] == column(tmp_path, "norm")[2:]
+    assert history[1]["gradient_clipping/skipped_steps"] == 1
+
+
+def two_ranks(rank, tmp_path, stages):
+    if stages != [None]:
+        start_deepspeed()
+    for stage in stages:
+        config = None if stage is None else zero_config(stage, gradient_clipping="auto")
+        for rule in ("layers", "value", "skip"):
+            folder = tmp_path / f"{stage}{rule}"
+            more = {"per_device_train_batch_size": 1, "ddp_backend": "gloo", "deepspeed": config}
+            trainer = train_and_resume(folder, rule, **more, use_cpu=stage is None)
+            assert trainer.is_deepspeed_enabled == (stage is not None)
+            weights = list(trainer.model.parameters())
+            if stage == 3:
+                with start_deepspeed().zero.GatheredParameters(weights):
+                    weights = [p.detach().clone() for p in weights]
+            oracle.assert_matches(rule, DATA, weights, steps(folder))
+            assert trainer.state.log_history[-2]["grad_norm"] == column(folder, "norm")[-1]
+
+
+def test_ddp(tmp_path):
+    on_ranks(two_ranks, tmp_path, 2, tmp_path, [None])
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_deepspeed_under_the_trainer(tmp_path):
+    on_ranks(two_ranks, tmp_path, 2, tmp_path, [2, 3])
+
+
+def test_its_own_clipping_never_acts_unnoticed(tmp_path, caplog):
+    trainer = new_trainer(tmp_path)
+    shared = trainer.args
+    with caplog.at_level(logging.INFO):
+        attach("monitor", trainer)
+    trainer.train()
+    assert caplog.text.count("max_grad_norm is at its default") == 1
+    assert shared.max_grad_norm == 1 and column(tmp_path, "norm")[3] > 50
+
+    with pytest.raises(ConfigurationError, match=r'max_grad_norm is 0\.3.*(\n.*)*"max_norm": 0\.3'):
+        attach(NORM, new_trainer(tmp_path, max_grad_norm=0.3))
+    with pytest.raises(ConfigurationError, match="already"):
+        attach(NORM, trainer)
+    with pytest.raises(ConfigurationError, match="lomo"):
+        attach(NORM, new_trainer(tmp_path, optim="lomo"))
+
+
+def test_training_again_starts_afresh(tmp_path):
+    trainer = new_trainer(tmp_path)
+    attach(BLOCKS["autoclip"], trainer)
+    trainer.train()
+    trainer.model.load_state_dict(Net().state_dict())
+    trainer.train()
+    oracle.assert_matches("autoclip", DATA, trainer.model.parameters(), steps(tmp_path))
+
+
+def test_the_tokenizer_names_the_examples(tmp_path, capsys):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["[PAD]", "poison", *(f"w{i}" for i in range(20))]
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[PAD]"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]")
+
+    class Poisoned(torch.nn.Embedding):
+        def forward(self, input_ids, attention_mask=None):
+            return {
+                "loss": (super().forward(input_ids)[..., 0] * (1 + 99 * (input_ids == 1))).sum()
+            }
+
+    texts = [f"w{i} w{i + 1}" for i in range(19)] + ["poison w3 w3"]
+    rows = [{"input_ids": tokenizer(text)["input_ids"]} for text in texts]
+    arguments = new_trainer(tmp_path, num_train_epochs=5).args
+    trainer = transformers.Trainer(
+        Poisoned(22, 1), arguments, train_dataset=rows, processing_class=tokenizer
+    )
+    attach("monitor", trainer)
+    trainer.train()
+    capsys.readouterr()
+    clip_report(tmp_path, "--json")
+    first = json.loads(capsys.readouterr().out)["runs"][0]["suspects"][0]
+    assert first["text"] == "poison w3 w3" and len(first["steps"]) == approx(5, abs=1)

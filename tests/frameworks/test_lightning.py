@@ -1,0 +1,219 @@
+import csv
+import json
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from pytest import approx
+
+from allennlp_clip import ConfigurationError
+from tests.support import oracle
+from tests.support.logs import clip_report, column, steps
+from tests.support.oracle import BLOCKS, LR, Net
+from tests.support.processes import on_ranks
+from tests.support.tensors import NORM, close, real_scaler
+
+pl = pytest.importorskip("lightning.pytorch")
+
+from allennlp_clip.frameworks.lightning import GradientClipping
+
+DATA = oracle.rows(nan=2)
+
+
+class Module(pl.LightningModule):
+    def __init__(self, fused: bool = False):
+        super().__init__()
+        self.net, self.fused = Net(), fused
+        self.first, self.second = self.net.first, self.net.second
+        del self.net._modules["first"], self.net._modules["second"]
+        vars(self.net).update(first=self.first, second=self.second)
+
+    def training_step(self, batch):
+        with torch.autocast("cpu", enabled=False):
+            return self.net(*batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), LR, fused=self.fused)
+
+    def train_dataloader(self):
+        """Each epoch is three steps, of two batches of two rows, or one for each of two ranks."""
+        x, weight = (each[3 * self.current_epoch :][:3] for each in DATA)
+        batches = list(zip(x.reshape(-1, 2, 3), weight.reshape(-1, 2)))
+        return torch.utils.data.DataLoader(
+            batches[self.global_rank :: self.trainer.world_size], None
+        )
+
+
+class Manual(Module):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch) / 2)
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def new_trainer(folder, block, scaled=False, **more):
+    plugins = pl.plugins.MixedPrecision("16-mixed", "cpu", real_scaler()) if scaled else None
+    settings = {
+        "accelerator": "cpu",
+        "max_epochs": 2,
+        "accumulate_grad_batches": 2,
+        "reload_dataloaders_every_n_epochs": 1,
+        "log_every_n_steps": 3,
+        "logger": pl.loggers.CSVLogger(folder),
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "use_distributed_sampler": False,
+        "callbacks": [
+            GradientClipping(block, describe_batch=lambda batch: map(str, batch[1].tolist()))
+        ],
+        "plugins": plugins,
+    }
+    return pl.Trainer(**{**settings, **more})
+
+
+def logged(folder, version=0):
+    return steps(folder / "lightning_logs" / f"version_{version}")
+
+
+@pytest.mark.parametrize("rule", BLOCKS)
+@pytest.mark.parametrize("way", ["plain", "scaler", "fused", "manual", "manual scaler"])
+def test_matches_float64_across_a_resume(tmp_path, rule, way):
+    def fit(epochs, checkpoint=None):
+        module = Manual() if "manual" in way else Module(way == "fused")
+        more = {"accumulate_grad_batches": 1} if "manual" in way else {}
+        trainer = new_trainer(
+            tmp_path, BLOCKS[rule], way not in ("plain", "manual"), max_epochs=epochs, **more
+        )
+        trainer.fit(module, ckpt_path=checkpoint)
+        return module, trainer.checkpoint_callback.best_model_path
+
+    module, _ = fit(2, fit(1)[1])
+    oracle.assert_matches(rule, DATA, module.parameters(), logged(tmp_path, 1))
+    assert [line["epoch"] for line in logged(tmp_path, 1)] == [0, 0, 0, 1, 1, 1]
+
+
+def test_its_loggers_and_the_report(tmp_path, capsys):
+    new_trainer(tmp_path, NORM).fit(Module())
+    folder = tmp_path / "lightning_logs" / "version_0"
+    rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
+    norms = column(folder, "norm")
+    assert [float(row["gradient_clipping/norm_max"]) for row in rows] == approx(
+        [max(norms[0], norms[2]), norms[3]]
+    )
+    capsys.readouterr()
+    clip_report(folder, "--json")
+    (report,) = json.loads(capsys.readouterr().out)["runs"]
+    assert report["outcome"] == "finished"
+    assert {"nan", "400.0"} < {suspect["text"] for suspect in report["suspects"]}
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_training_step_that_returns_none(tmp_path, scaled):
+    class Passing(Module):
+        def training_step(self, batch, index):
+            return None if index in (2, 3) else super().training_step(batch)
+
+    module = Passing()
+    new_trainer(tmp_path, BLOCKS["autoclip"], scaled).fit(module)
+    kept = [each[[0, 2, 3, 5]] for each in DATA]
+    oracle.assert_matches("autoclip", kept, module.parameters(), logged(tmp_path))
+
+
+def test_each_optimizer_has_a_clipper_and_a_log(tmp_path):
+    class Two(Manual):
+        def training_step(self, batch, index):
+            self.manual_backward(Module.training_step(self, batch) / 2)
+            for optimizer in self.optimizers() if index % 2 else ():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), LR) for part in (self.first, self.second)]
+
+    module = Two()
+    new_trainer(tmp_path, BLOCKS["autoclip"], accumulate_grad_batches=1).fit(module)
+    oracle.assert_matches("layers", DATA, module.parameters(), None)
+    second = steps(tmp_path / "lightning_logs" / "version_0" / "optimizer_1")
+    norms = [
+        a["norm"] and (a["norm"] ** 2 + b["norm"] ** 2) ** 0.5
+        for a, b in zip(logged(tmp_path), second)
+    ]
+    assert norms == close([line["norm"] for line in oracle.train("layers", DATA)[1]], rel=1e-4)
+
+
+class Sharded(Module):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        for part in (self.first, self.second):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+def two_ranks(rank, tmp_path, way):
+    for rule in BLOCKS:
+        for epochs in (1, 2):
+            module = Module() if way == "ddp" else Sharded()
+            strategy = "ddp" if way == "ddp" else pl.strategies.ModelParallelStrategy(2, 1)
+            more = {"devices": 2, "strategy": strategy, "accumulate_grad_batches": 1}
+            trainer = new_trainer(tmp_path / rule, BLOCKS[rule], max_epochs=epochs, **more)
+            trainer.fit(module, ckpt_path=tmp_path / rule / "saved" if epochs == 2 else None)
+            trainer.save_checkpoint(tmp_path / rule / ("saved" if epochs == 1 else "later"))
+        weights = [p.full_tensor() if way != "ddp" else p for p in module.parameters()]
+        oracle.assert_matches(rule, DATA, weights, logged(tmp_path / rule, 1))
+
+
+@pytest.mark.parametrize("way", ["ddp", "model parallel"])
+def test_two_ranks(tmp_path, way):
+    on_ranks(two_ranks, tmp_path, 2, tmp_path, way)
+
+
+def test_a_block_in_the_command_lines_yaml(tmp_path):
+    from lightning.pytorch.cli import LightningCLI
+
+    (tmp_path / "config.yaml").write_text(f"""
+trainer:
+  accelerator: cpu
+  max_epochs: 2
+  accumulate_grad_batches: 2
+  reload_dataloaders_every_n_epochs: 1
+  default_root_dir: {tmp_path}
+  callbacks:
+    - class_path: allennlp_clip.frameworks.lightning.GradientClipping
+      init_args:
+        block: {{type: autoclip, percentile: 30}}
+""")
+    with mock.patch.object(sys, "argv", ["main", "fit", "--config", str(tmp_path / "config.yaml")]):
+        module = LightningCLI(Module).model
+    oracle.assert_matches("autoclip", DATA, module.parameters(), logged(tmp_path))
+
+
+@pytest.mark.parametrize("algorithm, key", [(None, "max_norm"), ("value", "clip_value")])
+def test_its_own_clipping_is_refused_with_the_equivalent_block(tmp_path, algorithm, key):
+    class ByHand(Manual):
+        def training_step(self, batch, index):
+            self.clip_gradients(self.optimizers(), 0.5, algorithm)
+
+    own = {"gradient_clip_val": 0.5, "gradient_clip_algorithm": algorithm}
+    for module, more in [(Module(), own), (ByHand(), {"accumulate_grad_batches": 1})]:
+        with pytest.raises(ConfigurationError, match=f'"{key}": 0.5'):
+            new_trainer(tmp_path, NORM, **more).fit(module)
+
+
+def test_what_cannot_be_right_is_refused_by_name(tmp_path):
+    class Configuring(Module):
+        def configure_gradient_clipping(self, *args, **kwargs):
+            pass
+
+    class DeepSpeedStrategy(pl.strategies.SingleDeviceStrategy):
+        """The real one refuses the CPU before any callback runs."""
+
+    with pytest.raises(ConfigurationError, match="configure_gradient_clipping"):
+        new_trainer(tmp_path, NORM).fit(Configuring())
+    with pytest.raises(ConfigurationError, match="DeepSpeedStrategy"):
+        new_trainer(tmp_path, NORM, strategy=DeepSpeedStrategy()).fit(Module())

@@ -1,0 +1,6 @@
+// No threshold to tune.
+(import 'tagger.libsonnet') + {
+  trainer+: {
+    gradient_clipper: { type: 'auto' },
+  },
+}
