@@ -1,4 +1,4 @@
-"""The small problem that the frameworks' examples share. It diverges at this rate unless clipped."""
+"""The problem that the frameworks' examples share. At this rate it diverges unless clipped."""
 
 import torch
 

@@ -89,10 +89,10 @@ class _Hooks:
         return {**saved, "param_groups": [{**first, _KEY: ours}, *rest]}
 
     def load_state_dict(
-        self, load: Callable, saved: Dict[str, Any], *args: Any, **kwargs: Any
+        self, load: Callable, state_dict: Dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
-        outcome = load(saved, *args, **kwargs)
-        ours = saved["param_groups"][0].get(_KEY)
+        outcome = load(state_dict, *args, **kwargs)
+        ours = state_dict["param_groups"][0].get(_KEY)
         self._optimizer.param_groups[0][_KEY] = ours
         self.take_loaded_state()
         if ours is None:

@@ -1,11 +1,11 @@
 """Notices steps without any gradient, on which a clipper would silently do nothing."""
 
 import logging
-import weakref
-from typing import Any, Dict, Sequence, Tuple
+from typing import Any, Optional, Sequence
 
 from torch import Tensor
 
+from allennlp_clip.gradients.marks import Marks
 from allennlp_clip.gradients.sharding import refuse_deepspeed
 
 logger = logging.getLogger(__name__)
@@ -17,33 +17,27 @@ class AbsenceWatch:
     def __init__(self) -> None:
         self._empty_steps = 0
         self._has_warned = False
-        self._dropped: Dict[int, Tuple[weakref.ref, int]] = {}
-        """The gradients that a skip dropped, and their versions, until there are new ones."""
+        self._dropped: Optional[Marks] = None
+        """The gradients that a skip dropped, until there are new ones."""
 
     def __reduce__(self) -> Any:
         return AbsenceWatch, ()
 
     def before_skip(self, parameters: Sequence[Tensor]) -> None:
-        with_gradient = ((id(p), p.grad) for p in parameters if p.grad is not None)
-        self._dropped = {key: (weakref.ref(each), each._version) for key, each in with_gradient}
+        self._dropped = Marks(parameters)
 
     def put_back_refilled(self, parameters: Sequence[Tensor]) -> None:
         """A loop may keep its gradient tensors and write into them, and never set `.grad` again."""
-        if not self._dropped or any(p.grad is not None for p in parameters):
-            return
-        kept = [(p, *self._dropped[id(p)]) for p in parameters if id(p) in self._dropped]
-        alive = [(p, gradient(), version) for p, gradient, version in kept]
-        if any(each is not None and each._version != version for _, each, version in alive):
-            for parameter, gradient, _ in alive:
-                parameter.grad = gradient
+        if self._dropped is not None and all(p.grad is None for p in parameters):
+            self._dropped.put_back_if_refilled()
 
     def note(self, parameters: Sequence[Tensor], has_gradients: bool) -> None:
         if has_gradients:
-            self._empty_steps, self._dropped = 0, {}
+            self._empty_steps, self._dropped = 0, None
             return
         refuse_deepspeed(parameters)
         self._empty_steps += 1
-        if self._dropped and self._empty_steps > 1:
+        if self._dropped and self._dropped.had_gradients() and self._empty_steps > 1:
             raise RuntimeError(
                 "No parameter has had a gradient since the gradient clipper skipped a step, which "
                 "sets each .grad to None. If your loop refills the same .grad tensors, as a CUDA "

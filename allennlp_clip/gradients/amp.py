@@ -2,11 +2,12 @@
 
 import weakref
 from types import SimpleNamespace
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
+from allennlp_clip.gradients.marks import Marks
 from allennlp_clip.gradients.optimizers import layers, owned
 from allennlp_clip.gradients.parameters import Parameters
 from allennlp_clip.gradients.views import Views
@@ -28,24 +29,12 @@ def has_scaled(scaler: Any) -> bool:
     return scaler is not None and scaler.is_enabled() and scaler._scale is not None
 
 
-class _Visit:
-    """The gradients as a clipper left them, which shows whether a later call is a new step."""
+class _Visit(NamedTuple):
+    """A clipper's call. Another one before `update()` may be a second rule's, or a new step's."""
 
-    def __init__(self, caller: Any, parameters: Sequence[Tensor], skipped: bool) -> None:
-        self.skipped = skipped
-        self._call = id(caller), id(parameters[0])
-        self._left: List[Tuple[Tensor, Any, int]] = [
-            (p, None, 0) if p.grad is None else (p, weakref.ref(p.grad), p.grad._version)
-            for p in parameters
-        ]
-
-    def is_over(self, caller: Any, parameters: Sequence[Tensor]) -> bool:
-        if self._call == (id(caller), id(parameters[0])):
-            return True
-        return any(
-            p.grad is not None and (not left or left() is not p.grad or p.grad._version != version)
-            for p, left, version in self._left
-        )
+    call: Tuple[int, int]
+    marks: Marks
+    skipped: bool
 
 
 class Scaling:
@@ -68,7 +57,8 @@ class Scaling:
         for record in self._records:
             if _stage(record) == "STEPPED":
                 raise RuntimeError(f"The gradient clipper was called after scaler.step(). {_ORDER}")
-            if _VISIT in record and record[_VISIT].is_over(caller, self._found.tensors):
+            visit = record.get(_VISIT)
+            if visit and (visit.call == self._call(caller) or visit.marks.has_new_gradients()):
                 raise RuntimeError(
                     "The gradient clipper was called again without scaler.update(), so it cannot "
                     f"tell whether the gradients are scaled. {_ORDER} Call scaler.update() also "
@@ -121,9 +111,12 @@ class Scaling:
 
     def record_visit(self, caller: Any, skipped: bool) -> None:
         if self._records:
-            visit = _Visit(caller, self._found.tensors, skipped)
+            visit = _Visit(self._call(caller), Marks(self._found.tensors), skipped)
             for record in self._records:
                 record[_VISIT] = visit
+
+    def _call(self, caller: Any) -> Tuple[int, int]:
+        return id(caller), id(self._found.tensors[0])
 
     def _record(self, optimizer: Any) -> Record:
         """One record for a wrapper and what it wraps, since either may reach `scaler.step`."""

@@ -3,8 +3,9 @@ Cancels an optimizer's step. Dropping the gradients is enough for torch's own op
 others count steps in their parameter groups, or move the weights without a gradient.
 """
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Optional, Sequence
 
+from allennlp_clip.gradients.marks import Marks
 from allennlp_clip.gradients.optimizers import layers, owned
 from allennlp_clip.patching import wrap
 
@@ -21,9 +22,8 @@ class _Cancelled(Exception):
 class _Gate:
     """Stands around one optimizer's `step`."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self.closed = False
+    def __init__(self) -> None:
+        self.closed_on: Optional[Marks] = None
 
     def __call__(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
         if args and callable(args[0]):
@@ -53,14 +53,14 @@ class _Gate:
 
     def _stops_this_step(self) -> bool:
         """A loop may leave the skipped step out itself, and come back with new gradients."""
-        was_closed, self.closed = self.closed, False
-        return was_closed and all(p.grad is None for p in owned([self._optimizer]))
+        marks, self.closed_on = self.closed_on, None
+        return marks is not None and not marks.has_new_gradients()
 
 
 def install_gate(optimizer: Any) -> _Gate:
     """Needed in advance only where the clipper is called from inside `optimizer.step(closure)`."""
     if _GATE not in vars(optimizer):
-        vars(optimizer)[_GATE] = _Gate(optimizer)
+        vars(optimizer)[_GATE] = _Gate()
         wrap(optimizer, "step", vars(optimizer)[_GATE])
     return vars(optimizer)[_GATE]
 
@@ -70,4 +70,4 @@ def cancel_next_step(optimizers: Sequence[Any], under_scaler: bool) -> None:
         # A wrapper may be what calls the scaler's `update()`, which must still happen.
         for layer in layers(optimizer)[-1 if under_scaler else 0 :]:
             if hasattr(layer, "step"):
-                install_gate(layer).closed = True
+                install_gate(layer).closed_on = Marks(owned([layer]))

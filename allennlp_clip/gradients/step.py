@@ -241,9 +241,13 @@ class Step:
 
     def discard(self) -> None:
         """Makes the optimizer's next step do nothing."""
+        # ShardedDDP reduces buckets that the gradients are views of, and would lose any new ones.
+        must_stay = optimizers.fairscale_oss(self.optimizers) is not None
         for parameter in (*self.parameters, *self._found.left_out):
-            parameter.grad = None
-        self.views = Views(self.parameters)
+            parameter.grad = (
+                parameter.grad.zero_() if must_stay and parameter.grad is not None else None
+            )
+        self._factor, self._factors = 1.0, None
         skipping.cancel_next_step(self.optimizers, self.scaling.active)
 
     # The rest serves the methods above.
@@ -348,6 +352,7 @@ class Step:
         units = self._units = self._units or Units(self.parameters)
         missing = [i for i in positions if i not in units.fresh]
         if not missing:
+            units.settle()
             return units
         for i in missing:
             if not units.is_supported(i):
@@ -358,6 +363,7 @@ class Step:
         transfer, elsewhere = Transfer(), set(self.sharding.elsewhere if self.sharding else ())
         units.read([i for i in missing if i not in elsewhere], transfer)
         transfer.run()
+        units.settle()
         if self.sharding is not None:
             both = np.stack([units.gradients, units.weights])
             units.gradients, units.weights = exchange.highest(

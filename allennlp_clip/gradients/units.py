@@ -6,11 +6,12 @@ tensor with under two dimensions.
 import math
 from functools import partial
 from itertools import accumulate
-from typing import List, Sequence, Set
+from typing import List, Sequence, Set, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from allennlp_clip.gradients import norms, views
 from allennlp_clip.gradients.host import CHUNK, Segments
@@ -30,6 +31,7 @@ class Units:
         self._slices = [slice(end - count, end) for end, count in zip(ends, self.counts)]
         self.gradients, self.weights = np.zeros(ends[-1]), np.zeros(ends[-1])
         self.fresh: Set[int] = set()
+        self._doubts: List[Tuple[Tensor, np.ndarray]] = []
 
     def indices(self, positions: Sequence[int]) -> np.ndarray:
         return np.concatenate(
@@ -42,6 +44,7 @@ class Units:
         return parameter.layout == torch.strided and layout in (torch.strided, torch.sparse_coo)
 
     def read(self, positions: Sequence[int], transfer: Transfer) -> None:
+        """The norms are there once `transfer` has run, and `settle` has been called."""
         for i in positions:
             parameter, own = self._parameters[i], self._slices[i]
             gradient = parameter.grad
@@ -50,29 +53,64 @@ class Units:
             if gradient.is_sparse and gradient.dim() > 1:
                 self._read_sparse(i)
                 continue
-            _read(views.stored_values(gradient), self.gradients[own], transfer)
-            _read(views.stored_values(parameter.detach()), self.weights[own], transfer)
+            weights = (
+                parameter
+                if type(parameter) is torch.nn.Parameter
+                else views.stored_values(parameter)
+            )
+            self._read(views.stored_values(gradient), self.gradients[own], transfer)
+            self._read(weights, self.weights[own], transfer)
+
+    def settle(self) -> None:
+        """Measures again where squares overflowed or underflowed. A skip has no need to."""
+        for values, into in self._doubts:
+            if 0 < norms.peak(_real(values).reshape(-1)) < math.inf:
+                into[:] = _careful_norms(values.reshape(len(into), -1))
+        self._doubts = []
 
     def multiply(self, positions: Sequence[int], factors: np.ndarray) -> None:
         """`factors` has an entry for every unit of the model."""
         on_device = {}
         for i in positions:
-            gradient, own = self._parameters[i].grad, self._slices[i]
+            gradient = self._parameters[i].grad
             if gradient is None or not self.counts[i]:
                 continue
-            values = views.stored_values(gradient)
-            if (factors[own] == 1).all() and not views.is_traced(values):
+            values = _real(views.stored_values(gradient))
+            if (factors[self._slices[i]] == 1).all() and not views.is_traced(values):
                 continue
-            values = torch.view_as_real(values) if values.is_complex() else values
-            key = values.device, torch.promote_types(values.dtype, torch.float32)
+            key = values.device, _widened(values)
             if key not in on_device:
-                on_device[key] = torch.from_numpy(factors).to(key[1]).to(key[0])
-            mine = on_device[key][own]
-            if gradient.dim() < 2:
-                values = values.unsqueeze(0)
-            elif gradient.is_sparse:
-                mine = mine[gradient._indices()[0]]
-            _multiply_rows(values, mine.view(-1, *[1] * (values.dim() - 1)))
+                column = torch.from_numpy(factors).to(key[1]).to(key[0]).unsqueeze(1)
+                on_device[key] = column.split(self.counts)
+            own = on_device[key][i]
+            if gradient.is_sparse and gradient.dim() > 1:
+                own = own[gradient._indices()[0]]
+            if values.dim() != 2:
+                own = own.view([len(own), *[1] * values.dim()][: values.dim()])
+            _multiply_rows(values, own)
+
+    def _read(self, values: Tensor, into: np.ndarray, transfer: Transfer) -> None:
+        rows, is_host = _real(values), views.is_host(values)
+        if not rows.numel():
+            into[:] = 0
+        elif is_host and rows.numel() > _LONG * len(into):
+            into[:] = _careful_norms(values.reshape(len(into), -1))
+        else:
+            if rows.shape[:-1] != into.shape and not (rows.dim() == 1 == len(into)):
+                rows = rows.reshape(len(into), -1)
+            pieces = _pieces(rows) if is_host and rows.dim() == 2 else [rows]
+            found = [
+                vector_norm(each, 2, -1, each.dim() == 1, dtype=_widened(each)) for each in pieces
+            ]
+            receive = partial(self._receive, values, into, is_host)
+            transfer.add(torch.cat(found) if len(found) > 1 else found[0], receive)
+
+    def _receive(self, values: Tensor, into: np.ndarray, is_host: bool, found: np.ndarray) -> None:
+        into[:] = found
+        largest = found.max()
+        # On a device, checking each 0 would cost a read.
+        if largest == math.inf or (largest < _FAINT and (largest > 0 or is_host)):
+            self._doubts.append((values, into))
 
     def _read_sparse(self, i: int) -> None:
         """Reads only the weights of units that have entries. Several entries may share a unit."""
@@ -87,51 +125,36 @@ class Units:
             self.weights[rows] = _careful_norms(parameter.detach()[touched])
 
 
-def _read(values: Tensor, into: np.ndarray, transfer: Transfer) -> None:
-    if values.is_complex():
-        values = torch.view_as_real(values.resolve_conj())
-    if not values.numel():
-        into[:] = 0
-        return
-    rows = values.reshape(len(into), -1)
-    if views.is_host(rows) and rows.shape[1] > _LONG:
-        into[:] = _careful_norms(rows)
-        return
-    dtype = torch.promote_types(rows.dtype, torch.float32)
-    found = [torch.linalg.vector_norm(each, 2, 1, dtype=dtype) for each in _pieces(rows)]
-    transfer.add(torch.cat(found) if len(found) > 1 else found[0], partial(_receive, rows, into))
-
-
-def _receive(rows: Tensor, into: np.ndarray, found: np.ndarray) -> None:
-    into[:] = found
-    largest = found.max()
-    is_faint = largest < _FAINT and (largest > 0 or views.is_host(rows))
-    if (largest == math.inf or is_faint) and 0 < norms.peak(rows.reshape(-1)) < math.inf:
-        into[:] = _careful_norms(rows)
-
-
 def _careful_norms(values: Tensor) -> np.ndarray:
-    if values.is_complex():
-        values = torch.view_as_real(values.resolve_conj())
-    rows = values.reshape(len(values), -1)
+    rows = _real(values).reshape(len(values), -1)
     found = []
     for piece in rows.split(max(1, CHUNK // rows.shape[1])):
-        flat = piece.cpu().double().numpy().reshape(-1)
+        flat = piece.detach().cpu().double().numpy().reshape(-1)
         found.append(Segments([rows.shape[1]] * len(piece)).norms(flat, 2))
     return np.concatenate(found)
 
 
-def _pieces(rows: Tensor) -> List[Tensor]:
+def _real(values: Tensor) -> Tensor:
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def _widened(values: Tensor) -> torch.dtype:
+    return torch.float64 if values.dtype == torch.float64 else torch.float32
+
+
+def _pieces(rows: Tensor) -> Sequence[Tensor]:
     """The CPU copies half-precision numbers to widen them, so it gets a few rows at a time."""
-    if rows.element_size() >= 4 or not views.is_host(rows):
+    if rows.element_size() >= 4:
         return [rows]
-    return list(rows.split(max(1, CHUNK * len(rows) // max(1, rows.numel()))))
+    return rows.split(max(1, CHUNK * len(rows) // max(1, rows.numel())))
 
 
 def _multiply_rows(values: Tensor, factors: Tensor) -> None:
     if values.element_size() >= 4 or not views.is_host(values):
         values.mul_(factors)
-        return
-    pieces = _pieces(values)
-    for piece, own in zip(pieces, factors.split(len(pieces[0]))):
-        piece.copy_(piece.float().mul_(own))
+    elif factors.numel() == 1:
+        values.copy_(values.float().mul_(factors))
+    else:
+        pieces = _pieces(values)
+        for piece, own in zip(pieces, factors.split(len(pieces[0]))):
+            piece.copy_(piece.float().mul_(own))

@@ -17,6 +17,7 @@ from allennlp_clip.gradients.sharding import local_part
 
 _dtype = attrgetter("dtype")
 _grad = attrgetter("grad")
+_ORDINARY = (Tensor, torch.nn.Parameter)
 _FEW = 256  # Up to this many views, Python sorts their addresses faster than NumPy does.
 
 
@@ -126,7 +127,7 @@ class Views:
 
 def is_host(view: Tensor) -> bool:
     """Whether `view` is ordinary memory on the CPU, which costs nothing to look at."""
-    return type(view) is Tensor and view.device.type == "cpu"
+    return type(view) in _ORDINARY and view.device.type == "cpu"
 
 
 def is_traced(view: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """In-place changes to views that share a class, a device and a dtype."""
 
+import math
 from typing import List, Sequence
 
 import torch
@@ -56,7 +57,8 @@ def representable(limit: float, dtype: torch.dtype) -> float:
     """`limit` as `dtype` holds it, but never rounded to zero or to infinity."""
     info = torch.finfo(dtype)
     within = min(max(limit, info.tiny * info.eps), info.max)
-    return torch.tensor(within, dtype=dtype, device="cpu").item()
+    spacing = max(math.ldexp(info.eps, math.frexp(within)[1] - 1), info.tiny * info.eps)
+    return round(within / spacing) * spacing
 
 
 def clamp(tensors: List[Tensor], limit: float) -> None:

@@ -47,7 +47,9 @@ def usual_norm(run: Run) -> float:
     norms = run.raw_norm[run.raw_norm > 0]
     if not len(norms):
         return math.nan
-    return min(lower_median(norms), lower_median(norms[: max(5, tenth(norms))]))
+    usual = min(lower_median(norms), lower_median(norms[: max(5, tenth(norms))]))
+    opening = lower_median(norms[:5])
+    return opening if usual > SPIKE**4 * opening else usual
 
 
 def first_bad_epoch(outcome: Outcome) -> Optional[Epoch]:
@@ -61,8 +63,10 @@ def first_bad_epoch(outcome: Outcome) -> Optional[Epoch]:
 
 
 def has_learnt_nothing(outcome: Outcome, first_loss: float, last_loss: float) -> bool:
-    is_share = outcome.higher_is_better and outcome.score is not None
-    return is_share and 0 <= (outcome.score or 0) < 0.25 and not last_loss < 0.75 * first_loss
+    """Whether an accuracy, or the like, never reached 25%, and the loss has hardly fallen."""
+    scores = [epoch.score for epoch in outcome.epochs if epoch.score is not None]
+    is_low = outcome.higher_is_better and bool(scores) and all(0 <= each < 0.25 for each in scores)
+    return is_low and not last_loss < 0.75 * first_loss
 
 
 def lower_median(values: np.ndarray) -> float:
@@ -86,11 +90,26 @@ def _stretch(values: np.ndarray) -> int:
     return max(min(25, tenth(values)), min(3, len(values)), len(values) // 200)
 
 
+def _stretches(losses: np.ndarray) -> np.ndarray:
+    """One sorted row for each stretch, counted from the end."""
+    size = _stretch(losses)
+    return np.sort(losses[len(losses) % size :].reshape(-1, size), axis=1)
+
+
+def _levels(stretches: np.ndarray) -> np.ndarray:
+    return stretches[:, (stretches.shape[1] - 1) // 2]
+
+
+def _lowest_level(run: Run, start: int) -> float:
+    losses = run.loss[start:]
+    return float(_levels(_stretches(losses[~np.isnan(losses)])).min())
+
+
 def _loss_diverged(run: Run) -> Optional[Trouble]:
     known = np.flatnonzero(~np.isnan(run.loss))
-    losses, size = run.loss[known], _stretch(known)
-    stretches = losses[len(losses) % size :].reshape(-1, size)
-    levels = np.sort(stretches, axis=1)[:, (size - 1) // 2]
+    losses = run.loss[known]
+    stretches = _stretches(losses)
+    levels = _levels(stretches)
     first, last = lower_median(losses[:3]), float(levels[-1])
     best = min(first, float(levels.min()))
     if run.outcome.error is not None:  # The last few steps may be all that shows.
@@ -189,7 +208,7 @@ def _dead(run: Run) -> Optional[Trouble]:
         evidence = (
             f"Validation {outcome.metric} is {outcome.score:.3g}, and the loss is {last:.3g}."
         )
-    elif len(explosions) and 0.75 * first < last < math.inf:
+    elif len(explosions) and last < math.inf and _lowest_level(run, explosions[0]) > 0.75 * first:
         peak = run.loss[np.isfinite(run.loss)].max()
         evidence = f"The loss began at {first:.3g}, exploded to {peak:.3g} and stays at {last:.3g}."
     else:

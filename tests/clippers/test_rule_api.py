@@ -110,7 +110,7 @@ def test_a_skip_changes_no_other_rules_history(make):
         ChainClipper([make(), ChainClipper([skipper])]), [0.01, *norms[:5], 0.02, *norms[5:]]
     )
     expected = feed(ChainClipper([make(), ChainClipper(["monitor"])]), norms)
-    assert [result for result in results if not result.skipped] == expected
+    assert [each.parts for each in results if not each.skipped] == [each.parts for each in expected]
     assert skipper.state == {"calls": 42}
 
 

@@ -14,7 +14,7 @@ from tests.support.oracle import BLOCKS, LR, Net
 from tests.support.processes import on_ranks
 from tests.support.tensors import NORM, real_scaler
 
-pytest.importorskip("accelerate")
+accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers", "4.49")
 
 from allennlp_clip.frameworks.huggingface import attach
@@ -75,6 +75,11 @@ def test_matches_float64_across_a_resume(tmp_path, rule, scaled):
 def two_ranks(rank, tmp_path, stages):
     if stages != [None]:
         start_deepspeed()
+        # Without a GPU, Accelerate would take each of DeepSpeed's ranks for the only one.
+        accelerate.PartialState._prepare_backend = lambda *_: (
+            "gloo",
+            accelerate.DistributedType.MULTI_CPU,
+        )
     for stage in stages:
         config = None if stage is None else zero_config(stage, gradient_clipping="auto")
         for rule in ("layers", "value", "skip"):

@@ -51,7 +51,8 @@ class Manual(Module):
         self.automatic_optimization = False
 
     def training_step(self, batch, index):
-        self.manual_backward(super().training_step(batch) / 2)
+        with torch.autocast("cpu", enabled=False):
+            self.manual_backward(super().training_step(batch) / 2)
         if index % 2:
             self.optimizers().step()
             self.optimizers().zero_grad()

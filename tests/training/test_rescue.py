@@ -35,7 +35,8 @@ def failed(folder, made):
 def report(capsys, *folders):
     capsys.readouterr()
     allennlp("clip-report", *folders, "--json")
-    return json.loads(capsys.readouterr().out)["runs"]
+    out = capsys.readouterr().out  # Training has left its log handlers on standard output.
+    return json.loads(out[out.index("{") :])["runs"]
 
 
 def contents(folder):
