@@ -1,4 +1,5 @@
 import argparse
+import logging
 import platform
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, help="a folder of CoNLL-U files, for whole_run")
     parser.add_argument("--device", default="cpu", help="for calls")
     args = parser.parse_args()
+    logging.disable(logging.WARNING)  # The made-up gradients would set off the warnings.
     if not set(args.parts) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
     runners = {

@@ -93,7 +93,7 @@ def lightning(watch: Stopwatch, folder: str) -> None:
         ["logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False
     )
     trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **quiet)
-    trainer.fit(Module(), list(torch.randn(STEPS, 4, 8)))
+    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(4 * STEPS, 8), 4))
 
 
 def accelerate(watch: Stopwatch, folder: str) -> None:

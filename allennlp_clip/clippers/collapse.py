@@ -13,6 +13,7 @@ SLIVER = 20
 
 _WINDOW = 30
 _MOST = 18
+_PARTS_EVERY = 3  # There may be thousands.
 
 
 class CollapseWatch:
@@ -28,9 +29,11 @@ class CollapseWatch:
         self._calls += 1  # In a fused back pass, one step has a call for each parameter.
         if kept * SLIVER < 1:
             self._slivers[None] += 1
-        for name, (norm, limit, clipped) in parts.items():
-            if clipped and limit is not None and norm > SLIVER * limit:
-                self._slivers[name] += 1
+        if parts and step % _PARTS_EVERY == 0:
+            cut = (
+                name for name, (norm, limit, _) in parts.items() if limit and norm > SLIVER * limit
+            )
+            self._slivers.update(dict.fromkeys(cut, _PARTS_EVERY))
         if self._calls < _WINDOW or step - self._first_step < _WINDOW - 1:
             return None
         slivers, calls = self._slivers, self._calls

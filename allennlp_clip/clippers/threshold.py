@@ -1,8 +1,9 @@
 """The base of rules that pick a limit for the norm."""
 
 import math
+from itertools import repeat
 from numbers import Real
-from typing import Any, Dict, Optional, Sequence, Union
+from typing import Any, Dict, List, Optional, Sequence, Union
 
 from allennlp_clip import checks
 from allennlp_clip.clippers.base import GradientClipper
@@ -54,13 +55,14 @@ class ThresholdClipper(GradientClipper):
 
     def clip(self, gradients: Gradients) -> Decision:
         if self.scope == "global":
-            limit = self._part_limit("global", gradients.norm(self.norm_type))
+            (limit,) = self._part_limits(["global"], [gradients.norm(self.norm_type)])
             return Decision(limit is not None and gradients.clip_to(limit, self.norm_type), limit)
         parts = gradients.parts(self.scope)
         norms = parts.norms(self.norm_type)
-        limits = list(map(self._part_limit, parts.names, norms))
+        limits = self._part_limits(parts.names, norms)
         clipped = parts.clip_to(limits, self.norm_type)
-        figures = map(PartResult._make, zip(norms, limits, clipped))
+        # As `PartResult(...)` does, but with no Python call for each of thousands of parts.
+        figures: Any = map(tuple.__new__, repeat(PartResult), zip(norms, limits, clipped))
         return Decision(any(clipped), None, dict(zip(parts.names, figures)))
 
     def get_needs(self) -> Needs:
@@ -94,14 +96,21 @@ class ThresholdClipper(GradientClipper):
             self.threshold(norm, state)
         return state
 
-    def _part_limit(self, name: str, norm: float) -> Optional[float]:
-        try:
-            state = self.state["parts"][name]
-        except KeyError:
-            state = self._new_part_state(name) if norm else {}
-        limit: Any = self.threshold(norm, state) if norm else self.idle_threshold(state)
-        if limit is None or (type(limit) is float and 0 < limit < math.inf):
-            return limit
+    def _part_limits(self, names: Sequence[str], norms: List[float]) -> List[Optional[float]]:
+        states = self.state.get("parts", {})
+        limits: List[Any] = [
+            self.threshold(norm, states[name] if name in states else self._new_part_state(name))
+            if norm
+            else self.idle_threshold(states.get(name, {}))
+            for name, norm in zip(names, norms)
+        ]
+        if set(map(type, limits)) == {float} and min(limits) > 0 and sum(limits) < math.inf:
+            return limits
+        return list(map(self._checked_limit, limits, norms))
+
+    def _checked_limit(self, limit: Any, norm: float) -> Optional[float]:
+        if limit is None:
+            return None
         if isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) > 0:
             raise ValueError(
                 f"{type(self).__name__}.threshold() returned {limit!r} for a norm of {norm!r}. "

@@ -6,9 +6,10 @@ one gives the norms of its rows. Those vectors are then joined, and reduced in f
 """
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import List, NamedTuple, Sequence, Tuple
+from typing import List, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -25,7 +26,6 @@ SMALL = 4096
 
 _ROW = 1024  # Short enough that a float32 sum over it does not drift.
 _BATCH = 1 << 16  # Stays in the cache as float64.
-_MANY = 32
 
 
 class Segments:
@@ -48,13 +48,16 @@ class Segments:
             return unit * np.add.reduceat(powers, self._starts) ** (1 / norm_type)
 
 
-class _Batch(NamedTuple):
+@dataclass
+class _Batch:
     """Neighbouring views whose short vectors are reduced together."""
 
     views: slice
     segments: Segments
     row_widths: List[Tuple[int, int]]
     """For each large view, its index in the batch and the width of its rows."""
+    may_be_alike: bool = True
+    """False once their shapes have turned out not to join as they are."""
 
 
 def norms(views: List[Tensor], sizes: Tuple[int, ...], norm_type: float) -> List[float]:
@@ -66,7 +69,7 @@ def norms(views: List[Tensor], sizes: Tuple[int, ...], norm_type: float) -> List
         for i, width in batch.row_widths:
             shorten = _shortened_half if is_half else _shortened
             vectors[i] = shorten(vectors[i], width, norm_type)
-        joined = _joined(vectors)
+        joined = _joined(vectors, batch)
         found += batch.segments.norms(
             (joined.float() if is_half else joined).numpy(), norm_type
         ).tolist()
@@ -122,10 +125,10 @@ def _shortened_half(view: Tensor, width: int, norm_type: float) -> Tensor:
     return torch.cat([_shortened(chunk.float(), width, norm_type) for chunk in chunks])
 
 
-def _joined(vectors: List[Tensor]) -> Tensor:
-    if len(vectors) > _MANY and vectors[0].shape[1:] == vectors[-1].shape[1:]:
-        try:  # Many views are often all alike, and trying costs less than asking each.
+def _joined(vectors: List[Tensor], batch: _Batch) -> Tensor:
+    if batch.may_be_alike:  # With many views, trying costs less than asking each for its shape.
+        try:
             return torch.cat(vectors).reshape(-1)
         except RuntimeError:
-            pass
+            batch.may_be_alike = False
     return torch.cat([vector if vector.dim() == 1 else vector.view(-1) for vector in vectors])

@@ -70,7 +70,7 @@ def kind(optimizer_class: type) -> Optional[str]:
 
 
 def highest_learning_rate(optimizer: Any) -> Optional[float]:
-    rates = [group.get("lr") for each in as_list(optimizer) for _, group in groups(each)]
+    rates = [group.get("lr") for each in as_list(optimizer) for group in each.param_groups]
     return max((float(rate) for rate in rates if rate is not None), default=None)
 
 

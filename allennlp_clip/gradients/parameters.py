@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
@@ -111,8 +112,7 @@ def _unpack(parameters: Any) -> Tuple[Optional[Names], Sequence[Tensor]]:
     if isinstance(first, Tensor):
         return None, items
     if isinstance(first, (tuple, list)) and len(first) == 2 and isinstance(first[1], Tensor):
-        names, tensors = zip(*items)
-        return names, tensors
+        return tuple(map(itemgetter(0), items)), list(map(itemgetter(1), items))
     raise TypeError(
         "The gradient clipper takes parameters or (name, parameter) pairs, such as "
         f"model.named_parameters(), but got items of type {type(first).__name__}."

@@ -182,9 +182,11 @@ class Parts:
         """Scales each part down to its limit, unless that is `None`. Returns which were over."""
         if len(limits) != len(self.names):
             raise ValueError(f"Got {len(limits)} limits for {len(self.names)} parts.")
-        pairs = list(zip(self.norms(norm_type), limits))
-        factors = [1.0 if limit is None or norm <= limit else limit / norm for norm, limit in pairs]
-        over = [limit is not None and norm > limit for norm, limit in pairs]
+        now = np.array(self.norms(norm_type))
+        bounds = np.array([math.inf if limit is None else limit for limit in limits], dtype=float)
+        is_over = ~(now <= bounds)
+        factors = np.divide(bounds, now, np.ones_like(now), where=is_over).tolist()
+        over: List[bool] = is_over.tolist()
         _check_factor(sum(factors))
         if min(factors) < 1e-300:  # Too small a factor for one float, or a negative one.
             for own, limit in zip(self._members, limits):

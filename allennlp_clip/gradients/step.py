@@ -1,8 +1,9 @@
 """One optimizer step's gradients: read once, and written once."""
 
 import math
+from operator import mul
 from types import SimpleNamespace
-from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence, Set
+from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from allennlp_clip.gradients.transfer import Transfer
 from allennlp_clip.gradients.units import Units
 from allennlp_clip.gradients.views import Views
 
-_DTYPES = [None, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+_DTYPES: List[Any] = [None, torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 class Layout(NamedTuple):
@@ -68,6 +69,7 @@ class Step:
         self._factor = 1.0  # Still to be written: to every gradient, and then to each.
         self._factors: Optional[List[float]] = None
         self._norms: Dict[float, List[float]] = {}
+        self._totals: Dict[float, float] = {}
         self._peaks: Optional[List[float]] = None
         self._unsettled: Dict[float, norms.Reading] = {}
         self._stale: Set[int] = set()
@@ -113,9 +115,12 @@ class Step:
         return known if positions is self.everything else [known[i] for i in positions]
 
     def norm(self, positions: Sequence[int], norm_type: float) -> float:
-        if len(positions) == len(self.everything):
-            return norms.combine(self._up_to_date(positions, norm_type), norm_type)
-        return norms.combine(self.norms(positions, norm_type), norm_type)
+        if len(positions) < len(self.everything):
+            return norms.combine(self.norms(positions, norm_type), norm_type)
+        known = self._up_to_date(positions, norm_type)
+        if norm_type not in self._totals:
+            self._totals[norm_type] = norms.combine(known, norm_type)
+        return self._totals[norm_type]
 
     def norm_if_known(self, positions: Sequence[int], norm_type: float) -> Optional[float]:
         is_stale = self._stale and not self._stale.isdisjoint(positions)
@@ -159,6 +164,7 @@ class Step:
         if factor and self._factor * factor < 1e-300:  # Too small for one float.
             self.write()
         self._factor *= factor
+        self._totals = {norm_type: total * factor for norm_type, total in self._totals.items()}
         for known in self._cached():
             known[:] = [norm * factor for norm in known]
 
@@ -166,9 +172,13 @@ class Step:
         self._settle()
         if min(factors) * min(self._factors or [1.0]) * self._factor < 1e-300:
             self.write()
+        self._totals = {}
         if self._factors is None:
             self._factors = [1.0] * len(self.everything)
         for known in (self._factors, *self._cached()):
+            if positions is self.everything:
+                known[:] = map(mul, known, factors)
+                continue
             for i, factor in zip(positions, factors):
                 known[i] *= factor
 
@@ -185,7 +195,7 @@ class Step:
         )
         for i in positions:
             pending[i] = 1.0
-        self._factor, self._factors = 1.0, pending
+        self._factor, self._factors, self._totals = 1.0, pending, {}
 
         filled = [i for i in positions if units.counts[i]]
         if list(self._norms) != [2] or self._peaks is not None:
@@ -204,13 +214,9 @@ class Step:
             assert self._peaks is not None
             bounds = [self._peaks[i] for i in positions]
         self.write()
-        by_dtype: Dict[torch.dtype, List[int]] = {}
-        for i, bound in zip(positions, bounds):
-            if bound * 1.02 > limit:
-                by_dtype.setdefault(self._dtype(i), []).append(i)
-
+        floor = limit / 1.02
         changed: List[int] = []
-        for dtype, suspects in by_dtype.items():
+        for dtype, suspects in self._by_dtype([i for i, x in zip(positions, bounds) if x > floor]):
             exact = writes.representable(limit * self._loss_scale, dtype)
             if self._peaks is not None:
                 suspects = [i for i in suspects if self._peaks[i] * self._loss_scale > exact]
@@ -220,10 +226,12 @@ class Step:
         written = positions if self._is_traced() else sorted(changed)
         for kind in self.views.kinds(written):
             self.views.separate()
-            tensors = self.views.at(kind)
-            writes.clamp(tensors, writes.representable(limit * self._loss_scale, tensors[0].dtype))
+            tensors, sizes = self.views.at(kind), list(map(self.views.sizes.__getitem__, kind))
+            writes.clamp(
+                tensors, sizes, writes.representable(limit * self._loss_scale, tensors[0].dtype)
+            )
         self._stale.update(written)
-        self._forget_units()
+        self._units = None
         return bool(changed)
 
     def write(self) -> None:
@@ -235,9 +243,8 @@ class Step:
             if pending is None:
                 writes.multiply(self.views.at(kind), self._factor)
             else:
-                writes.multiply_each(self.views.at(kind), [pending[i] for i in kind])
-        self._factor, self._factors = 1.0, None
-        self._forget_units()
+                writes.multiply_each(self.views.at(kind), list(map(pending.__getitem__, kind)))
+        self._factor, self._factors, self._units = 1.0, None, None
 
     def discard(self) -> None:
         """Makes the optimizer's next step do nothing."""
@@ -268,11 +275,16 @@ class Step:
     def _is_traced(self) -> bool:
         return any(map(views.is_traced, self.views.samples()))
 
-    def _dtype(self, i: int) -> torch.dtype:
-        return self.views.tensors[i].dtype if self.sharding is None else self._agreed_dtypes[i]
+    def _by_dtype(self, positions: List[int]) -> Iterable[Tuple[torch.dtype, List[int]]]:
+        """The same on every rank, also one that has none of a gradient."""
+        if self.sharding is None:
+            return [(self.views.tensors[k[0]].dtype, list(k)) for k in self.views.kinds(positions)]
+        dtypes = self._agreed_dtypes
+        return [(d, own) for d in _DTYPES[1:] if (own := [i for i in positions if dtypes[i] == d])]
 
     def _pending(self) -> List[float]:
-        return [self._factor * each for each in self._factors or [1.0] * len(self.everything)]
+        factors = self._factors or [1.0] * len(self.everything)
+        return list(factors) if self._factor == 1 else [self._factor * each for each in factors]
 
     def _cached(self) -> List[List[float]]:
         return [*self._norms.values(), *([] if self._peaks is None else [self._peaks])]
@@ -285,7 +297,7 @@ class Step:
 
     def _up_to_date(self, positions: Sequence[int], norm_type: float) -> List[float]:
         if self._stale and not self._stale.isdisjoint(positions):
-            stale, self._stale = sorted(self._stale), set()
+            stale, self._stale, self._totals = sorted(self._stale), set(), {}
             self._read(stale, list(self._norms), self._peaks is not None, Transfer())
         if norm_type not in self._norms:
             self._read(self.everything, [norm_type], False, Transfer())
@@ -371,9 +383,6 @@ class Step:
             )
         units.fresh.update(missing)
         return units
-
-    def _forget_units(self) -> None:
-        self._units = None
 
     def _from_first_peak(self, suspects: List[int], limit: float) -> List[int]:
         """The suspects from the first one that exceeds `limit`. The rest are cheaper to clamp."""

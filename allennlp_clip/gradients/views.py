@@ -88,8 +88,22 @@ class Views:
             for i, size in enumerate(self.sizes):
                 if size == 1 and self.tensors[i].is_neg():
                     self.tensors[i] = _make_view(self._parameters[i])
-        for i in self._sharing():
+        for i in () if self._are_plainly_apart() else self._sharing():
             self.tensors[i] = _make_view(self._parameters[i], copy=True)
+
+    def _are_plainly_apart(self) -> bool:
+        """Clears the common case in few steps: one kind of view, and no bystanders."""
+        count = len(self.tensors)
+        is_one_kind = len(self._kinds) == 1 and len(self._kinds[0]) == count
+        if self._bystanders or not (is_one_kind and _has_address(self.tensors[0])):
+            return False
+        addresses, width = map(Tensor.data_ptr, self.tensors), self.tensors[0].element_size()
+        if count <= _FEW:
+            spans = sorted(zip(addresses, self.sizes))
+            return all(a + width * size <= b for (a, size), (b, _) in zip(spans, spans[1:]))
+        starts = np.fromiter(addresses, np.uint64, count)
+        ends = starts + np.fromiter(self.sizes, np.uint64, count) * np.uint64(width)
+        return bool((np.sort(starts)[1:] >= np.sort(ends)[:-1]).all())
 
     def _sharing(self) -> List[int]:
         owners: List[Optional[int]] = []
@@ -157,13 +171,6 @@ def _has_address(view: Tensor) -> bool:
 
 def _overlapping(starts: List[int], ends: List[int]) -> List[int]:
     """The indices of the stretches of memory that overlap another."""
-    if len(starts) > _FEW:
-        low, high = (np.sort(np.array(each, dtype=np.uint64)) for each in (starts, ends))
-        apart = bool((low[1:] >= high[:-1]).all())
-    else:
-        apart = all(start >= end for start, end in zip(sorted(starts)[1:], sorted(ends)))
-    if apart:
-        return []
     order = sorted(range(len(starts)), key=starts.__getitem__)
     found, reach = [], 0
     for k, following in zip(order, [*order[1:], None]):

@@ -1,8 +1,11 @@
 """In-place changes to views that share a class, a device and a dtype."""
 
 import math
-from typing import List, Sequence
+import threading
+from functools import lru_cache
+from typing import List, Sequence, Tuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,7 +49,10 @@ def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
     elif not views.is_host(first):
         torch._foreach_mul_(tensors, list(factors))
     elif _keeps_factor(first):
-        torch._foreach_mul_(tensors, _as_tensor(factors, first).unbind())
+        room = 1 << len(factors).bit_length()
+        numbers, scalars = _scalars(room, first.dtype == torch.float64, threading.get_ident())
+        numbers[: len(factors)] = factors
+        torch._foreach_mul_(tensors, scalars[: len(factors)])
     else:
         for tensor, factor in zip(tensors, factors):
             for chunk in tensor.view(-1).split(CHUNK):
@@ -61,7 +67,7 @@ def representable(limit: float, dtype: torch.dtype) -> float:
     return round(within / spacing) * spacing
 
 
-def clamp(tensors: List[Tensor], limit: float) -> None:
+def clamp(tensors: List[Tensor], sizes: List[int], limit: float) -> None:
     first = tensors[0]
     if views.is_traced(first):
         bound = torch.tensor(limit, dtype=first.dtype).to(first.device)
@@ -75,12 +81,21 @@ def clamp(tensors: List[Tensor], limit: float) -> None:
         return
     if type(first) is Tensor:
         # A batch makes two passes. On the CPU that pays only for views that stay in the cache.
-        one_by_one = [t for t in tensors if t.numel() > SMALL] if views.is_host(first) else []
-        batched = [t for t in tensors if t.numel() <= SMALL] if one_by_one else tensors
+        batched, one_by_one = tensors, []
+        if views.is_host(first) and max(sizes) > SMALL:
+            batched = [tensor for tensor, size in zip(tensors, sizes) if size <= SMALL]
+            one_by_one = [tensor for tensor, size in zip(tensors, sizes) if size > SMALL]
         if batched:
             compat.foreach_clamp_(batched, limit)
     for tensor in one_by_one:
         tensor.clamp_(-limit, limit)
+
+
+@lru_cache(maxsize=32)
+def _scalars(count: int, is_double: bool, thread: int) -> Tuple[np.ndarray, Sequence[Tensor]]:
+    """An array, and a 0-d tensor over each element. Making those costs more than using them."""
+    numbers = np.ones(count, np.float64 if is_double else np.float32)
+    return numbers, torch.from_numpy(numbers).unbind()
 
 
 def _keeps_factor(view: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The one thing to do about a run, given its findings."""
 
 import shlex
-from typing import Any, Collection, Dict, List, NamedTuple, Optional
+from typing import Any, Collection, Dict, NamedTuple, Optional
 
 import numpy as np
 
@@ -21,9 +21,7 @@ class Recommendation(NamedTuple):
     command: Optional[str] = None
 
 
-def recommend(
-    run: Run, trouble: Optional[Trouble], codes: Collection[str], suspects: List[Dict[str, Any]]
-) -> Recommendation:
+def recommend(run: Run, trouble: Optional[Trouble], codes: Collection[str]) -> Recommendation:
     types = [rule["type"] for rule in rules_in(run.block)]
     if trouble is not None and "auto" in types and run.clipped.any():
         return Recommendation(
@@ -32,10 +30,7 @@ def recommend(
         )
     if trouble is not None:
         return _start_over(run)
-    if any(suspect["recurs"] and len(suspect["steps"]) > 2 for suspect in suspects) and (
-        {"nonfinite_loss", "spikes_skipped", "unclipped_spikes", "loss_exploded"} & set(codes)
-        or np.any(run.norm > SPIKE * np.nanmedian(run.norm))
-    ):
+    if "suspects" in codes:
         return Recommendation("Look at the suspects above, and mend or remove those that are bad.")
     if "learning_rate_too_high" in codes:
         return Recommendation(

@@ -21,6 +21,7 @@ MOST_EXAMPLES = 1024
 
 _LONGEST_TEXT = 400
 _MOST_BYTES = 4_000_000
+_STRONG = 5  # Times the usual norm.
 _WORST = 10.0  # The severity of a non-finite step.
 
 
@@ -105,8 +106,14 @@ def suspects(records: Iterable[Dict[str, Any]], most: int = 50) -> List[Dict[str
         unexplained -= steps_of[leaders[-1]]
     rest = [text for text in ranked if text not in leaders]
     rest.sort(key=lambda text: -evidence(steps_of[text] & unexplained))
+
+    def stands_out(text: str) -> bool:
+        """Short or odd examples cause mild spikes in any healthy run."""
+        steps = steps_of[text]
+        return text in leaders and evidence(steps) / len(steps) >= math.log(_STRONG)
+
     return [
-        {"text": text, "steps": sorted(steps_of[text]), "recurs": text in leaders}
+        {"text": text, "steps": sorted(steps_of[text]), "stands_out": stands_out(text)}
         for text in (leaders + rest)[:most]
     ]
 

@@ -70,7 +70,11 @@ def draw(runs: Sequence[Run]) -> Any:
     for axes, label in zip(grid[-1], ["Optimizer step", "Steps", "Optimizer step"]):
         axes.set_xlabel(label)
     figure.legend(
-        legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False
+        legend.values(),
+        legend,
+        loc="outside upper center",
+        ncols=min(5, len(legend)),
+        frameon=False,
     )
     return figure
 
@@ -107,7 +111,7 @@ def _threshold(run: Run) -> Tuple[np.ndarray, str, str]:
             else (values, "Limit on each element", ":")
         )
     if (run.part_threshold > 0).any():
-        return run.part_threshold, "Threshold of the largest part", "--"
+        return run.part_threshold, "Threshold (highest of the parts)", "--"
     return np.where(run.clipped, run.norm_after, np.nan), "Norm after clipping", "-."
 
 

@@ -59,7 +59,7 @@ class Run:
     norm_after: np.ndarray
     threshold: np.ndarray
     part_threshold: np.ndarray
-    """The threshold of the part with the largest norm."""
+    """The highest threshold of any part."""
     loss: np.ndarray
     """Infinite where it was not finite."""
     learning_rate: np.ndarray
@@ -210,7 +210,7 @@ class RunReader:
         columns["part_threshold"].append(self._add_parts(parts) if parts else math.nan)
 
     def _add_parts(self, parts: Dict[str, Any]) -> float:
-        largest = (-1.0, math.nan)
+        thresholds = []
         for name, figures in parts.items():
             _typed(figures, name, dict)
             totals = self._parts.get(name) or self._parts.setdefault(name, PartTotals())
@@ -221,10 +221,10 @@ class RunReader:
             if threshold > 0:
                 totals.moved |= totals.threshold not in (None, threshold)
                 totals.threshold = threshold
-                largest = max(largest, (norm, threshold))
+                thresholds.append(threshold)
                 if norm > 0:
                     totals.recent_ratios.append(norm / threshold)
-        return largest[1]
+        return max(thresholds, default=math.nan)
 
 
 def _find_log(path: Path) -> Path:

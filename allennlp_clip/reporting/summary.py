@@ -24,7 +24,11 @@ def summarise(run: Run) -> Summary:
     trouble = health.find_trouble(run)
     suspects = _suspects(run, trouble)
     found = list(findings(run, trouble))
-    recommendation = advice.recommend(run, trouble, [code for code, _ in found], suspects)
+    strong = sum(each["stands_out"] for each in suspects)
+    if strong:
+        which = "One example recurs" if strong == 1 else f"{strong} examples recur"
+        found.append(("suspects", f"{which} in batches that spiked or were skipped."))
+    recommendation = advice.recommend(run, trouble, [code for code, _ in found])
     has_grown = any(code == "growth" for code, _ in found) and np.isnan(run.loss).all()
     needs_limit = never_clips(run) and (recommendation.block is not None or has_grown)
     return {

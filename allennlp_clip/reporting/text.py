@@ -81,7 +81,7 @@ def _details(summary: Summary) -> List[str]:
             rows.append([name, percent(part["clip_rate"]), *numbers])
         lines += [*_table(rows, "<>>>"), *_more(len(parts) - _MOST_PARTS, "parts"), ""]
 
-    lines += _suspects(summary["suspects"])
+    lines += _suspects(summary["suspects"] if summary["findings"] else [])
     for text in [finding["text"] for finding in summary["findings"]] or ["Nothing stands out."]:
         lines += _wrapped(f"- {text}")
     advice = summary["recommendation"]
@@ -96,8 +96,10 @@ def _details(summary: Summary) -> List[str]:
 def _suspects(suspects: List[Summary]) -> List[str]:
     if not suspects:
         return []
-    shown = [each for each in suspects if each["recurs"]][:_MOST_SUSPECTS] or suspects[:3]
-    rows = [["spikes", "first", "suspects" if shown[0]["recurs"] else "suspects (none recurs)"]]
+    shown = [each for each in suspects if each["stands_out"]][:_MOST_SUSPECTS] or suspects[:3]
+    rows = [
+        ["spikes", "first", "suspects" if shown[0]["stands_out"] else "suspects (none stands out)"]
+    ]
     for each in shown:
         text = each["text"] if len(each["text"]) <= 76 else f"{each['text'][:75]}…"
         rows.append([str(len(each["steps"])), f"step {each['steps'][0]}", text])
