@@ -216,7 +216,7 @@ class Pipeline:
         norm_type = float(self.clipper.norm_type)
         with torch.no_grad():
             step.measure([norm_type])
-            return step.norm(step.everything, norm_type)
+            return step.measured.norm(step.everything, norm_type)
 
     def _start_newcomers(self) -> None:
         norms: List[float] = []

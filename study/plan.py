@@ -28,15 +28,17 @@ CHOOSING = [
     Workload("CNN, momentum 0.5", "Digits", "momentum", 0.5, first_limit=0.125),
     Workload("CNN, momentum 0.03", "Digits", "momentum", 0.03, first_limit=2),
     Workload("Regression, SGD 0.5", "Regression", "sgd", 0.5, first_limit=0.125),
+    Workload("Tagger, momentum 1", "Tagger", "momentum", 1, first_limit=0.125),
+    Workload("Regression, momentum 0.3", "Regression", "momentum", 0.3, first_limit=0.0625),
 ]
 
 # These had no part in the choice.
 HELD_OUT = [
-    Workload("Tagger, momentum 1", "Tagger", "momentum", 1, first_limit=0.125),
+    Workload("Word LSTM, momentum 5", "WordLstm", "momentum", 5, first_limit=0.0625),
     Workload("Character LSTM, momentum 1, corrupted", "CharacterLstm", "momentum", 1, False, 20),
     Workload("Transformer, AdamW, corrupted", "Transformer", "adamw", 0.03, True, 20),
     Workload("Transformer, SGD 5", "Transformer", "sgd", 5, warmup=True),
-    Workload("Regression, momentum 0.3", "Regression", "momentum", 0.3, first_limit=0.0625),
+    Workload("CNN, momentum 0.2, corrupted", "Digits", "momentum", 0.2, corrupt_every=20),
     Workload("MiniLM, AdamW", "FineTune", "adamw", 5e-4, True, first_limit=0.5, seeds=(10, 11, 12)),
 ]
 

@@ -54,7 +54,8 @@ class AdaptiveStepClipper(GradientClipper):
         sgd = [group for group in groups if group.kind == "sgd" and group.learning_rate]
         if any(group.gradients.norm() for group in sgd):
             limits["step_length"] = self._step_length_limit(gradients, sgd)
-            limits["loss"] = self._loss_limit(gradients, sgd)
+            excess = self._usual_norm() / limits["step_length"]
+            limits["loss"] = self._loss_limit(gradients, sgd, excess)
         reason = min(limits, key=limits.__getitem__)
         clipped = gradients.clip_to(limits[reason])
         return Decision(clipped, limits[reason], reason=reason if clipped else None)
@@ -89,23 +90,20 @@ class AdaptiveStepClipper(GradientClipper):
             self.state.update(
                 weights=gradients.weight_norm(), weights_due=gradients.step + _WEIGHTS_EVERY
             )
-        # Momentum applies each gradient again and again, 1 / (1 − μ) times in all.
-        rates = [_rate(group) / max(1 - _momentum(group), 1e-3) for group in sgd]
-        length = math.hypot(*(rate * _share(group, gradients) for rate, group in zip(rates, sgd)))
+        length = math.hypot(*(_full_rate(group) * _share(group, gradients) for group in sgd))
         return (
             _LONGEST_STEP * max(self.state["weights"], _LEAST_WEIGHTS) / length
             if length
             else math.inf
         )
 
-    def _loss_limit(self, gradients: Gradients, sgd: List[ParameterGroup]) -> float:
+    def _loss_limit(self, gradients: Gradients, sgd: List[ParameterGroup], excess: float) -> float:
         """The loss says how much there is left to gain only if its floor is 0."""
         losses = self.state["losses"]
         if gradients.loss is not None:
             losses.add(gradients.loss)
             self.state["was_negative"] = self.state.get("was_negative") or gradients.loss < 0
-        # Momentum raises the highest stable rate by 1 + μ.
-        rate = sum(_rate(g) / (1 + _momentum(g)) * _share(g, gradients) ** 2 for g in sgd)
+        rate = sum(_felt_rate(group, excess) * _share(group, gradients) ** 2 for group in sgd)
         if not losses or self.state["was_negative"] or not rate:
             return math.inf
         limit = math.sqrt(_LOSS_SHARE * losses.percentile(90)) / math.sqrt(rate)
@@ -143,6 +141,20 @@ def _momentum(group: ParameterGroup) -> float:
 def _rate(group: ParameterGroup) -> float:
     dampening = float(group.settings.get("dampening") or 0) if _momentum(group) else 0.0
     return (group.learning_rate or 0.0) * (1 - dampening)
+
+
+def _full_rate(group: ParameterGroup) -> float:
+    """Momentum applies each gradient again and again, 1 / (1 − μ) times in all."""
+    return _rate(group) / max(1 - _momentum(group), 1e-3)
+
+
+def _felt_rate(group: ParameterGroup, excess: float) -> float:
+    """
+    Momentum raises the highest stable rate by 1 + μ. That damping is lost once the usual step is
+    too long, by the factor `excess`, and is cut: the rate then soon counts in full.
+    """
+    damped = _rate(group) / (1 + _momentum(group))
+    return min(damped * min(max(excess, 1.0), 10.0) ** 4, _full_rate(group))
 
 
 def _share(group: ParameterGroup, gradients: Gradients) -> float:

@@ -144,7 +144,7 @@ class GradientClipper(Registrable):
         self._absence_watch.put_back_refilled(step.parameters)
         with torch.no_grad():
             step.measure(self._reads.norm_types, self._reads.clamps, self._reads.units)
-            self._absence_watch.note(step.parameters, bool(step.present))
+            self._absence_watch.note(step.parameters, bool(step.measured.present))
             step.number = self.completed_steps = self.completed_steps + 1
             try:
                 result = self._judge(step)
@@ -236,14 +236,18 @@ class GradientClipper(Registrable):
         self.skip_counts.nonfinite_in_a_row = saved.consecutive_skips
 
     def _judge(self, step: Step) -> ClipResult:
-        norm_type = float(self.norm_type)
-        norm, largest = step.norm(step.everything, norm_type), step.largest(norm_type)
-        if step.overflow and math.isfinite(norm):  # Only the scaler saw it.
+        gradients, loss = Gradients(step, step.everything), step.measured.loss
+        norm, position = (
+            gradients.norm(self.norm_type),
+            step.measured.largest(float(self.norm_type)),
+        )
+        largest = None if position is None else step.names[position]
+        if step.measured.overflow and math.isfinite(norm):  # Only the scaler saw it.
             norm, largest = math.inf, None
-        loss_is_finite = math.isfinite(step.loss or 0)
+        loss_is_finite = math.isfinite(loss or 0)
         if not (math.isfinite(norm) and loss_is_finite):
             reason = NONFINITE_GRADIENT if loss_is_finite else NONFINITE_LOSS
-            result = ClipResult(norm, None, False, True, largest, {}, reason, step.loss)
+            result = ClipResult(norm, None, False, True, largest, {}, reason, loss)
             if not math.isfinite(norm):
                 step.scaling.record_overflow()
             self._drop_gradients(step)
@@ -252,17 +256,17 @@ class GradientClipper(Registrable):
 
         self.skip_counts.nonfinite_in_a_row = 0
         undos = [(rule, _undo(rule)) for rule in self._undoable]
-        made = apply_rule(self, Gradients(step, step.everything))
+        made = apply_rule(self, gradients)
         if not made.skipped:
-            after = step.norm_if_known(step.everything, norm_type)
-            figures = made.parts, made.reason, step.loss, after
+            after = gradients.norm_if_known(self.norm_type)
+            figures = made.parts, made.reason, loss, after
             return ClipResult(norm, made.threshold, made.clipped, False, largest, *figures)
 
         for rule, undo in undos:
             if rule._skipped_at != step.number:
                 undo()
         self._drop_gradients(step)
-        result = ClipResult(norm, made.threshold, False, True, largest, {}, made.reason, step.loss)
+        result = ClipResult(norm, made.threshold, False, True, largest, {}, made.reason, loss)
         self.skip_counts.by_rule(step.number, result)
         return result
 

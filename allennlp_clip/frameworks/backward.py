@@ -101,11 +101,11 @@ class BackwardClipping(Pipeline):
     def _judge(self, step: Step) -> ClipResult:
         norm_type = float(self.clipper.norm_type)
         step.measure([norm_type])
-        norm = step.norm(step.everything, norm_type)
+        norm = step.measured.norm(step.everything, norm_type)
         if not math.isfinite(norm):
             return ClipResult(norm, None, False, True, reason=NONFINITE_GRADIENT)
         made = apply_rule(self.clipper, Gradients(step, step.everything))
-        after = step.norm(step.everything, norm_type)
+        after = step.measured.norm(step.everything, norm_type)
         return ClipResult(
             norm,
             made.threshold,

@@ -64,7 +64,7 @@ class Gradients:
     @property
     def loss(self) -> Optional[float]:
         """The unscaled loss, as the mean over the ranks, if the caller gave one."""
-        return self._step.loss
+        return self._step.measured.loss
 
     @property
     def names(self) -> Names:
@@ -75,11 +75,11 @@ class Gradients:
 
     def norm(self, norm_type: float = 2) -> float:
         """The norm of all these gradients together, as they now are."""
-        return self._step.norm(self._positions, _norm_type(norm_type))
+        return self._step.measured.norm(self._positions, _norm_type(norm_type))
 
     def norm_if_known(self, norm_type: float = 2) -> Optional[float]:
         """`norm`, or `None` after a clamp, where it would cost another read."""
-        return self._step.norm_if_known(self._positions, _norm_type(norm_type))
+        return None if self._step.measured.is_stale(self._positions) else self.norm(norm_type)
 
     def scale(self, factor: float) -> None:
         """Multiplies every element by `factor`."""
@@ -173,7 +173,7 @@ class Parts:
 
     def norms(self, norm_type: float = 2) -> List[float]:
         norm_type = _norm_type(norm_type)
-        each = self._step.norms(self._positions, norm_type)
+        each = self._step.measured.norms(self._positions, norm_type)
         if self._are_single:
             return list(each)
         return [norms.combine([each[k] for k in own], norm_type) for own in self._members]

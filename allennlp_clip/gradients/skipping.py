@@ -65,6 +65,13 @@ def install_gate(optimizer: Any) -> _Gate:
     return vars(optimizer)[_GATE]
 
 
+def open_gates(optimizers: Sequence[Any]) -> None:
+    """New gradients end an earlier skip, also where the skipped step was never taken."""
+    for layer in (layer for optimizer in optimizers for layer in layers(optimizer)):
+        if _GATE in vars(layer):
+            vars(layer)[_GATE].closed_on = None
+
+
 def cancel_next_step(optimizers: Sequence[Any], under_scaler: bool) -> None:
     for optimizer in optimizers:
         # A wrapper may be what calls the scaler's `update()`, which must still happen.

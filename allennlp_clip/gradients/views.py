@@ -79,6 +79,10 @@ class Views:
         """One view of each kind."""
         return [self.tensors[kind[0]] for kind in self._kinds]
 
+    @property
+    def device(self) -> torch.device:
+        return (self.samples() or self._parameters)[0].device
+
     def separate(self) -> None:
         """Copies any view that shares memory with another, or with a bystander's gradient."""
         if self._separate:

@@ -170,7 +170,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             step.scale(step.everything, correction)
             if grad_norm:
                 step.measure([2.0])
-                norm = step.norm(step.everything, 2.0)
+                norm = step.measured.norm(step.everything, 2.0)
             if norm is not None and config.is_limit(grad_norm):
                 self._line_in_log = {"norm_before_grad_norm": finite(norm)}
                 factor = grad_norm / (norm + 1e-6)  # As in torch's clip_grad_norm_.

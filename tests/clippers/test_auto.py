@@ -28,6 +28,7 @@ def call(clipper, gradient, optimizer_class=torch.optim.SGD, loss=None, weights=
         ({"lr": 1, "momentum": 0.9, "dampening": 0.9}, "step_length", 0.7),
         ({"lr": 0.1, "loss": 2}, "loss", (0.07 * 2 / 0.1) ** 0.5),
         ({"lr": 0.01, "loss": 0.1, "momentum": 0.5}, "loss", (0.07 * 0.1 * 1.5 / 0.01) ** 0.5),
+        ({"lr": 1, "loss": 1, "momentum": 0.5}, "loss", (0.07 / 2) ** 0.5),
         ({"lr": 0, "loss": 2}, None, 10),
         *(({"lr": 0.01, "loss": loss}, None, 10) for loss in (-3, 0, 1e-12, 1e-5)),
     ],

@@ -1,0 +1,58 @@
+"""The factors that a step's gradients are still to be multiplied by."""
+
+from operator import mul
+from typing import List, Optional, Sequence
+
+from allennlp_clip.gradients import views, writes
+from allennlp_clip.gradients.views import Views
+
+
+class Factors:
+    def __init__(self, count: int) -> None:
+        self.shared = 1.0
+        self._count = count
+        self._own: Optional[List[float]] = None
+
+    @property
+    def are_all_one(self) -> bool:
+        return self.shared == 1 and self._own is None
+
+    def by_position(self) -> List[float]:
+        own = self._own or [1.0] * self._count
+        return list(own) if self.shared == 1 else [self.shared * each for each in own]
+
+    def would_vanish(self, factor: float) -> bool:
+        """Whether the product would be too small for one float."""
+        return factor > 0 and self.shared * min(self._own or [1.0]) * factor < 1e-300
+
+    def multiply(self, positions: Sequence[int], factors: Sequence[float]) -> None:
+        self._own = self._own or [1.0] * self._count
+        multiply_at(self._own, positions, factors)
+
+    def drop(self, positions: Optional[Sequence[int]] = None) -> None:
+        """Forgets all the factors, or those that have been written some other way."""
+        self.shared, self._own = 1.0, None if positions is None else self.by_position()
+        if positions is not None and self._own is not None:
+            for i in positions:
+                self._own[i] = 1.0
+
+    def write(self, target: Views) -> None:
+        # A traced graph has the product even where it is by 1, and so never changes.
+        if self.are_all_one and not any(map(views.is_traced, target.samples())):
+            return
+        target.separate()
+        each = None if self._own is None else self.by_position()
+        for kind in target.kinds(range(self._count)):
+            if each is None:
+                writes.multiply(target.at(kind), self.shared)
+            else:
+                writes.multiply_each(target.at(kind), list(map(each.__getitem__, kind)))
+        self.drop()
+
+
+def multiply_at(values: List[float], positions: Sequence[int], factors: Sequence[float]) -> None:
+    if isinstance(positions, range) and len(positions) == len(values):
+        values[:] = map(mul, values, factors)
+        return
+    for i, factor in zip(positions, factors):
+        values[i] *= factor
