@@ -139,8 +139,8 @@ def _keys(cls: type, constructor: Any) -> Dict[str, _Key]:
         is_built_in = function.__module__.startswith("allennlp_clip.")
         parameters = list(inspect.signature(function).parameters.values())[1:]
         for parameter in parameters:
-            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if not variadic and parameter.name not in run_settings.KEYS:
+            has_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if has_name and parameter.name not in run_settings.KEYS:
                 keys.setdefault(parameter.name, _Key(parameter, is_built_in))
         if is_built_in or all(each.kind != each.VAR_KEYWORD for each in parameters):
             break  # A built-in's **kwargs carry only the run settings.

@@ -18,7 +18,7 @@ class Combinator(GradientClipper):
 
     collapse_advice = None
 
-    def __init__(self, rules: Mapping[str, Any], **kwargs: Any) -> None:
+    def __init__(self, rules: Mapping[str, Any], /, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._inner_rules: Dict[str, GradientClipper] = {}
         for label, rule in rules.items():

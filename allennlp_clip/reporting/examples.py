@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import random
+import statistics
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Set
@@ -109,8 +110,8 @@ def suspects(records: Iterable[Dict[str, Any]], most: int = 50) -> List[Dict[str
 
     def stands_out(text: str) -> bool:
         """Short or odd examples cause mild spikes in any healthy run."""
-        steps = steps_of[text]
-        return text in leaders and evidence(steps) / len(steps) >= math.log(_STRONG)
+        usual = statistics.median_low(severity[step] for step in steps_of[text])
+        return text in leaders and usual >= math.log(_STRONG)
 
     return [
         {"text": text, "steps": sorted(steps_of[text]), "stands_out": stands_out(text)}

@@ -123,5 +123,5 @@ def _suspects(run: Run, trouble: Optional[health.Trouble]) -> List[Dict[str, Any
     except OSError as error:
         raise files.ReportError(f"Cannot read {path}: {error.strerror}.") from None
     # Once the weights have blown up every batch spikes, through no fault of its own.
-    last = trouble.step + 1 if trouble else run.step[-1]
+    last = trouble.step if trouble else run.step[-1]
     return examples.suspects(record for record in records if record["step"] <= last)

@@ -12,6 +12,7 @@ _WIDTH = 96
 _MOST_PARTS = 10
 _MOST_SUSPECTS = 8
 _MOST_SETTINGS = 15
+_ABOUT_BATCHES = ("nonfinite_loss", "spikes_skipped", "unclipped_spikes", "loss_exploded")
 
 
 def as_text(summaries: Sequence[Summary]) -> str:
@@ -81,7 +82,7 @@ def _details(summary: Summary) -> List[str]:
             rows.append([name, percent(part["clip_rate"]), *numbers])
         lines += [*_table(rows, "<>>>"), *_more(len(parts) - _MOST_PARTS, "parts"), ""]
 
-    lines += _suspects(summary["suspects"] if summary["findings"] else [])
+    lines += _suspects(summary)
     for text in [finding["text"] for finding in summary["findings"]] or ["Nothing stands out."]:
         lines += _wrapped(f"- {text}")
     advice = summary["recommendation"]
@@ -93,10 +94,16 @@ def _details(summary: Summary) -> List[str]:
     return lines
 
 
-def _suspects(suspects: List[Summary]) -> List[str]:
-    if not suspects:
+def _suspects(summary: Summary) -> List[str]:
+    """Those that stand out, or else a few from the steps that a finding is about."""
+    suspects = summary["suspects"]
+    named = {summary["trouble_step"]}
+    if named == {None} and any(each["code"] in _ABOUT_BATCHES for each in summary["findings"]):
+        named = {step for each in suspects for step in each["steps"]}
+    shown = [each for each in suspects if each["stands_out"]][:_MOST_SUSPECTS]
+    shown = shown or [each for each in suspects if named & set(each["steps"])][:3]
+    if not shown:
         return []
-    shown = [each for each in suspects if each["stands_out"]][:_MOST_SUSPECTS] or suspects[:3]
     rows = [
         ["spikes", "first", "suspects" if shown[0]["stands_out"] else "suspects (none stands out)"]
     ]

@@ -1,6 +1,7 @@
 """From a run that blew up to a trained model."""
 
 import json
+import logging
 import shlex
 
 import pytest
@@ -29,6 +30,7 @@ def blows_up(block="monitor", **trainer):
 def failed(folder, made):
     with pytest.raises((NonFiniteGradientError, ValueError), match=r"nan loss|in a row"):
         train(folder, made)
+    logging.getLogger().handlers.clear()  # As the end of its process would.
     return folder
 
 

@@ -144,7 +144,7 @@ def test_odd_paths_are_forced_as_without_a_block(tmp_path, monkeypatch, caplog, 
     for block in (None, NORM):
         place = tmp_path / str(len(outcomes))
         (place / "far" / "inner").mkdir(parents=True)
-        (place / "here").mkdir()
+        (place / "here" / "run").mkdir(parents=True)  # Where AllenNLP's log handler takes it to be.
         existing_run(place / "far")
         (place / "here" / "link").symlink_to(place / "far" / "inner")
         monkeypatch.chdir(place / "here")

@@ -30,12 +30,12 @@ def blocks():
             yield pytest.param(text, id=page.name)
 
 
-RULE, OTHER_RULE, LOOP, TRAINER = fenced("python", ROOT / "docs" / "extending.md")
+RULE, OTHER_RULE, COMBINATOR, LOOP, TRAINER = fenced("python", ROOT / "docs" / "extending.md")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def registered():
-    for snippet in (RULE, OTHER_RULE, TRAINER):
+    for snippet in (RULE, OTHER_RULE, COMBINATOR, TRAINER):
         exec(snippet, {"__name__": "snippet"})
 
 
@@ -58,6 +58,15 @@ def test_the_other_rule_in_the_custom_trainer(tmp_path):
     assert "has no key" not in (run / "out.log").read_text()
 
 
+def test_the_combinator():
+    block = {
+        "type": "alternate",
+        "odd": {"type": "norm", "max_norm": 1},
+        "even": {"type": "monitor"},
+    }
+    assert [result.norm_after for result in feed(build(block), [5, 5, 5])] == approx([1, 5, 1])
+
+
 @runs.needs_torch_2
 def test_the_plain_loop():
     names = {}
@@ -66,13 +75,38 @@ def test_the_plain_loop():
     assert names["checkpoint"]["clipper"]["steps"] == 100
 
 
+def shell(script, folder):
+    if not (folder / "training_config").exists():
+        (folder / "training_config").symlink_to(runs.CONFIGS)
+    environment = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    return subprocess.run(
+        ["sh", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+
+
+def test_the_rescue_page(tmp_path):
+    def words(text):
+        """The figures, and so the line breaks, vary with the stack and the CPU."""
+        return " ".join(re.sub(r"\d[\d.,e+]*", "0", text).split())
+
+    page = ROOT / "docs" / "rescue.md"
+    done = [shell(script, tmp_path) for script in fenced("sh", page)]
+    assert [each.returncode for each in done] == [1, 0, 0, 0], done[-1].stderr
+    printed = words(" ".join(each.stdout for each in done))
+    shown = [line for text in fenced("text", page) for line in text.splitlines()]
+    stable = [line for line in shown if re.search("diverged|Recommendation|auto|rescue", line)]
+    assert len(stable) > 8
+    for line in stable:
+        assert words(line) in printed
+    assert runs.metrics(tmp_path / "runs" / "failed-rescued")["validation_accuracy"] > 0.9
+
+
 def test_the_sweep(tmp_path):
     (script,) = fenced("sh", ROOT / "docs" / "config.md")
-    (tmp_path / "training_config").symlink_to(runs.CONFIGS)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    subprocess.run(
-        ["sh", "-ec", script], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True
-    )
+    assert shell(script, tmp_path).returncode == 0
     assert runs.steps(tmp_path / "runs" / "p50")[0]["clipper"]["percentile"] == 50
     assert (tmp_path / "runs" / "sweep.pdf").exists()
 
