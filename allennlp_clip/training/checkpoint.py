@@ -10,7 +10,6 @@ from allennlp_clip.clippers.history import History
 from allennlp_clip.patching import wrap, wrapped
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.reporting.checkpoints import healthy_checkpoints
-from allennlp_clip.reporting.files import ReportError
 from allennlp_clip.reporting.health import find_trouble
 from allennlp_clip.reporting.run import RunReader
 from allennlp_clip.reporting.tally import EpochTally
@@ -79,7 +78,8 @@ def spare_last_healthy(checkpointer: Any, folder: Path) -> None:
         try:
             run = reader.read()
             healthy = healthy_checkpoints(folder, run, run.outcome) if find_trouble(run) else []
-        except ReportError:
+        except Exception as error:  # Judging a run must never be what stops it.
+            logger.debug("Cannot tell whether the run is healthy: %r", error)
             healthy = []
         if checkpoint not in healthy[:1]:
             stock(*checkpoint)

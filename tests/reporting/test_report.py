@@ -3,11 +3,18 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pytest import approx
 
+from allennlp_clip.reporting.run import read_run
+from allennlp_clip.reporting.summary import summarise_all
+from allennlp_clip.reporting.text import as_text
 from tests.support.logs import FORMAT_1, clip_report, write_log
 from tests.support.loops import train
 from tests.support.tensors import NORM
@@ -289,3 +296,37 @@ def test_watch_follows_a_live_run_until_it_ends(tmp_path):
             assert watcher.wait(120) == 0
         finally:
             watcher.kill()
+
+
+FIGURES = st.sampled_from([None, 0.0, 1e-300, 0.5, 1.0, 2.0, 40.0, 1e300])
+LINES = st.fixed_dictionaries(
+    {
+        **dict.fromkeys(["norm", "threshold", "norm_after"], FIGURES),
+        **dict.fromkeys(["clipped", "skipped"], st.booleans()),
+        "loss": FIGURES | st.just(-1.0),
+        "reason": st.sampled_from([None, "nonfinite_loss", "loss"]),
+        "epoch": st.integers(0, 2),
+    }
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(LINES, min_size=1, max_size=12),
+    st.lists(st.tuples(FIGURES | st.just(float("nan")), FIGURES), max_size=3),
+    st.sampled_from([None, "NonFiniteGradientError"]),
+    st.sampled_from(["monitor", "auto", "autoclip"]),
+)
+def test_any_log_gets_a_report_in_strict_json(lines, epochs, error, rule):
+    with tempfile.TemporaryDirectory() as folder:
+        run = with_epochs(
+            write_log(Path(folder), [], error=error), *([e[i] for e in epochs] for i in (0, 1))
+        )
+        lines[0]["clipper"] = {"type": rule}
+        records = (json.dumps({**line, "step": i}) + "\n" for i, line in enumerate(lines, 1))
+        (run / "gradient_clipping.jsonl").write_text("".join(records))
+        for kind in ("model", "training"):
+            (run / f"{kind}_state_e1_b0.th").touch()
+        summaries = summarise_all([read_run(folder)])
+    assert json.loads(json.dumps(summaries, allow_nan=False))[0]["steps"] == len(lines)
+    assert as_text(summaries).count("Recommendation:") == 1
