@@ -29,7 +29,7 @@ lint: $(VENV)/.lint $(LAYERS)/.installed
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
-	$(LAYERS)/bin/lint-imports
+	PYTHONPATH=$(LAYERS) $(RUN) $(LAYERS)/bin/lint-imports
 
 bench: install
 	$(RUN) -W ignore -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -56,9 +56,8 @@ $(VENV)/.lint: $(VENV)/.installed
 	touch $@
 
 # Apart, because import-linter needs a newer rich than AllenNLP's cached-path allows.
-$(LAYERS)/.installed:
-	$(PYTHON) -m venv $(LAYERS)
-	$(LAYERS)/bin/python -m pip install 'import-linter>=2.9'
+$(LAYERS)/.installed: $(VENV)/.installed
+	$(RUN) -m pip install --upgrade --target $(LAYERS) 'import-linter>=2.9'
 	touch $@
 
 $(CORE)/.installed: core/setup.py
