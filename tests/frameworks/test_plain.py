@@ -245,9 +245,10 @@ def test_fabric(tmp_path, scaled):
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_accelerate_clips_once_for_each_accumulated_step(tmp_path, scaled):
-    accelerator = pytest.importorskip("accelerate").Accelerator(
-        cpu=True, gradient_accumulation_steps=2
-    )
+    accelerate = pytest.importorskip("accelerate")
+    # It is one for the whole process, and remembers any Trainer that stopped in mid-epoch.
+    accelerate.state.GradientState._reset_state()
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
     accelerator.scaler, net = real_scaler() if scaled else None, Net()
     model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), LR))
     clipping = attach(BLOCKS["skip"], model, optimizer, accelerator.scaler, tmp_path)

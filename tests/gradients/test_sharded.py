@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If first imported under a group, it keeps it as a default argument.
 from pytest import approx
 
 from allennlp_clip import ConfigurationError, Replicas
