@@ -1,6 +1,6 @@
 """
 Fine-tunes distilgpt2, which it downloads, on generated sentences and one of gibberish.
-Afterwards, `clip-report runs/distilgpt2` names the batches that spiked.
+Afterwards, `clip-report runs/distilgpt2` shows the norms, and names any batch that spiked.
 """
 
 from pathlib import Path
