@@ -19,6 +19,10 @@ class Checkpoint(NamedTuple):
     batches: int
     """How many steps of the next one had been taken."""
 
+    def __str__(self) -> str:
+        steps = f" and {self.batches} steps" if self.batches else ""
+        return f"after {self.epochs} epochs{steps}"
+
     def paths(self, folder: Path, kind: str) -> List[Path]:
         """`kind` is `"model"` or `"training"`. A sharded run has one file for each rank."""
         stem = f"{kind}_state_e{self.epochs}_b{self.batches}"

@@ -11,6 +11,7 @@ import torch
 import transformers
 from allennlp.common import cached_transformers
 from allennlp.nn import util
+from allennlp.training import Checkpointer
 from allennlp.training.learning_rate_schedulers import ReduceOnPlateauLearningRateScheduler
 
 from allennlp_clip.gradients.compat import TORCH
@@ -21,7 +22,8 @@ _TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[
 
 
 def install() -> None:
-    _allow_numpy_scalars()
+    allow_numpy_scalars()
+    _mend_checkpointer()
     _mend_tiny_value()
     if "verbose" not in inspect.signature(torch.optim.lr_scheduler.ReduceLROnPlateau).parameters:
         _mend_reduce_on_plateau()
@@ -42,8 +44,11 @@ def _mend_tiny_value() -> None:
             vars(module)["tiny_value_of_dtype"] = tiny_value_of_dtype
 
 
-def _allow_numpy_scalars() -> None:
-    """Schedulers leave NumPy numbers in checkpoints, which `torch.load` refuses by default."""
+def allow_numpy_scalars() -> None:
+    """
+    Schedulers leave NumPy numbers in checkpoints, which `torch.load` refuses by default. Call this
+    before each load: the allow-list is the whole process's, and other libraries take entries off.
+    """
     if TORCH < (2, 4):
         return
     rebuild = np.float64(0).__reduce__()[0]
@@ -52,6 +57,17 @@ def _allow_numpy_scalars() -> None:
     if TORCH >= (2, 6):  # NumPy 2 moved the function, and a checkpoint may be from either.
         allowed += [(rebuild, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     torch.serialization.add_safe_globals(allowed)
+
+
+def _mend_checkpointer() -> None:
+    stock = Checkpointer.load_checkpoint
+
+    @functools.wraps(stock)
+    def load_checkpoint(self: Checkpointer) -> Any:
+        allow_numpy_scalars()
+        return stock(self)
+
+    Checkpointer.load_checkpoint = load_checkpoint  # type: ignore[method-assign]
 
 
 def _mend_reduce_on_plateau() -> None:

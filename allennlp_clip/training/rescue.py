@@ -19,7 +19,7 @@ from allennlp_clip.reporting.files import ReportError
 from allennlp_clip.reporting.outcome import Outcome, read_outcome
 from allennlp_clip.reporting.run import NoStepsError, Run, read_run
 from allennlp_clip.reporting.step_log import keep_until
-from allennlp_clip.training import guards
+from allennlp_clip.training import guards, mends
 
 
 def run(args: argparse.Namespace) -> None:
@@ -32,12 +32,10 @@ def run(args: argparse.Namespace) -> None:
     except (ReportError, ConfigurationError) as problem:
         raise SystemExit(f"clip-rescue: {problem}") from None
 
-    where = f"after {checkpoint.epochs} epochs" + (
-        f" and {checkpoint.batches} steps" * (checkpoint.batches > 0)
-    )
     block = json.dumps(config["trainer"]["gradient_clipper"])
     print(
-        f"Continuing {source} in {target}, from its checkpoint {where}, with {block}.", flush=True
+        f"Continuing {source} in {target}, from its checkpoint {checkpoint}, with {block}.",
+        flush=True,
     )
     _copy_run(source, target, checkpoint, log, outcome)
     (target / "config.json").write_text(json.dumps(config, indent=4), encoding="utf-8")
@@ -133,14 +131,17 @@ def _choose(source: Path, log: Optional[Run], outcome: Outcome) -> Checkpoint:
     )
 
 
+def _load(path: Path) -> Dict[str, Any]:
+    mends.allow_numpy_scalars()
+    return torch.load(path, map_location="cpu")
+
+
 def _is_sound(source: Path, checkpoint: Checkpoint) -> bool:
-    """Whether it was written whole, and its weights are finite."""
+    """Whether it was written whole, and no weight is NaN. A mask may well hold infinities."""
     try:
         for path in checkpoint.paths(source, "training"):
-            torch.load(path, map_location="cpu")
-        states = (
-            torch.load(path, map_location="cpu") for path in checkpoint.paths(source, "model")
-        )
+            _load(path)
+        states = map(_load, checkpoint.paths(source, "model"))
         weights = (value for state in states for value in state.values())
         return not any(isinstance(each, torch.Tensor) and each.isnan().any() for each in weights)
     except Exception as error:  # Each stage of unpickling has errors of its own.
@@ -172,7 +173,7 @@ def _copy_run(
     best_is_earlier = (last.get("best_epoch") or 0) < checkpoint.epochs
     for weights, path in zip(*(checkpoint.paths(source, kind) for kind in ("model", "training"))):
         shutil.copyfile(weights, target / weights.name)
-        state = torch.load(path, map_location="cpu")
+        state = _load(path)
         if state.get("best_model_filename") is not None or checkpoint.epochs:
             best = Path(state.get("best_model_filename") or "best.th").name
             is_kept = best_is_earlier and (source / best).is_file()

@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from allennlp.training.learning_rate_schedulers import LearningRateScheduler
@@ -46,6 +47,28 @@ def test_every_scheduler_resumes(tmp_path, monkeypatch, name, block):
     interrupt(tmp_path / "run", made(5), monkeypatch)
     resumed, whole = train(tmp_path / "run", made(5), "--recover"), train(tmp_path / "all", made(0))
     runs.assert_same_weights(snapshot(resumed)["weights"], snapshot(whole)["weights"])
+
+
+@runs.needs_torch_2
+@pytest.mark.parametrize("command", ["train", "clip-rescue"])
+def test_resuming_outlasts_another_librarys_use_of_the_allow_list(tmp_path, monkeypatch, command):
+    def made(kill_at):
+        scheduler = {"type": "cosine", "t_initial": 3}  # Its rates are NumPy's numbers.
+        callbacks = [{"type": "kill", "step": kill_at}]
+        return config(NORM, learning_rate_scheduler=scheduler, callbacks=callbacks)
+
+    run = new = tmp_path / "run"
+    interrupt(run, made(15), monkeypatch)
+    with torch.serialization.safe_globals([np.dtype]):  # As Hugging Face's Trainer does on resume.
+        pass
+    assert np.dtype not in torch.serialization.get_safe_globals()
+    if command == "train":
+        train(run, made(15), "--recover")
+    else:
+        new = tmp_path / "new"
+        monkeypatch.setattr("tests.support.plugins.os.kill", lambda *_: None)
+        runs.allennlp("clip-rescue", run, "-s", new)
+    assert runs.column(new, "step") == list(range(1, 2 * runs.STEPS + 1))
 
 
 def test_reduce_on_plateau_reduces():
