@@ -132,7 +132,7 @@ class Pipeline:
         if self._newcomers:
             self._start_newcomers()
         if not self._recorder.is_open and self.log_dir is not None and _is_first_rank():
-            self._recorder.open(
+            self.log_dir = self._recorder.open(
                 self.log_dir, self.clipper.completed_steps, self.clipper.to_config()
             )
 

@@ -26,6 +26,6 @@ setup(
         "deepspeed": ["deepspeed"],
         "fairscale": ["fairscale"],
         "xla": ["torch_xla"],
-        "test": ["hypothesis", "pandas", "pytest", "pytest-xdist", "timm"],
+        "test": ["hypothesis", "optuna", "pandas", "pytest", "pytest-xdist", "timm"],
     },
 )

@@ -1,6 +1,7 @@
 """Gradient clipping for the Hugging Face `Trainer`."""
 
 import copy
+from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional
 
 from transformers import TrainerCallback
@@ -20,9 +21,9 @@ def attach(
     block: Block, trainer: Any, log_dir: Folder = None, *, describe_batch: Optional[Describe] = None
 ) -> Pipeline:
     """Call it before `trainer.train()`. The step log goes to `output_dir` by default."""
-    folder = trainer.args.output_dir if log_dir is None else log_dir
-    pipeline = Pipeline(block, folder, describe_batch or (lambda batch: _decode(trainer, batch)))
-    require_hooks("transformers", trainer, "_save_checkpoint", "training_step", "accelerator")
+    pipeline = Pipeline(block, log_dir, describe_batch or (lambda batch: _decode(trainer, batch)))
+    hooks = "_save_checkpoint", "_get_output_dir", "training_step", "accelerator"
+    require_hooks("transformers", trainer, *hooks)
     require_hooks("transformers", TrainerCallback(), "on_pre_optimizer_step")
     _check_supported(trainer)
     check_own_clipping("max_grad_norm", trainer.args.max_grad_norm)
@@ -34,7 +35,6 @@ def attach(
     trainer.add_callback(callback)
     wrap(trainer, "train", callback.around_train)
     wrap(trainer, "training_step", callback.around_training_step)
-    wrap(trainer.accelerator, "backward", callback.around_backward)
     wrap(trainer, "log", callback.around_log)
     wrap(trainer, "_save_checkpoint", callback.around_saving)
     if hasattr(trainer, "_get_grad_norm"):  # It multiplies by inf / inf on an overflow.
@@ -46,6 +46,8 @@ class _Clipping(TrainerCallback):
     def __init__(self, pipeline: Pipeline, trainer: Any) -> None:
         self._pipeline, self._trainer = pipeline, trainer
         self._unused = states.dumps(pipeline.state_dict(), "The gradient clipper's state")
+        self._log_dir = pipeline.log_dir
+        self._accelerator: Any = None
         self._engine: Any = None
 
     def around_train(self, train: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -58,6 +60,12 @@ class _Clipping(TrainerCallback):
         trainer = self._trainer
         check_own_clipping("max_grad_norm", args.max_grad_norm)
         args.max_grad_norm = 0.0
+        # Each trial of a hyperparameter search has a folder and an accelerator of its own.
+        folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
+        self._pipeline.log_dir = self._log_dir or Path(folder)
+        if self._accelerator is not trainer.accelerator:
+            self._accelerator = trainer.accelerator
+            wrap(self._accelerator, "backward", self.around_backward)
         self._pipeline.forget_observed()
         self._pipeline.load_state_dict(
             states.loads(state.stateful_callbacks.get(_KEY, self._unused))

@@ -9,6 +9,7 @@ from typing import Any, Callable, Dict, List, Optional, Union
 
 from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping
+from allennlp_clip.gradients import amp
 from allennlp_clip.gradients.optimizers import owned
 from allennlp_clip.gradients.sharding import Replicas
 from allennlp_clip.gradients.skipping import install_gate
@@ -80,6 +81,10 @@ class GradientClipping(pl.Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         folder = trainer.log_dir if self._log_dir is None else self._log_dir
         wrap(trainer.precision_plugin, "clip_gradients", _refusing_a_limit)
+        self._are_spent = True
+        if self.pipelines and not trainer.global_step:  # The callback has served an earlier run.
+            self.clipper.load_state_dict(self._unused.state_dict())
+            self.pipelines = []
         for i, optimizer in enumerate(trainer.optimizers):
             if i == len(self.pipelines):
                 clipper = copy.deepcopy(self._unused) if i else self.clipper
@@ -163,7 +168,7 @@ class GradientClipping(pl.Callback):
 
 def _scaler(trainer: Any) -> Any:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    return scaler if scaler is not None and scaler.is_enabled() else None
+    return scaler if amp.is_enabled(scaler) else None
 
 
 def _processes(trainer: Any) -> Optional[Replicas]:

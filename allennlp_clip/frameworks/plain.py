@@ -1,10 +1,11 @@
 """Clips inside `optimizer.step()`, for loops in plain torch, Fabric or Accelerate."""
 
 import inspect
-from typing import Any, Callable, Dict, Optional
+from typing import Any, Callable, Dict, Iterator, Optional
 
 from allennlp_clip.clippers import state as states
 from allennlp_clip.frameworks.shared import claim
+from allennlp_clip.gradients import amp
 from allennlp_clip.gradients.optimizers import layers
 from allennlp_clip.gradients.skipping import install_gate
 from allennlp_clip.patching import wrap
@@ -29,6 +30,19 @@ def attach(
 
     The returned pipeline's `observe(loss=, batch=)` takes what the optimizer cannot see.
     """
+    if isinstance(optimizer, (list, tuple)):
+        raise TypeError(
+            "attach() got several optimizers, but takes one. Attach a block to each. For one norm "
+            "over all, call Pipeline(block, log_dir).clip(model, optimizers) before they step."
+        )
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(
+            f"attach() got a {type(optimizer).__name__} as optimizer. Its arguments are: block, "
+            "model, optimizer, scaler, log_dir."
+        )
+    is_scaled = amp.is_enabled(scaler)
+    if isinstance(model, Iterator):  # It is read again when the optimizer gains a group.
+        model = list(model)
     # Accelerate and Fabric step the optimizer that they wrap only when it is time to.
     stepping = next((each for each in layers(optimizer) if not _only_delegates(each)), optimizer)
     pipeline = Pipeline(block, log_dir, describe_batch)
@@ -39,7 +53,7 @@ def attach(
     wrap(stepping, "step", hooks.step)
     wrap(stepping, "state_dict", hooks.state_dict)
     wrap(stepping, "load_state_dict", hooks.load_state_dict)
-    if scaler is not None and scaler.is_enabled():
+    if is_scaled:
         wrap(scaler, "step", hooks.scaler_step)
     hooks.take_loaded_state()  # The optimizer may have been resumed already.
     return pipeline

@@ -24,9 +24,18 @@ _STOCK_UNSCALE = torch.cuda.amp.GradScaler.unscale_
 _previous_records: "weakref.WeakKeyDictionary[Any, Dict[int, Record]]" = weakref.WeakKeyDictionary()
 
 
+def is_enabled(scaler: Any) -> bool:
+    if scaler is not None and not hasattr(scaler, "is_enabled"):
+        raise TypeError(
+            f"The gradient clipper got a {type(scaler).__name__} as scaler=, which takes a "
+            "GradScaler or None."
+        )
+    return scaler is not None and scaler.is_enabled()
+
+
 def has_scaled(scaler: Any) -> bool:
     """Whether `scaler` is on, and has ever scaled a loss."""
-    return scaler is not None and scaler.is_enabled() and scaler._scale is not None
+    return is_enabled(scaler) and scaler._scale is not None
 
 
 class _Visit(NamedTuple):
@@ -46,7 +55,7 @@ class Scaling:
                 "The gradient clipper got scaler= without optimizer=. Pass both: a GradScaler "
                 "unscales one optimizer's gradients."
             )
-        self.active = scaler is not None and scaler.is_enabled()
+        self.active = is_enabled(scaler)
         self._scaler, self._optimizers, self._found = scaler, optimizers, found
         self._records = list(map(self._record, optimizers)) if has_scaled(scaler) else []
 

@@ -10,6 +10,7 @@ from typing import Any, Dict, List, Optional, Sequence
 from allennlp_clip.clippers.history import History
 from allennlp_clip.reporting import files, health, lines
 from allennlp_clip.reporting.examples import ExampleLog
+from allennlp_clip.reporting.folders import Lease
 from allennlp_clip.reporting.run import read_run
 from allennlp_clip.reporting.step_log import StepLog
 from allennlp_clip.results import ClipResult
@@ -26,6 +27,7 @@ class Recorder:
         self._saved = saved or {}
         self._recent: History = self._saved.get("recent") or History(_RECENT)
         self._lister = lines.PartLister(parts_every, self._saved.get("overspent", 0.0))
+        self._lease = Lease()
         self._log: Optional[StepLog] = None
         self._examples: Optional[ExampleLog] = None
         self._block: Optional[Dict[str, Any]] = None
@@ -34,9 +36,10 @@ class Recorder:
     def is_open(self) -> bool:
         return self._log is not None
 
-    def open(self, folder: Path, after: int, block: Dict[str, Any]) -> None:
-        """Carries on the files of a run that has done `after` steps."""
-        earlier = Path(self._saved.get("folder") or folder)
+    def open(self, folder: Path, after: int, block: Dict[str, Any]) -> Path:
+        """Carries on the files of a run that has done `after` steps. Returns where they are."""
+        folder = self._lease.take(folder, self._earlier_folder(folder))
+        earlier = self._earlier_folder(folder)
         backlog = self._saved.get("backlog", ())
         self._log = StepLog(folder / files.LOG_NAME, after, earlier / files.LOG_NAME, backlog)
         self._examples = ExampleLog(
@@ -48,6 +51,7 @@ class Recorder:
         for name in (files.ERROR_NAME, files.SUMMARY_NAME):
             with suppress(OSError):
                 (folder / name).unlink()
+        return folder
 
     def spike_ratio(self, result: ClipResult) -> float:
         """How many times the usual norm this step's is. Call it once for each step."""
@@ -66,6 +70,7 @@ class Recorder:
         if self._block is not None:
             record["clipper"], self._block = self._block, None
         self._log.write(record)
+        self._lease.note_write()
 
     def write_examples(self, step: int, ratio: float, texts: Sequence[str]) -> None:
         if self._examples is not None and texts:
@@ -73,8 +78,7 @@ class Recorder:
 
     def healthy_norms(self, folder: Path, steps: int) -> List[float]:
         """The 2-norms of the run's first `steps`, from before any trouble."""
-        earlier = Path(self._saved.get("folder") or folder)
-        for each in (folder, earlier):
+        for each in (folder, self._earlier_folder(folder)):
             with suppress(files.ReportError):
                 return health.healthy_norms(read_run(str(each)), steps)
         return []
@@ -98,6 +102,9 @@ class Recorder:
             )
         return saved
 
+    def _earlier_folder(self, folder: Path) -> Path:
+        return Path(self._saved.get("folder") or folder)
+
 
 def write_ending(folder: Path, error: Optional[BaseException], summary: Dict[str, Any]) -> None:
     """Leaves beside the log how the run ended, for `clip-report`."""
@@ -106,4 +113,13 @@ def write_ending(folder: Path, error: Optional[BaseException], summary: Dict[str
             reason = f"{type(error).__name__}: {error}".rstrip(": ") + "\n"
             (folder / files.ERROR_NAME).write_text(reason, "utf-8", "replace")
         else:
-            (folder / files.SUMMARY_NAME).write_text(json.dumps(summary, default=str), "utf-8")
+            (folder / files.SUMMARY_NAME).write_text(_as_json(summary), "utf-8")
+
+
+def _as_json(summary: Dict[str, Any]) -> str:
+    """The settings are the user's own, and may hold anything."""
+    try:
+        return json.dumps(summary, default=str, skipkeys=True)
+    except Exception as error:
+        logger.warning("The report will lack this run's settings, which are not JSON (%r).", error)
+        return json.dumps({**summary, "settings": {}}, default=str)

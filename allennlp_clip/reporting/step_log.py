@@ -35,6 +35,10 @@ class StepLog:
         self._file: Optional[BinaryIO] = None
         self._is_trimmed = self._has_warned = False
 
+    def __getstate__(self) -> Dict[str, Any]:
+        """Whatever holds a pipeline may be copied or pickled in the middle of a run."""
+        return {**vars(self), "_file": None}
+
     def write(self, record: Dict[str, Any]) -> None:
         self.backlog.append(files.encode(record))
         self.flush()

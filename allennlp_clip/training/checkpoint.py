@@ -7,6 +7,7 @@ from typing import Any, Callable, Dict, Iterator, List, Set
 
 from allennlp_clip.clippers import state as states
 from allennlp_clip.clippers.history import History
+from allennlp_clip.gradients import amp
 from allennlp_clip.patching import wrap, wrapped
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.reporting.checkpoints import healthy_checkpoints
@@ -22,7 +23,7 @@ CLIPPER, SCALER, METRICS = "gradient_clipper", "grad_scaler", "gradient_clipping
 def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
     rest = {**pipeline.state_dict(), "epoch": states.dumps(vars(epoch), "The epoch's figures")}
     saved = {CLIPPER: rest.pop("clipper"), METRICS: rest}
-    if scaler is not None and scaler.is_enabled():
+    if amp.is_enabled(scaler):
         saved[SCALER] = {"format_version": states.FORMAT_VERSION, "state": scaler.state_dict()}
     return saved
 

@@ -130,6 +130,16 @@ def test_training_again_starts_afresh(tmp_path):
     oracle.assert_matches("autoclip", DATA, trainer.model.parameters(), steps(tmp_path))
 
 
+def test_each_trial_of_a_search_has_its_own_history_and_log(tmp_path):
+    pytest.importorskip("optuna")
+    trainer, models = new_trainer(tmp_path), [Model(), Model()]
+    trainer.model_init, trainer.eval_dataset = lambda t: models[t.number], trainer.train_dataset
+    attach(BLOCKS["autoclip"], trainer)
+    trainer.hyperparameter_search(lambda _: {}, lambda _: 0.0, n_trials=2, backend="optuna")
+    for i, model in enumerate(models):
+        oracle.assert_matches("autoclip", DATA, model.parameters(), steps(tmp_path / f"run-{i}"))
+
+
 def test_the_tokenizer_names_the_examples(tmp_path, capsys):
     from tokenizers import Tokenizer, models, pre_tokenizers
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import sys
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 from pytest import approx
 
 from allennlp_clip import ConfigurationError
+from allennlp_clip.reporting.outcome import read_outcome
 from tests.support import oracle
 from tests.support.logs import clip_report, column, steps
 from tests.support.oracle import BLOCKS, LR, Net
@@ -99,6 +101,28 @@ def test_matches_float64_across_a_resume(tmp_path, rule, way):
     assert [line["epoch"] for line in logged(tmp_path, 1)] == [0, 0, 0, 1, 1, 1]
 
 
+def test_a_callback_starts_afresh_in_a_new_run_and_goes_on_in_a_longer_one(tmp_path):
+    callbacks = [GradientClipping(BLOCKS["autoclip"])]
+    for fold in range(2):
+        module, trainer = Module(), new_trainer(tmp_path, NORM, callbacks=[*callbacks])
+        for epochs in (1, 2):
+            trainer.fit_loop.max_epochs = epochs
+            trainer.fit(module)
+        oracle.assert_matches("autoclip", DATA, module.parameters(), logged(tmp_path, fold))
+
+
+@pytest.mark.parametrize("has_cycle", [False, True])
+def test_no_hyperparameter_stops_a_run_from_finishing(tmp_path, has_cycle):
+    module, odd = Module(), {(1, 2): 3, "weights": torch.ones(2)}
+    module.hparams.update(odd=odd, width=5)
+    if has_cycle:
+        odd["again"] = odd
+    quiet = {"logger": False, "enable_checkpointing": False, "default_root_dir": tmp_path}
+    new_trainer(tmp_path, NORM, **quiet).fit(module)
+    outcome = read_outcome(tmp_path)
+    assert outcome.finished and outcome.settings.get("width") == (None if has_cycle else 5)
+
+
 def test_its_loggers_and_the_report(tmp_path, capsys):
     new_trainer(tmp_path, NORM).fit(Module())
     folder = tmp_path / "lightning_logs" / "version_0"
@@ -172,6 +196,14 @@ def two_ranks(rank, tmp_path, way):
 @pytest.mark.parametrize("way", ["ddp", "model parallel"])
 def test_two_ranks(tmp_path, way):
     on_ranks(two_ranks, tmp_path, 2, tmp_path, way)
+
+
+def test_spawned_ranks(tmp_path):
+    module, callbacks = Module(), [GradientClipping(BLOCKS["skip"])]
+    more = {"devices": 2, "strategy": "ddp_spawn", "accumulate_grad_batches": 1}
+    with mock.patch.dict(os.environ):  # Lightning leaves its port there.
+        new_trainer(tmp_path, NORM, callbacks=callbacks, **more).fit(module)
+    oracle.assert_matches("skip", DATA, module.parameters(), logged(tmp_path))
 
 
 def test_a_block_in_the_command_lines_yaml(tmp_path):

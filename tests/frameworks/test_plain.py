@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import math
+import pickle
 
 import pytest
 import torch
@@ -116,6 +117,75 @@ def test_lbfgs_sees_only_clipped_gradients():
     optimizer.step(closure)
     assert len(seen) == clipping.clipper.completed_steps > 1
     assert optimizer.state_dict()["state"][0]["prev_flat_grad"].norm() == approx(0.01)
+
+
+def test_optimizers_that_are_given_one_folder_keep_a_log_each(tmp_path, caplog):
+    def train(model, data, order, saved=None):
+        optimizers = [torch.optim.SGD(part.parameters(), LR) for part in model.children()]
+        for i, optimizer in enumerate(optimizers):
+            attach(BLOCKS["autoclip"], model, optimizer, log_dir=tmp_path)
+            if saved:
+                optimizer.load_state_dict(saved[i])
+        for x, weight in zip(*data):
+            model.zero_grad()
+            model(x, weight).backward()
+            for i in order:
+                optimizers[i].step()
+        return [optimizer.state_dict() for optimizer in optimizers]
+
+    model = Net()
+    saved = train(model, [each[:3] for each in DATA], [0, 1])
+    train(model, [each[3:] for each in DATA], [1, 0], saved)
+    oracle.assert_matches("layers", DATA, model.parameters(), None)
+    for folder, part in [(tmp_path, "first"), (tmp_path / "optimizer_1", "second")]:
+        assert column(folder, "step") == [1, 2, 3, 4, 5, 6]
+        assert all(name.startswith(part) for name in column(folder, "largest"))
+    assert "so this one logs to" in caplog.text
+
+
+def test_a_url_as_the_folder_gets_a_warning_that_says_where_the_log_is(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), LR)
+    loop(model, optimizer, attach(NORM, model, optimizer, log_dir="memory://runs/a"), DATA)
+    (log,) = tmp_path.rglob("gradient_clipping.jsonl")
+    assert f"the local folder {log.parent}." in caplog.text
+
+
+def test_a_pipeline_can_be_copied_in_the_middle_of_a_run(tmp_path):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), LR)
+    clipping = attach(BLOCKS["autoclip"], model, optimizer, log_dir=tmp_path)
+    loop(model, optimizer, clipping, [each[:3] for each in DATA])
+    for copied in (copy.deepcopy(clipping), pickle.loads(pickle.dumps(clipping))):
+        assert copied.state_dict() == clipping.state_dict()
+    loop(model, optimizer, clipping, [each[3:] for each in DATA])
+    oracle.assert_matches("autoclip", DATA, model.parameters(), steps(tmp_path))
+
+
+def test_a_generator_of_parameters_outlasts_a_new_group():
+    model = Net()
+    optimizer = torch.optim.SGD(model.first.parameters(), LR)
+    clipping = attach(BLOCKS["layers"], model.named_parameters(), optimizer)
+    optimizer.add_param_group({"params": model.second.parameters()})
+    loop(model, optimizer, clipping, DATA)
+    oracle.assert_matches("layers", DATA, model.parameters(), None)
+
+
+def test_arguments_in_the_wrong_place_are_named():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), LR)
+    for arguments, message in [
+        ((NORM, model, [optimizer]), "several optimizers.*Pipeline"),
+        ((model, optimizer, NORM), "a dict as optimizer.*block, model, optimizer"),
+        ((NORM, model, optimizer, "runs"), "a str as scaler="),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            attach(*arguments)
+    loop(model, optimizer, attach(BLOCKS["norm"], model, optimizer), DATA)
+    oracle.assert_matches("norm", DATA, model.parameters(), None)
 
 
 def test_attaching_after_the_optimizer_was_loaded_and_twice():
