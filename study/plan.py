@@ -39,6 +39,7 @@ HELD_OUT = [
     Workload("Transformer, AdamW, corrupted", "Transformer", "adamw", 0.03, True, 20),
     Workload("Transformer, SGD 5", "Transformer", "sgd", 5, warmup=True),
     Workload("CNN, momentum 0.2, corrupted", "Digits", "momentum", 0.2, corrupt_every=20),
+    Workload("Autoencoder, momentum 3", "Autoencoder", "momentum", 3, first_limit=0.03125),
     Workload("MiniLM, AdamW", "FineTune", "adamw", 5e-4, True, first_limit=0.5, seeds=(10, 11, 12)),
 ]
 

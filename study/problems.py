@@ -232,9 +232,38 @@ class Regression(Digits):
         return -0.5 * float(self.loss(model(inputs), targets).log())
 
 
+class Autoencoder(Regression):
+    """An MLP that rebuilds the digits' pixels, from 0 to 1, through 16 units."""
+
+    steps = 400
+
+    def __init__(self, folder: Path) -> None:
+        from sklearn.datasets import load_digits
+
+        pixels = torch.tensor(load_digits().data).float() / 16
+        self.train = pixels[:1200], pixels[:1200]
+        self.validation = [(pixels[1200:], pixels[1200:])]
+
+    def model(self) -> nn.Module:
+        layers = nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 64)
+        return nn.Sequential(*layers)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.mse_loss(outputs, targets)
+
+
 KINDS = {
     kind.__name__: kind
-    for kind in (Tagger, FineTune, WordLstm, CharacterLstm, Transformer, Digits, Regression)
+    for kind in (
+        Tagger,
+        FineTune,
+        WordLstm,
+        CharacterLstm,
+        Transformer,
+        Digits,
+        Regression,
+        Autoencoder,
+    )
 }
 
 
