@@ -4,11 +4,12 @@ import logging
 import re
 from difflib import SequenceMatcher
 from numbers import Real
-from typing import Any, Mapping
+from typing import Any, Dict, Mapping
 
 from allennlp.common.checks import ConfigurationError
 
 from allennlp_clip import checks
+from allennlp_clip.clippers import blocks, run_settings
 from allennlp_clip.clippers.base import GradientClipper
 
 logger = logging.getLogger(__name__)
@@ -54,16 +55,25 @@ def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
 
     limit = settings.get("grad_clipping")
     if limit is not None:
-        value = {"type": "value", "clip_value": limit}
-        outermost = clipper.run_settings.changed()
-        rule = {key: value for key, value in clipper.to_config().items() if key not in outermost}
-        both = {"type": "chain", "clippers": [value, rule], **outermost}
+        both = after_grad_clipping(limit, clipper.to_config())
+        value = both["clippers"][0]
         raise ConfigurationError(
             f"'grad_clipping' is {checks.show(limit)}, but must be absent beside a "
             f"'gradient_clipper'. Remove it. Its equivalent is\n\n"
             f"    gradient_clipper: {checks.show(value)}\n\nand to keep both rules, use\n\n"
             f"    gradient_clipper: {checks.show(both)}\n"
         )
+
+
+def after_grad_clipping(limit: Any, block: Any) -> Dict[str, Any]:
+    """One block that clamps as the trainer's `grad_clipping` does, and then applies `block`."""
+    rule = blocks.as_settings(block)
+    outermost = {key: rule.pop(key) for key in run_settings.KEYS if key in rule}
+    return {
+        "type": "chain",
+        "clippers": [{"type": "value", "clip_value": limit}, rule],
+        **outermost,
+    }
 
 
 def check_amp_dtype(amp_dtype: Any, use_amp: Any, has_block: bool) -> None:

@@ -20,6 +20,7 @@ from allennlp_clip.reporting.outcome import Outcome, read_outcome
 from allennlp_clip.reporting.run import NoStepsError, Run, read_run
 from allennlp_clip.reporting.step_log import keep_until
 from allennlp_clip.training import guards, mends
+from allennlp_clip.training.config import after_grad_clipping
 
 
 def run(args: argparse.Namespace) -> None:
@@ -90,8 +91,7 @@ def _new_config(source: Path, block: Any) -> Dict[str, Any]:
     if isinstance(earlier, dict) and isinstance(block, dict) and "log_examples" in earlier:
         block = {"log_examples": earlier["log_examples"], **block}
     if trainer.get("grad_clipping") is not None:  # It may not stand beside a block.
-        value = {"type": "value", "clip_value": trainer.pop("grad_clipping")}
-        block = {"type": "chain", "clippers": [value, block]}
+        block = after_grad_clipping(trainer.pop("grad_clipping"), block)
     trainer["gradient_clipper"] = block
     guards.check_config(config)
     return config
