@@ -15,7 +15,7 @@ from allennlp_clip.clippers import state as states
 from allennlp_clip.clippers.adoption import adopt
 from allennlp_clip.clippers.base import GradientClipper, prepare, type_name
 from allennlp_clip.clippers.skips import NonFiniteGradientError
-from allennlp_clip.gradients import optimizers
+from allennlp_clip.gradients import buffers, optimizers
 from allennlp_clip.gradients.compat import outside_compile
 from allennlp_clip.gradients.parameters import FinalNames, everything_trained
 from allennlp_clip.gradients.sharding import Replicas, Sharding, is_distributed
@@ -68,7 +68,7 @@ class Pipeline:
         self._parameters = FinalNames()
         self._process_group: Any = None
         self._sharding: Optional[Sharding] = None
-        self._describe_has_failed = False
+        self._describe_has_failed = self._has_reset_statistics = False
 
     def bind(self, model: Any, optimizer: Any, process_group: Any = None) -> FinalNames:
         """
@@ -122,7 +122,9 @@ class Pipeline:
             if error.result is not None:
                 self.record(error.result, more)
             raise
-        if result.norm_after is None and not result.skipped:
+        if result.skipped:
+            self.mend_after_skip(model)
+        elif result.norm_after is None:
             result = replace(result, norm_after=self._norm(Step(parameters, optimizer, **where)))
         self.record(result, more)
         return result
@@ -148,6 +150,19 @@ class Pipeline:
             texts = [text for each in by_rank for text in each]
             self._recorder.write_examples(step, ratio, texts)
         self._batches.clear()
+
+    def mend_after_skip(self, model: Any) -> None:
+        """`clip` does this itself if it is given a module, and not only its parameters."""
+        names = buffers.reset_spoilt_statistics(model)
+        if names and not self._has_reset_statistics:
+            self._has_reset_statistics = True
+            logger.warning(
+                "Step %d: the skipped batch left the running statistics of '%s'%s not finite, so "
+                "they start again. Until they settle, evaluation will be off.",
+                self.clipper.completed_steps,
+                names[0],
+                f" and {len(names) - 1} more" if names[1:] else "",
+            )
 
     def take_metrics(self) -> Dict[str, float]:
         """The figures of the steps since the last call, for a framework's loggers."""

@@ -91,6 +91,7 @@ def connect(
             )
             optimizer.release_gradients()
             if result.skipped:
+                pipeline.mend_after_skip(engine.module)
                 optimizer.skip(during_step, is_overflow=not result.norm < float("inf"))
             stock(*args, **kwargs)
         engine._global_grad_norm = result.norm

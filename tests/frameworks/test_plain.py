@@ -188,6 +188,26 @@ def test_arguments_in_the_wrong_place_are_named():
     oracle.assert_matches("norm", DATA, model.parameters(), None)
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_skipped_batch_leaves_batch_norm_usable(caplog, bad):
+    torch.manual_seed(0)
+    sound, unused = torch.nn.BatchNorm1d(3), torch.nn.LazyBatchNorm1d(affine=False)
+    model = torch.nn.ModuleDict({"sound": sound, "spoilt": copy.deepcopy(sound), "unused": unused})
+    reference, optimizer = copy.deepcopy(sound), torch.optim.SGD(model.parameters(), LR)
+    attach(NORM, model, optimizer)
+    for step, x in enumerate(5 + torch.randn(60, 64, 3)):
+        optimizer.zero_grad()
+        spoilt = model["spoilt"](x * (bad if step in (3, 4) else 1))
+        (sound(x) + spoilt).square().mean().backward()
+        optimizer.step()
+        reference(x)
+    assert torch.equal(sound.running_mean, reference.running_mean)
+    assert model["spoilt"].running_mean.tolist() == approx(
+        reference.running_mean.tolist(), abs=0.05
+    )
+    assert caplog.text.count("running statistics of 'spoilt'") == 1
+
+
 def test_attaching_after_the_optimizer_was_loaded_and_twice():
     model = Net()
     optimizer, other = (torch.optim.SGD(model.parameters(), LR) for _ in range(2))
