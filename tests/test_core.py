@@ -13,7 +13,7 @@ import pytest
 
 import allennlp_clip
 from allennlp_clip.registry import HAS_ALLENNLP
-from tests.support.logs import ROOT, write_log
+from tests.support.logs import ROOT, column, write_log
 from tests.support.processes import free_port
 
 core_only = pytest.mark.skipif(HAS_ALLENNLP, reason="needs an install without AllenNLP")
@@ -78,6 +78,17 @@ def test_the_report_is_a_command_of_its_own(tmp_path):
     assert json.loads(subprocess.check_output(command))["runs"][0]["steps"] == 1
 
 
+@pytest.mark.skipif(not find_spec("pytorch_lightning"), reason="needs Lightning")
+def test_lightning_under_its_older_name(tmp_path):
+    script = (ROOT / "examples" / "lightning_trainer.py").read_text()
+    older = script.replace("import lightning\n", "import pytorch_lightning as lightning\n")
+    assert older != script
+    shutil.copy(ROOT / "examples" / "toy.py", tmp_path)
+    python("-c", f"import allennlp_clip.frameworks.lightning\n{older}", cwd=tmp_path)
+    (log,) = tmp_path.rglob("gradient_clipping.jsonl")
+    assert any(column(log.parent, "clipped"))
+
+
 @core_only
 @pytest.mark.parametrize(
     "name, library",
@@ -85,7 +96,7 @@ def test_the_report_is_a_command_of_its_own(tmp_path):
         ("plain_torch", "torch"),
         ("fused_back_pass", "torch"),
         ("lightning_trainer", "lightning"),
-        ("lightning_fabric", "lightning"),
+        ("fabric_loop", "lightning"),
         ("huggingface_trainer", "accelerate"),
         ("huggingface_accelerate", "accelerate"),
         ("deepspeed_engine", "deepspeed"),

@@ -1,9 +1,8 @@
 """Gradient clipping as a callback of Lightning's `Trainer`."""
 
 import copy
-import sys
+from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional, Union
 
@@ -16,11 +15,20 @@ from allennlp_clip.gradients.skipping import install_gate
 from allennlp_clip.patching import wrap
 from allennlp_clip.pipeline import Pipeline
 
-# Lightning comes under two names, and a `Trainer` takes only callbacks of its own.
-_uses_old_name = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
-pl: Any = import_module(
-    "pytorch_lightning" if _uses_old_name or not find_spec("lightning") else "lightning.pytorch"
-)
+
+def _installed() -> List[Any]:
+    """Lightning comes under two names, and a `Trainer` takes only callbacks of its own."""
+    found = []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ImportError):
+            found.append(import_module(name))
+    if not found:
+        raise ImportError("GradientClipping needs Lightning. Run: pip install lightning")
+    return found
+
+
+_PACKAGES = _installed()
+_CALLBACKS = [package.Callback for package in _PACKAGES]
 
 _STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy", "FSDPStrategy"}
 _REFUSED = {
@@ -30,7 +38,7 @@ _REFUSED = {
 }
 
 
-class GradientClipping(pl.Callback):
+class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     """
     Clips before each optimizer step, with a clipper of its own for each optimizer.
 
@@ -65,8 +73,8 @@ class GradientClipping(pl.Callback):
             refuse_own_clipping(
                 "gradient_clip_val", trainer.gradient_clip_val, "value" if by_value else "norm"
             )
-        stock = pl.LightningModule.configure_gradient_clipping
-        if type(pl_module).configure_gradient_clipping is not stock:
+        stock = [package.LightningModule.configure_gradient_clipping for package in _PACKAGES]
+        if type(pl_module).configure_gradient_clipping not in stock:
             refuse("Lightning", "configure_gradient_clipping()", "it would clip again. Remove it")
         kinds = [
             kind.__name__
