@@ -242,7 +242,9 @@ class Pipeline:
             if norms and rule.start_from(norms):
                 logger.warning(
                     "'%s' starts from the %d healthy norms in the step log, whose median is %.3g.",
-                    *(type_name(rule), len(norms), sorted(norms)[len(norms) // 2]),
+                    type_name(rule),
+                    len(norms),
+                    sorted(norms)[len(norms) // 2],
                 )
         self._newcomers = []
 

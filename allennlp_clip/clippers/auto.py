@@ -91,11 +91,8 @@ class AdaptiveStepClipper(GradientClipper):
                 weights=gradients.weight_norm(), weights_due=gradients.step + _WEIGHTS_EVERY
             )
         length = math.hypot(*(_full_rate(group) * _share(group, gradients) for group in sgd))
-        return (
-            _LONGEST_STEP * max(self.state["weights"], _LEAST_WEIGHTS) / length
-            if length
-            else math.inf
-        )
+        longest = _LONGEST_STEP * max(self.state["weights"], _LEAST_WEIGHTS)
+        return longest / length if length else math.inf
 
     def _loss_limit(self, gradients: Gradients, sgd: List[ParameterGroup], excess: float) -> float:
         """The loss says how much there is left to gain only if its floor is 0."""

@@ -237,10 +237,8 @@ class GradientClipper(Registrable):
 
     def _judge(self, step: Step) -> ClipResult:
         gradients, loss = Gradients(step, step.everything), step.measured.loss
-        norm, position = (
-            gradients.norm(self.norm_type),
-            step.measured.largest(float(self.norm_type)),
-        )
+        norm = gradients.norm(self.norm_type)
+        position = step.measured.largest(float(self.norm_type))
         largest = None if position is None else step.names[position]
         if step.measured.overflow and math.isfinite(norm):  # Only the scaler saw it.
             norm, largest = math.inf, None
@@ -259,8 +257,17 @@ class GradientClipper(Registrable):
         made = apply_rule(self, gradients)
         if not made.skipped:
             after = gradients.norm_if_known(self.norm_type)
-            figures = made.parts, made.reason, loss, after
-            return ClipResult(norm, made.threshold, made.clipped, False, largest, *figures)
+            return ClipResult(
+                norm,
+                made.threshold,
+                made.clipped,
+                False,
+                largest,
+                made.parts,
+                made.reason,
+                loss,
+                after,
+            )
 
         for rule, undo in undos:
             if rule._skipped_at != step.number:

@@ -111,11 +111,9 @@ class BackwardClipping(Pipeline):
             made.threshold,
             made.clipped,
             made.skipped,
-            None,
-            made.parts,
-            made.reason,
-            None,
-            after,
+            parts=made.parts,
+            reason=made.reason,
+            norm_after=after,
         )
 
 

@@ -179,12 +179,12 @@ class Zero3(Zero2):
     """ZeRO 3, where every rank has an equal piece of each parameter, padded at the end."""
 
     hooks = (
-        *("fp16_groups", "sub_group_to_group_id", "_get_fp32_grad_state_partition"),
-        *(
-            "_overflow_check_and_loss_scale_update",
-            "_update_scale",
-            "_fill_missing_grad_partitions",
-        ),
+        "fp16_groups",
+        "sub_group_to_group_id",
+        "_get_fp32_grad_state_partition",
+        "_overflow_check_and_loss_scale_update",
+        "_update_scale",
+        "_fill_missing_grad_partitions",
     )
 
     def fetch_gradients(self) -> None:

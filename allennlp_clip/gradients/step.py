@@ -55,7 +55,8 @@ class Step:
         self.names, self.parameters = found.names, found.tensors
         self.everything = range(len(self.names))
         self.sharding = find_sharding(self.names, self.parameters, self.optimizers, process_group)
-        engine, mixes = self.sharding[2:4] if self.sharding else (None, False)
+        engine = self.sharding.engine if self.sharding else None
+        mixes = self.sharding.mixes_parameters if self.sharding else False
         self.layout = Layout(found.all_names, found.named, engine, mixes)
         self.scaling = Scaling(scaler, self.optimizers, found)
         self.is_scaled = self.scaling.active or loss_scale != 1
@@ -131,10 +132,8 @@ class Step:
         units, after = self._fresh_units(positions), self.unit_norms(positions) * factors
         self.measured.settle()
         self.views.separate()
-        written, own = (
-            np.repeat(self._factors.by_position(), units.counts),
-            units.indices(positions),
-        )
+        written = np.repeat(self._factors.by_position(), units.counts)
+        own = units.indices(positions)
         written[own] *= factors
         units.multiply(positions, written)
         units.gradients[own] *= written[own]

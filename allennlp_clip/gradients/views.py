@@ -53,9 +53,7 @@ class Views:
         else:
             self.sizes = [0 if view is None else view.numel() for view in self.tensors]
         filled = self.present if all(self.sizes) else [i for i in self.present if self.sizes[i]]
-        if self.plain and len(self.dtypes) == 1 == len(
-            set(map(Tensor.get_device, self.at(filled)))
-        ):
+        if self.plain and len(self.dtypes) == 1 and _share_a_device(self.at(filled)):
             self._kinds: List[Sequence[int]] = [filled]
         else:
             self._kinds = _by_kind(self.tensors, filled)
@@ -189,6 +187,10 @@ def _are_dense(gradients: List[Tensor]) -> bool:
         return set(map(type, gradients)) <= {Tensor} and all(map(Tensor.is_contiguous, gradients))
     except RuntimeError:  # Some sparse layouts answer False, and others raise.
         return False
+
+
+def _share_a_device(tensors: List[Tensor]) -> bool:
+    return len(set(map(Tensor.get_device, tensors))) == 1
 
 
 def _by_kind(tensors: List[Tensor], positions: Sequence[int]) -> List[Sequence[int]]:

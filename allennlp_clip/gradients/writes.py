@@ -93,7 +93,10 @@ def clamp(tensors: List[Tensor], sizes: List[int], limit: float) -> None:
 
 @lru_cache(maxsize=32)
 def _scalars(count: int, is_double: bool, thread: int) -> Tuple[np.ndarray, Tuple[Tensor, ...]]:
-    """An array, and a 0-d tensor over each element. Making those costs more than using them."""
+    """
+    An array, and a 0-d tensor over each element. Making those costs more than using them.
+    `thread` is only part of the cache's key, so that no two threads fill one array.
+    """
     numbers = np.ones(count, np.float64 if is_double else np.float32)
     return numbers, torch.from_numpy(numbers).unbind()
 

@@ -32,13 +32,11 @@ class Checkpoint(NamedTuple):
         earlier = np.flatnonzero(run.epoch < self.epochs)
         if len(earlier):
             return int(run.step[earlier[-1]]) + self.batches
+        if self.epochs == 0:
+            return self.batches
         # The log begins later, so the checkpoint is no newer than the step before it.
-        is_first_epoch = self.epochs == 0
-        return (
-            self.batches
-            if is_first_epoch
-            else int(run.step[0]) - 1 + self.batches * (run.epoch[0] == self.epochs)
-        )
+        before_log = int(run.step[0]) - 1
+        return before_log + self.batches if run.epoch[0] == self.epochs else before_log
 
 
 def find_checkpoints(folder: Path) -> List[Checkpoint]:
@@ -57,11 +55,9 @@ def healthy_checkpoints(folder: Path, run: Optional[Run], outcome: Outcome) -> L
     if run is None:
         losses = [epoch.loss for epoch in outcome.epochs if epoch.loss is not None]
         is_dead = bool(losses) and health.has_learnt_nothing(outcome, min(losses[:2]), losses[-1])
-        return (
-            []
-            if is_dead and bad_epoch is None
-            else sorted(found, key=lambda each: each.batches > 0)
-        )
+        if is_dead and bad_epoch is None:
+            return []
+        return sorted(found, key=lambda each: each.batches > 0)
     trouble = health.find_trouble(run)
     if trouble is None:
         return found

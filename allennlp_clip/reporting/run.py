@@ -157,11 +157,9 @@ class RunReader:
             for line in file:
                 if not line.endswith(b"\n") and not files.is_record(line.rpartition(b"\0")[2]):
                     return  # Still being written.
-                self._offset, self._lines, self._last_line = (
-                    self._offset + len(line),
-                    self._lines + 1,
-                    line,
-                )
+                self._offset += len(line)
+                self._lines += 1
+                self._last_line = line
                 yield line.decode("utf-8", "replace")
 
     def _add(self, log: Path, entries: Iterable[files.Entry]) -> None:

@@ -45,7 +45,7 @@ class StepLog:
 
     def flush(self) -> None:
         try:
-            self.trim()
+            self._trim()
             while self.backlog:
                 self._file = self._file or open(self.path, "ab", buffering=0)  # noqa: SIM115
                 _append_whole(self._file, f"{self.backlog[0]}\n".encode())
@@ -59,7 +59,7 @@ class StepLog:
             self._has_warned = True
             self.close()
 
-    def trim(self) -> None:
+    def _trim(self) -> None:
         if not self._is_trimmed:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             keep_until(self._kept, self.path, self._earlier)

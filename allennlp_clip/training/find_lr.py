@@ -22,10 +22,8 @@ def search_learning_rate(stock: Callable, trainer: Any, *args: Any, **kwargs: An
         trainer.clip_gradient()
         return norm
 
-    logged, trainer.clipping_pipeline = (
-        trainer.clipping_pipeline,
-        Pipeline(trainer.gradient_clipper),
-    )
+    logged = trainer.clipping_pipeline
+    trainer.clipping_pipeline = Pipeline(trainer.gradient_clipper)
     try:
         with wrapped(trainer, "batch_outputs", batch_outputs), wrapped(
             trainer, "rescale_gradients", rescale_and_clip

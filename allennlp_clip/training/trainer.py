@@ -161,10 +161,8 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         parameters = self.clipping_pipeline.bind(
             self._pytorch_model, self.optimizer, self._process_group
         )
-        step, norm = (
-            Step(parameters, self.optimizer, scaler, process_group=self._process_group),
-            None,
-        )
+        step = Step(parameters, self.optimizer, scaler, process_group=self._process_group)
+        norm = None
         with torch.no_grad():
             step.unscale()
             step.scale(step.everything, correction)

@@ -66,15 +66,9 @@ def test_matches_float64_across_a_resume(tmp_path, rule, way):
 def test_a_fused_optimizer_under_a_scaler_that_was_not_passed(tmp_path):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), LR, fused=True)
-    for rule in ["value"]:
-        loop(
-            model,
-            optimizer,
-            attach(BLOCKS[rule], model, optimizer, log_dir=tmp_path),
-            DATA,
-            real_scaler(),
-        )
-        oracle.assert_matches(rule, DATA, model.parameters(), steps(tmp_path))
+    clipping = attach(BLOCKS["value"], model, optimizer, log_dir=tmp_path)
+    loop(model, optimizer, clipping, DATA, real_scaler())
+    oracle.assert_matches("value", DATA, model.parameters(), steps(tmp_path))
 
 
 def test_closures_and_a_subclass_that_calls_super(tmp_path):
@@ -277,10 +271,8 @@ def two_ranks(rank, tmp_path, way):
     for rule in BLOCKS:
         model, folder = Net(), tmp_path / rule
         if way == "ddp":
-            optimizer, wrapped = (
-                torch.optim.SGD(model.parameters(), LR),
-                DistributedDataParallel(model),
-            )
+            optimizer = torch.optim.SGD(model.parameters(), LR)
+            wrapped = DistributedDataParallel(model)
         else:
             from fairscale.nn.data_parallel import ShardedDataParallel
             from fairscale.optim import OSS

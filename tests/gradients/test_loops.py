@@ -72,10 +72,8 @@ def test_any_order_of_calls_gives_the_right_weights_or_a_clear_error(plan):
             if step["unscale"]:
                 scaler.unscale_(optimizers[step["unscale"]])
             clipper = build(NORM) if step["new_clipper"] else clipper
-            total, result = (
-                np.sum(step["gradients"], axis=0),
-                clipper([p], optimizers["outer"], scaler),
-            )
+            total = np.sum(step["gradients"], axis=0)
+            result = clipper([p], optimizers["outer"], scaler)
             assert result.norm == approx(np.linalg.norm(total), rel=1e-6)
             is_orderly = step["clips"] == 1 and step["ending"] != "backward clip"
             if step["ending"] == "backward clip":

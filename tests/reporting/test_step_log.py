@@ -88,11 +88,9 @@ def test_a_disk_that_fills_mid_line_and_is_then_freed_loses_nothing(tmp_path):
 
 @pytest.mark.parametrize("failures", [1, 999])
 def test_failed_writes_and_a_kill_lose_no_step_before_the_checkpoint(tmp_path, failures):
-    first, stock, errors = (
-        train([[1, 0]] * 10, NORM, tmp_path, closes=False),
-        step_log._append_whole,
-        [OSError()] * failures,
-    )
+    first = train([[1, 0]] * 10, NORM, tmp_path, closes=False)
+    stock = step_log._append_whole
+    errors = [OSError()] * failures
 
     def append(*arguments):
         if errors:

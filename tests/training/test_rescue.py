@@ -16,10 +16,10 @@ from allennlp_clip.training.batch_text import describe
 from tests.support import runs
 from tests.support.runs import CONFIGS, allennlp, column, config, metrics, train
 
-AUTO = {"type": "auto"}
+AUTO, MONITOR = {"type": "auto"}, {"type": "monitor"}
 
 
-def blows_up(block="monitor", **trainer):
+def blows_up(block=MONITOR, **trainer):
     made = Params.from_file(CONFIGS / "blows_up.jsonnet").as_dict(quiet=True)
     made["trainer"].update(gradient_clipper=block, **trainer)
     if block is None:
@@ -63,9 +63,8 @@ def test_the_reports_command_rescues_a_run_and_leaves_it_untouched(tmp_path, cap
     )
     assert column(new, "learning_rate")[59:61] == [0.5, 32]
     old, rescued = report(capsys, run, new)
-    assert (old["settings"], rescued["outcome"]) != ({}, "diverged") and rescued[
-        "outcome"
-    ] == "finished"
+    assert old["settings"] == {"trainer.gradient_clipper.type": "monitor"}
+    assert rescued["outcome"] == "finished"
     assert "learning_rate_too_high" in [finding["code"] for finding in rescued["findings"]]
 
 

@@ -62,10 +62,8 @@ def test_a_kill_before_each_change_on_disk(tmp_path, ending):
         done = subprocess.run(
             [sys.executable, "-S", "-c", STAGES, run_folder.__file__, run, str(stage), ending]
         )
-        has_trained, was_given_up = (
-            (run / "new.th").exists(),
-            not precious(place) or any(place.glob(".run.deleted*")),
-        )
+        has_trained = (run / "new.th").exists()
+        was_given_up = not precious(place) or any(place.glob(".run.deleted*"))
         with pytest.raises(KeyError), run_folder.protected(run, True):
             raise KeyError  # A second --force, whose trainer cannot be built.
         if has_trained:

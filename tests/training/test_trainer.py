@@ -138,10 +138,8 @@ def test_stepping_by_hand_calls_the_clipper_once():
 
 def test_the_optimizer_decides_which_parameters_count():
     made = trainer([[3, 0]], NORM)
-    made.model.foreign, outside = (
-        torch.nn.Parameter(torch.zeros(1)),
-        torch.zeros(1).requires_grad_(),
-    )
+    made.model.foreign = torch.nn.Parameter(torch.zeros(1))
+    outside = torch.zeros(1).requires_grad_()
     made.optimizer.add_param_group({"params": [outside]})
     forward = made.model.forward
     made.model.forward = lambda gradient: {
