@@ -78,6 +78,17 @@ def test_the_report_is_a_command_of_its_own(tmp_path):
     assert json.loads(subprocess.check_output(command))["runs"][0]["steps"] == 1
 
 
+def test_a_reader_that_leaves_early_gets_no_traceback_and_the_figure(tmp_path):
+    run, figure = write_log(tmp_path / "run", [1.0, 2.0]), tmp_path / "run.png"
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [Path(sys.executable).with_name("clip-report"), run, "--plot", figure]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode == 0 and "BrokenPipe" not in done.stderr
+    assert figure.read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.skipif(not find_spec("pytorch_lightning"), reason="needs Lightning")
 def test_lightning_under_its_older_name(tmp_path):
     script = (ROOT / "examples" / "lightning_trainer.py").read_text()

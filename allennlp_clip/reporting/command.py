@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -55,6 +56,9 @@ def run(args: argparse.Namespace) -> None:
         problems.append(problem)
     except KeyboardInterrupt:
         return
+    except BrokenPipeError:  # As under `| head`. Python would fail again as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return
     for failure in problems:
         print(f"clip-report: {printable(str(failure))}", file=sys.stderr)
     if problems:
@@ -92,17 +96,23 @@ def _watch(readers: List[RunReader], args: argparse.Namespace) -> List[ReportErr
 def _report(runs: List[Run], args: argparse.Namespace) -> None:
     if not runs:
         return
+    text = _laid_out(runs, args)
+    try:
+        print(text, flush=True)
+    finally:  # The figure is wanted even if the text is not read to its end.
+        if args.plot is not None:
+            plot.save(runs, args.plot)
+    if args.plot is not None and not args.json:
+        print(f"\nSaved the figure to {args.plot}", flush=True)
+
+
+def _laid_out(runs: List[Run], args: argparse.Namespace) -> str:
     summaries = summarise_all(runs)
     if args.json:
         report = {"format_version": REPORT_VERSION, "runs": summaries}
-        print(json.dumps(report, indent=None if args.watch else 2, allow_nan=False), flush=True)
-    else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(as_text(summaries).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    if args.plot is not None:
-        plot.save(runs, args.plot)
-        if not args.json:
-            print(f"\nSaved the figure to {args.plot}")
+        return json.dumps(report, indent=None if args.watch else 2, allow_nan=False)
+    encoding = sys.stdout.encoding or "utf-8"
+    return as_text(summaries).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _seconds(given: str) -> float:
