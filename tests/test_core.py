@@ -78,14 +78,16 @@ def test_the_report_is_a_command_of_its_own(tmp_path):
     assert json.loads(subprocess.check_output(command))["runs"][0]["steps"] == 1
 
 
-def test_a_reader_that_leaves_early_gets_no_traceback_and_the_figure(tmp_path):
+@pytest.mark.parametrize("absent", [[], ["absent"]])
+def test_a_reader_that_leaves_early_gets_no_traceback_and_the_figure(tmp_path, absent):
     run, figure = write_log(tmp_path / "run", [1.0, 2.0]), tmp_path / "run.png"
     reader, writer = os.pipe()
     os.close(reader)
-    command = [Path(sys.executable).with_name("clip-report"), run, "--plot", figure]
-    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    command = [Path(sys.executable).with_name("clip-report"), run, *absent, "--plot", figure]
+    done = subprocess.run(command, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
-    assert done.returncode == 0 and "BrokenPipe" not in done.stderr
+    assert done.returncode == len(absent) and "BrokenPipe" not in done.stderr
+    assert ("absent does not exist" in done.stderr) == bool(absent)
     assert figure.read_bytes().startswith(b"\x89PNG")
 
 

@@ -58,7 +58,6 @@ def run(args: argparse.Namespace) -> None:
         return
     except BrokenPipeError:  # As under `| head`. Python would fail again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return
     for failure in problems:
         print(f"clip-report: {printable(str(failure))}", file=sys.stderr)
     if problems:
