@@ -22,8 +22,8 @@ from allennlp_clip.clippers.value import ValueClipper
 from allennlp_clip.clippers.zclip import ZClipper
 from allennlp_clip.frameworks.backward import BackwardClipping
 from allennlp_clip.frameworks.plain import attach
-from allennlp_clip.gradients.selection import Gradients
-from allennlp_clip.gradients.sharding import Replicas, Shards
+from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
 from allennlp_clip.gradients.step import Layout
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP

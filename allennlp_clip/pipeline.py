@@ -15,11 +15,12 @@ from allennlp_clip.clippers import state as states
 from allennlp_clip.clippers.adoption import adopt
 from allennlp_clip.clippers.base import GradientClipper, prepare, type_name
 from allennlp_clip.clippers.skips import NonFiniteGradientError
-from allennlp_clip.gradients import buffers, optimizers
-from allennlp_clip.gradients.compat import outside_compile
-from allennlp_clip.gradients.parameters import FinalNames, everything_trained
-from allennlp_clip.gradients.sharding import Replicas, Sharding, is_distributed
+from allennlp_clip.gradients import buffers
+from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.optim.parameters import FinalNames, everything_trained
+from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, is_distributed
 from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.reporting import examples, lines
 from allennlp_clip.reporting.recorder import Recorder, write_ending
 from allennlp_clip.reporting.tally import Tally

@@ -5,7 +5,7 @@ import pytest
 import torch
 from pytest import approx
 
-from allennlp_clip.gradients.compat import TORCH
+from allennlp_clip.gradients.tensors.compat import TORCH
 from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, wide
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

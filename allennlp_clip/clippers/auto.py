@@ -4,7 +4,7 @@ from typing import Any, Dict, List, Sequence
 
 from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.history import History
-from allennlp_clip.gradients.selection import Gradients, ParameterGroup
+from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.results import Decision
 
 logger = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.clippers.run_settings import RunSettings
 from allennlp_clip.clippers.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, Skips
 from allennlp_clip.gradients.absence import AbsenceWatch
-from allennlp_clip.gradients.compat import outside_compile
-from allennlp_clip.gradients.selection import Gradients
+from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
 

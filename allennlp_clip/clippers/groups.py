@@ -7,7 +7,7 @@ from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.combinator import Combinator
 from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.clippers.threshold import BOUND_NORMS
-from allennlp_clip.gradients.selection import Gradients
+from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.step import Layout
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult

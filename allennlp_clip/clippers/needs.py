@@ -2,7 +2,7 @@
 
 from typing import Iterable, NamedTuple, Tuple
 
-from allennlp_clip.gradients import selection
+from allennlp_clip.gradients import for_rules
 from allennlp_clip.gradients.step import Layout
 
 
@@ -28,11 +28,11 @@ class Needs(NamedTuple):
 
 def check(needs: Needs, layout: Layout, rule: str) -> None:
     if needs.whole_tensors:
-        selection.require_whole_tensors(layout, rule)
+        for_rules.require_whole_tensors(layout, rule)
     if needs.names:
-        selection.require_names(layout, rule)
+        for_rules.require_names(layout, rule)
     if needs.separate_parameters:
-        selection.require_separate_parameters(layout, rule)
+        for_rules.require_separate_parameters(layout, rule)
 
 
 def reads(each: Iterable[Tuple[float, Needs]]) -> Needs:

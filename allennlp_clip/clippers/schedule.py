@@ -6,7 +6,7 @@ from allennlp_clip import checks
 from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.combinator import Combinator
 from allennlp_clip.clippers.needs import Needs
-from allennlp_clip.gradients.selection import Gradients
+from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.results import Decision
 
 

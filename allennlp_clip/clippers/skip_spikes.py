@@ -4,7 +4,7 @@ from typing import Any, Sequence
 from allennlp_clip import checks
 from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.history import History
-from allennlp_clip.gradients.selection import Gradients
+from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.results import Decision
 
 _LASTING = 32  # This many spikes in a row are a new level, however long the history is.

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from allennlp_clip.clippers import state as states
 from allennlp_clip.frameworks import deepspeed
 from allennlp_clip.frameworks.shared import check_own_clipping, claim, refuse, require_hooks
-from allennlp_clip.gradients.sharding import Replicas, is_distributed
+from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.patching import wrap
 from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
 

@@ -8,10 +8,10 @@ from typing import Any, Callable, Dict, List, Optional, Union
 
 from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping
-from allennlp_clip.gradients import amp
-from allennlp_clip.gradients.optimizers import owned
-from allennlp_clip.gradients.sharding import Replicas
-from allennlp_clip.gradients.skipping import install_gate
+from allennlp_clip.gradients.optim import amp
+from allennlp_clip.gradients.optim.optimizers import owned
+from allennlp_clip.gradients.optim.skipping import install_gate
+from allennlp_clip.gradients.ranks.sharding import Replicas
 from allennlp_clip.patching import wrap
 from allennlp_clip.pipeline import Pipeline
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from allennlp_clip.frameworks.shared import refuse, require_hooks
-from allennlp_clip.gradients.parameters import FinalNames, collect
-from allennlp_clip.gradients.sharding import Replicas, Shards
+from allennlp_clip.gradients.optim.parameters import FinalNames, collect
+from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
 from allennlp_clip.patching import wrapped
 
 

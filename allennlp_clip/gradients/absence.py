@@ -5,8 +5,8 @@ from typing import Any, Optional, Sequence
 
 from torch import Tensor
 
-from allennlp_clip.gradients.marks import Marks
-from allennlp_clip.gradients.sharding import refuse_deepspeed
+from allennlp_clip.gradients.ranks.sharding import refuse_deepspeed
+from allennlp_clip.gradients.tensors.versions import Marks
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,12 @@ from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 import numpy as np
 import torch
 
-from allennlp_clip.gradients import exchange, norms, views
-from allennlp_clip.gradients.factors import Factors, multiply_at
-from allennlp_clip.gradients.sharding import Sharding, is_distributed
-from allennlp_clip.gradients.transfer import Transfer
-from allennlp_clip.gradients.views import Views
+from allennlp_clip.gradients.ranks import exchange
+from allennlp_clip.gradients.ranks.sharding import Sharding, is_distributed
+from allennlp_clip.gradients.tensors import norms, views
+from allennlp_clip.gradients.tensors.factors import Factors, multiply_at
+from allennlp_clip.gradients.tensors.transfer import Transfer
+from allennlp_clip.gradients.tensors.views import Views
 
 _DTYPES: List[Any] = [None, torch.float16, torch.bfloat16, torch.float32, torch.float64]
 

@@ -7,16 +7,18 @@ from typing import Any, Iterable, List, NamedTuple, Optional, Sequence
 import numpy as np
 from torch import Tensor
 
-from allennlp_clip.gradients import exchange, norms, optimizers, skipping, views, writes
-from allennlp_clip.gradients.amp import Scaling
-from allennlp_clip.gradients.factors import Factors
-from allennlp_clip.gradients.host import Segments
 from allennlp_clip.gradients.measurements import Measurements
-from allennlp_clip.gradients.parameters import Names, collect
-from allennlp_clip.gradients.sharding import find_sharding
-from allennlp_clip.gradients.transfer import Transfer
-from allennlp_clip.gradients.units import Units
-from allennlp_clip.gradients.views import Views
+from allennlp_clip.gradients.optim import optimizers, skipping
+from allennlp_clip.gradients.optim.amp import Scaling
+from allennlp_clip.gradients.optim.parameters import Names, collect
+from allennlp_clip.gradients.ranks import exchange
+from allennlp_clip.gradients.ranks.sharding import find_sharding
+from allennlp_clip.gradients.tensors import norms, views, writes
+from allennlp_clip.gradients.tensors.factors import Factors
+from allennlp_clip.gradients.tensors.host import Segments
+from allennlp_clip.gradients.tensors.transfer import Transfer
+from allennlp_clip.gradients.tensors.units import Units
+from allennlp_clip.gradients.tensors.views import Views
 
 
 class Layout(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Iterator, List, Set
 
 from allennlp_clip.clippers import state as states
 from allennlp_clip.clippers.history import History
-from allennlp_clip.gradients import amp
+from allennlp_clip.gradients.optim import amp
 from allennlp_clip.patching import wrap, wrapped
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.reporting.checkpoints import healthy_checkpoints

@@ -14,7 +14,7 @@ from allennlp.nn import util
 from allennlp.training import Checkpointer
 from allennlp.training.learning_rate_schedulers import ReduceOnPlateauLearningRateScheduler
 
-from allennlp_clip.gradients.compat import TORCH
+from allennlp_clip.gradients.tensors.compat import TORCH
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import int_to_device
 
-from allennlp_clip.gradients.compat import TORCH
+from allennlp_clip.gradients.tensors.compat import TORCH
 
 
 class Precision:

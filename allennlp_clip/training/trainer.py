@@ -13,8 +13,8 @@ from allennlp.training.trainer import TrainerCheckpoint
 
 from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.skips import NonFiniteGradientError
-from allennlp_clip.gradients import amp
-from allennlp_clip.gradients.sharding import Replicas, Shards, says_it_is_sharded
+from allennlp_clip.gradients.optim import amp
+from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, says_it_is_sharded
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.patching import wrap
 from allennlp_clip.pipeline import Pipeline

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from allennlp_clip import ConfigurationError
-from allennlp_clip.gradients import norms
+from allennlp_clip.gradients.tensors import norms
 from tests.support.tensors import NORM, build, parameter
 
 GRADIENTS = {"a.x.weight": 3.0, "a.x.bias": 4.0, "a.y.weight": 12.0, "scale": 0.5}

@@ -10,7 +10,7 @@ import torch
 from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from allennlp_clip.gradients import compat, views
+from allennlp_clip.gradients.tensors import compat, views
 from benchmarks.models import bert_base
 from tests.support.tensors import NORM, VALUE, build, named, parameter, real_scaler
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from allennlp_clip import ConfigurationError
-from allennlp_clip.gradients import exchange
+from allennlp_clip.gradients.ranks import exchange
 from tests.support.tensors import (
     EVERY_TYPE,
     NORM,

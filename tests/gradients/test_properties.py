@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from allennlp_clip.gradients import views
+from allennlp_clip.gradients.tensors import views
 from tests.support.tensors import NORM, VALUE, build, parameter, wide
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]

@@ -11,7 +11,7 @@ import torch
 from allennlp.commands import main
 from allennlp.common import Params
 
-from allennlp_clip.gradients.compat import TORCH  # noqa: F401
+from allennlp_clip.gradients.tensors.compat import TORCH  # noqa: F401
 from tests.support.logs import ROOT, column, steps  # noqa: F401
 from tests.support.processes import free_port
 from tests.support.tensors import needs_torch_2  # noqa: F401

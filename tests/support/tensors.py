@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from allennlp_clip import GradientClipper
-from allennlp_clip.gradients.compat import TORCH
+from allennlp_clip.gradients.tensors.compat import TORCH
 
 needs_torch_2 = pytest.mark.skipif(TORCH < (2, 6), reason="needs the current stack")
 

@@ -9,7 +9,7 @@ from allennlp.training.callbacks.backward import MixedPrecisionBackwardCallback
 from pytest import approx
 
 from allennlp_clip import ConfigurationError
-from allennlp_clip.gradients.compat import TORCH
+from allennlp_clip.gradients.tensors.compat import TORCH
 from tests.support.runs import column, config, needs_torch_2, snapshot, train
 from tests.support.tensors import (
     NORM,

@@ -7,10 +7,10 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients.marks import Marks
-from allennlp_clip.gradients.optimizers import layers, owned
-from allennlp_clip.gradients.parameters import Parameters
-from allennlp_clip.gradients.views import Views
+from allennlp_clip.gradients.optim.optimizers import layers, owned
+from allennlp_clip.gradients.optim.parameters import Parameters
+from allennlp_clip.gradients.tensors.versions import Marks
+from allennlp_clip.gradients.tensors.views import Views
 
 Record = Dict[str, Any]
 """What a scaler knows about one optimizer on this step. `update()` drops every record."""

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from allennlp_clip.gradients.host import Segments
-from allennlp_clip.gradients.sharding import Sharding
+from allennlp_clip.gradients.ranks.sharding import Sharding
+from allennlp_clip.gradients.tensors.host import Segments
 
 
 def gather(group: Any, device: torch.device, *rows: Sequence[float]) -> List[np.ndarray]:

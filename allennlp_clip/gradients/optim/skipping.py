@@ -5,8 +5,8 @@ others count steps in their parameter groups, or move the weights without a grad
 
 from typing import Any, Callable, Optional, Sequence
 
-from allennlp_clip.gradients.marks import Marks
-from allennlp_clip.gradients.optimizers import layers, owned
+from allennlp_clip.gradients.optim.optimizers import layers, owned
+from allennlp_clip.gradients.tensors.versions import Marks
 from allennlp_clip.patching import wrap
 
 _GATE = "_allennlp_clip_gate"

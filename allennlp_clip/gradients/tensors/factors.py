@@ -3,8 +3,8 @@
 from operator import mul
 from typing import List, Optional, Sequence
 
-from allennlp_clip.gradients import views, writes
-from allennlp_clip.gradients.views import Views
+from allennlp_clip.gradients.tensors import views, writes
+from allennlp_clip.gradients.tensors.views import Views
 
 
 class Factors:

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from allennlp_clip.gradients import optimizers as reading
-from allennlp_clip.gradients.masters import find_masters
+from allennlp_clip.gradients.optim import optimizers as reading
+from allennlp_clip.gradients.optim.masters import find_masters
 
 Names = Tuple[str, ...]
 

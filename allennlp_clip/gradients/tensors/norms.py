@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients import compat, host, views
-from allennlp_clip.gradients.host import CHUNK, Segments
-from allennlp_clip.gradients.transfer import Transfer
-from allennlp_clip.gradients.views import Views
+from allennlp_clip.gradients.tensors import compat, host, views
+from allennlp_clip.gradients.tensors.host import CHUNK, Segments
+from allennlp_clip.gradients.tensors.transfer import Transfer
+from allennlp_clip.gradients.tensors.views import Views
 
 _TINY_FLOAT32, _TINY_FLOAT64 = torch.finfo(torch.float32).tiny, torch.finfo(torch.float64).tiny
 

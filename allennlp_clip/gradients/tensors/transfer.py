@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients import views
+from allennlp_clip.gradients.tensors import views
 
 
 class Transfer:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from allennlp_clip.gradients.compat import cpu_works_in_float32
+from allennlp_clip.gradients.tensors.compat import cpu_works_in_float32
 
 CHUNK = 1 << 18
 """The most elements that are copied at a time, which bounds the extra memory."""

@@ -5,8 +5,9 @@ from typing import Any, FrozenSet, List, NamedTuple, Optional, Sequence, Union
 import torch.distributed as dist
 from torch import Tensor
 
-from allennlp_clip.gradients import fsdp1
-from allennlp_clip.gradients.optimizers import fairscale_oss
+from allennlp_clip.gradients.optim.optimizers import fairscale_oss
+from allennlp_clip.gradients.ranks import fsdp1
+from allennlp_clip.gradients.tensors.dtensors import is_dtensor
 from allennlp_clip.registry import ConfigurationError
 
 
@@ -52,16 +53,9 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    if type(tensor) is Tensor or not _is_dtensor(tensor):
-        return tensor
-    local = tensor._local_tensor  # type: ignore[attr-defined]
-    return local.wait() if hasattr(local, "wait") else local
-
-
 def says_it_is_sharded(parameter: Tensor) -> bool:
     marks = ("_fsdp_flattened", "_is_flat_param", "_is_sharded")
-    return _is_dtensor(parameter) or any(map(vars(parameter).get, marks))
+    return is_dtensor(parameter) or any(map(vars(parameter).get, marks))
 
 
 def refuse_deepspeed(parameters: Sequence[Tensor]) -> None:
@@ -139,15 +133,11 @@ def _ranks(group: Any) -> FrozenSet[int]:
 def _spread(name: str, parameter: Tensor, declared: Declared) -> Optional[_Spread]:
     if not says_it_is_sharded(parameter):
         return None
-    if _is_dtensor(parameter):
+    if is_dtensor(parameter):
         return _dtensor_spread(name, parameter)
     if vars(parameter).get("_is_sharded"):
         return _fairscale_spread(name, parameter, None if declared is None else declared.group)
     return _fsdp1_spread(name, parameter)
-
-
-def _is_dtensor(tensor: Tensor) -> bool:
-    return hasattr(type(tensor), "placements") and hasattr(tensor, "_local_tensor")
 
 
 def _dtensor_spread(name: str, parameter: Any) -> _Spread:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients import compat, views
-from allennlp_clip.gradients.host import CHUNK, SMALL
+from allennlp_clip.gradients.tensors import compat, views
+from allennlp_clip.gradients.tensors.host import CHUNK, SMALL
 
 _SMALLEST_FACTOR = 2.0**-100  # A smaller factor would itself underflow in float32.
 

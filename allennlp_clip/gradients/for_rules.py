@@ -18,9 +18,10 @@ from typing import (
 
 import numpy as np
 
-from allennlp_clip.gradients import norms, optimizers
-from allennlp_clip.gradients.parameters import Names
+from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.optim.parameters import Names
 from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.gradients.tensors import norms
 from allennlp_clip.registry import ConfigurationError
 
 Key = TypeVar("Key", bound=Hashable)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from allennlp_clip.gradients import norms, views
-from allennlp_clip.gradients.host import CHUNK, Segments
-from allennlp_clip.gradients.transfer import Transfer
+from allennlp_clip.gradients.tensors import norms, views
+from allennlp_clip.gradients.tensors.host import CHUNK, Segments
+from allennlp_clip.gradients.tensors.transfer import Transfer
 
 _FAINT = 1e-12  # Below this norm, float32 may have lost squares to underflow.
 _LONG = 1 << 16  # A float32 sum over a longer row drifts on the CPU.

@@ -1,0 +1,1 @@
+"""Reads and writes tensors of any layout and dtype. It knows nothing of optimizers or ranks."""
