@@ -6,18 +6,12 @@ from allennlp_clip.clippers.adagc import AdaGCClipper
 from allennlp_clip.clippers.agc import AGCClipper
 from allennlp_clip.clippers.auto import AdaptiveStepClipper
 from allennlp_clip.clippers.autoclip import AutoClipper
-from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.clippers.chain import ChainClipper
-from allennlp_clip.clippers.combinator import Combinator
 from allennlp_clip.clippers.groups import GroupsClipper
-from allennlp_clip.clippers.history import History
 from allennlp_clip.clippers.monitor import MonitorClipper
-from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.clippers.norm import NormClipper
 from allennlp_clip.clippers.schedule import ScheduleClipper
 from allennlp_clip.clippers.skip_spikes import SkipSpikesClipper
-from allennlp_clip.clippers.skips import NonFiniteGradientError
-from allennlp_clip.clippers.threshold import ThresholdClipper
 from allennlp_clip.clippers.value import ValueClipper
 from allennlp_clip.clippers.zclip import ZClipper
 from allennlp_clip.frameworks.backward import BackwardClipping
@@ -29,6 +23,12 @@ from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, Decision, PartResult
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.combinator import Combinator
+from allennlp_clip.rule_api.history import History
+from allennlp_clip.rule_api.needs import Needs
+from allennlp_clip.rule_api.skips import NonFiniteGradientError
+from allennlp_clip.rule_api.threshold import ThresholdClipper
 from allennlp_clip.version import __version__
 
 __all__ = [

@@ -11,10 +11,6 @@ from typing import Any, Callable, Deque, Dict, Iterable, Iterator, List, Optiona
 import torch
 import torch.distributed as dist
 
-from allennlp_clip.clippers import state as states
-from allennlp_clip.clippers.adoption import adopt
-from allennlp_clip.clippers.base import GradientClipper, prepare, type_name
-from allennlp_clip.clippers.skips import NonFiniteGradientError
 from allennlp_clip.gradients import buffers
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import FinalNames, everything_trained
@@ -25,6 +21,10 @@ from allennlp_clip.reporting import examples, lines
 from allennlp_clip.reporting.recorder import Recorder, write_ending
 from allennlp_clip.reporting.tally import Tally
 from allennlp_clip.results import ClipResult
+from allennlp_clip.rule_api import state as states
+from allennlp_clip.rule_api.adoption import adopt
+from allennlp_clip.rule_api.base import GradientClipper, prepare, type_name
+from allennlp_clip.rule_api.skips import NonFiniteGradientError
 
 logger = logging.getLogger(__name__)
 

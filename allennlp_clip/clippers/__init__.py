@@ -1,1 +1,1 @@
-"""The base classes, then one rule per file."""
+"""The rules, one to a file. They import only what a user's rule can."""

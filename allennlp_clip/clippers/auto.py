@@ -2,10 +2,10 @@ import logging
 import math
 from typing import Any, Dict, List, Sequence
 
-from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.clippers.history import History
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.results import Decision
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.history import History
 
 logger = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@ import math
 from typing import Any, Optional, Union
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.clippers.history import History
-from allennlp_clip.clippers.threshold import State, ThresholdClipper
 from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.history import History
+from allennlp_clip.rule_api.threshold import State, ThresholdClipper
 
 
 @GradientClipper.register("autoclip")

@@ -3,14 +3,14 @@ import re
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.clippers.combinator import Combinator
-from allennlp_clip.clippers.needs import Needs
-from allennlp_clip.clippers.threshold import BOUND_NORMS
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.step import Layout
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.combinator import Combinator
+from allennlp_clip.rule_api.needs import Needs
+from allennlp_clip.rule_api.threshold import BOUND_NORMS
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 from typing import Any, Sequence, Union
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.clippers.threshold import State, ThresholdClipper
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.threshold import State, ThresholdClipper
 
 
 @GradientClipper.register("norm")

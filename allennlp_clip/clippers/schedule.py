@@ -3,11 +3,11 @@ from dataclasses import replace
 from typing import Any, Dict, List, Tuple
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.clippers.combinator import Combinator
-from allennlp_clip.clippers.needs import Needs
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.results import Decision
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.combinator import Combinator
+from allennlp_clip.rule_api.needs import Needs
 
 
 @GradientClipper.register("schedule")

@@ -2,10 +2,10 @@ import math
 from typing import Any, Sequence
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.clippers.history import History
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.results import Decision
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.history import History
 
 _LASTING = 32  # This many spikes in a row are a new level, however long the history is.
 

@@ -4,8 +4,8 @@ import statistics
 from typing import Any, List, Optional, Union
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.base import GradientClipper
-from allennlp_clip.clippers.threshold import State, ThresholdClipper
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.threshold import State, ThresholdClipper
 
 logger = logging.getLogger(__name__)
 

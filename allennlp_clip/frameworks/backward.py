@@ -7,8 +7,6 @@ from typing import Any, Dict, Optional
 import torch
 from torch import Tensor
 
-from allennlp_clip.clippers.base import apply_rule, every_rule, prepare, type_name
-from allennlp_clip.clippers.skips import NONFINITE_GRADIENT
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.optim.optimizers import highest_learning_rate
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
@@ -17,6 +15,8 @@ from allennlp_clip.gradients.tensors.norms import combine
 from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, PartResult
+from allennlp_clip.rule_api.base import apply_rule, every_rule, prepare, type_name
+from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT
 
 
 class BackwardClipping(Pipeline):

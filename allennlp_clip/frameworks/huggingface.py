@@ -6,12 +6,12 @@ from typing import Any, Callable, Dict, List, Optional
 
 from transformers import TrainerCallback
 
-from allennlp_clip.clippers import state as states
 from allennlp_clip.frameworks import deepspeed
 from allennlp_clip.frameworks.shared import check_own_clipping, claim, refuse, require_hooks
 from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.patching import wrap
 from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
+from allennlp_clip.rule_api import state as states
 
 _KEY = "gradient_clipping"
 _NAME = "Hugging Face"

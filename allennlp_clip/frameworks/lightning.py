@@ -6,7 +6,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional, Union
 
-from allennlp_clip.clippers.base import GradientClipper
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
@@ -14,6 +13,7 @@ from allennlp_clip.gradients.optim.skipping import install_gate
 from allennlp_clip.gradients.ranks.sharding import Replicas
 from allennlp_clip.patching import wrap
 from allennlp_clip.pipeline import Pipeline
+from allennlp_clip.rule_api.base import GradientClipper
 
 
 def _installed() -> List[Any]:

@@ -3,13 +3,13 @@
 import inspect
 from typing import Any, Callable, Dict, Iterator, Optional
 
-from allennlp_clip.clippers import state as states
 from allennlp_clip.frameworks.shared import claim
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import layers
 from allennlp_clip.gradients.optim.skipping import install_gate
 from allennlp_clip.patching import wrap
 from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
+from allennlp_clip.rule_api import state as states
 
 _KEY = "gradient_clipping"
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
-from allennlp_clip.clippers.history import History
 from allennlp_clip.reporting import files, health, lines
 from allennlp_clip.reporting.examples import ExampleLog
 from allennlp_clip.reporting.folders import Lease
 from allennlp_clip.reporting.run import read_run
 from allennlp_clip.reporting.step_log import StepLog
 from allennlp_clip.results import ClipResult
+from allennlp_clip.rule_api.history import History
 
 logger = logging.getLogger(__name__)
 

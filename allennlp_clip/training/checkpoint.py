@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Set
 
-from allennlp_clip.clippers import state as states
-from allennlp_clip.clippers.history import History
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.patching import wrap, wrapped
 from allennlp_clip.pipeline import Pipeline
@@ -14,6 +12,8 @@ from allennlp_clip.reporting.checkpoints import healthy_checkpoints
 from allennlp_clip.reporting.health import find_trouble
 from allennlp_clip.reporting.run import RunReader
 from allennlp_clip.reporting.tally import EpochTally
+from allennlp_clip.rule_api import state as states
+from allennlp_clip.rule_api.history import History
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from allennlp.common.from_params import infer_params
 from allennlp.common.util import import_module_and_submodules
 from allennlp.training import GradientDescentTrainer, Trainer
 
-from allennlp_clip.clippers.base import GradientClipper
+from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.training import config, find_lr, recovery, run_folder
 from allennlp_clip.training.trainer import ClippingGradientDescentTrainer
 

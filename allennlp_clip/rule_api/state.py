@@ -12,8 +12,8 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 
-from allennlp_clip.clippers.history import History
 from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.rule_api.history import History
 
 FORMAT_VERSION = 2
 

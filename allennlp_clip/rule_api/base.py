@@ -8,17 +8,17 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 import torch
 
 from allennlp_clip import checks
-from allennlp_clip.clippers import blocks, collapse, needs, saving
-from allennlp_clip.clippers import state as states
-from allennlp_clip.clippers.needs import Needs
-from allennlp_clip.clippers.run_settings import RunSettings
-from allennlp_clip.clippers.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, Skips
 from allennlp_clip.gradients.absence import AbsenceWatch
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
+from allennlp_clip.rule_api import blocks, collapse, needs, saving
+from allennlp_clip.rule_api import state as states
+from allennlp_clip.rule_api.needs import Needs
+from allennlp_clip.rule_api.run_settings import RunSettings
+from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, Skips
 
 logger = logging.getLogger(__name__)
 

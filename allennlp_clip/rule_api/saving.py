@@ -3,8 +3,8 @@
 import copy
 from typing import Any, Dict, NamedTuple, Optional
 
-from allennlp_clip.clippers import blocks, state
 from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.rule_api import blocks, state
 
 
 class Saved(NamedTuple):

@@ -2,12 +2,12 @@
 
 from typing import Any, Dict, Mapping, Sequence, Tuple
 
-from allennlp_clip.clippers import blocks, run_settings
-from allennlp_clip.clippers.base import GradientClipper, apply_rule, every_rule, type_name
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.step import Layout
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult
+from allennlp_clip.rule_api import blocks, run_settings
+from allennlp_clip.rule_api.base import GradientClipper, apply_rule, every_rule, type_name
 
 
 class Combinator(GradientClipper):

@@ -3,9 +3,9 @@
 import json
 from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
-from allennlp_clip.clippers import saving
-from allennlp_clip.clippers.base import GradientClipper, every_rule, type_name
-from allennlp_clip.clippers.state import MismatchError
+from allennlp_clip.rule_api import saving
+from allennlp_clip.rule_api.base import GradientClipper, every_rule, type_name
+from allennlp_clip.rule_api.state import MismatchError
 
 _NEVER_CLIP = ("monitor", "skip_spikes")
 
