@@ -17,14 +17,15 @@ from allennlp_clip.gradients.optim.parameters import FinalNames, everything_trai
 from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, is_distributed
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
-from allennlp_clip.reporting import examples, lines
-from allennlp_clip.reporting.recorder import Recorder, write_ending
-from allennlp_clip.reporting.tally import Tally
+from allennlp_clip.health.verdict import healthy_norms
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.adoption import adopt
 from allennlp_clip.rule_api.base import GradientClipper, prepare, type_name
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
+from allennlp_clip.runlog import examples, lines
+from allennlp_clip.runlog.recorder import Recorder, write_ending
+from allennlp_clip.runlog.tally import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -237,7 +238,8 @@ class Pipeline:
     def _start_newcomers(self) -> None:
         norms: List[float] = []
         if self.log_dir is not None and _is_first_rank():
-            norms = self._recorder.healthy_norms(self.log_dir, self.clipper.completed_steps)
+            run = self._recorder.readable_run(self.log_dir)
+            norms = healthy_norms(run, self.clipper.completed_steps) if run else []
         norms = max(self._from_every_rank(norms), key=len)
         for rule in self._newcomers:
             if norms and rule.start_from(norms):

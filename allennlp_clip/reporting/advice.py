@@ -5,10 +5,10 @@ from typing import Any, Collection, Dict, NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.reporting.checkpoints import healthy_checkpoints
+from allennlp_clip.health.checkpoints import healthy_checkpoints
+from allennlp_clip.health.verdict import SPIKE, Trouble, lower_median
 from allennlp_clip.reporting.findings import rate_excess
-from allennlp_clip.reporting.health import SPIKE, Trouble, lower_median
-from allennlp_clip.reporting.run import Run, rules_in
+from allennlp_clip.runlog.run import Run, rules_in
 
 Block = Dict[str, Any]
 

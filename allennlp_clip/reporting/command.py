@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, List, Tuple
 
 from allennlp_clip.reporting import plot
-from allennlp_clip.reporting.files import ReportError
-from allennlp_clip.reporting.run import NoStepsError, Run, RunReader
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import as_text, printable
+from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.runlog.run import NoStepsError, Run, RunReader
 
 ABOUT = "Show what gradient clipping did in one or more runs, and what to do next."
 REPORT_VERSION = 1

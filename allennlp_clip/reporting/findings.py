@@ -5,9 +5,9 @@ from typing import Any, Iterator, List, Optional, Tuple
 
 import numpy as np
 
-from allennlp_clip.reporting.health import SPIKE, Trouble, lower_median, tenth, usual_norm
-from allennlp_clip.reporting.run import Run, rules_in
+from allennlp_clip.health.verdict import SPIKE, Trouble, lower_median, tenth, usual_norm
 from allennlp_clip.rule_api.collapse import SLIVER
+from allennlp_clip.runlog.run import Run, rules_in
 
 Finding = Tuple[str, str]
 

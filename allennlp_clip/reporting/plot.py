@@ -5,11 +5,11 @@ from typing import Any, Dict, Sequence, Tuple
 
 import numpy as np
 
-from allennlp_clip.reporting.files import ReportError
+from allennlp_clip.health.verdict import find_trouble
 from allennlp_clip.reporting.findings import percent
-from allennlp_clip.reporting.health import find_trouble
-from allennlp_clip.reporting.run import Run
 from allennlp_clip.reporting.text import printable
+from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.runlog.run import Run
 
 FORMATS = (".png", ".svg", ".pdf")
 

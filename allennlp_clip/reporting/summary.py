@@ -4,11 +4,14 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
 
-from allennlp_clip.reporting import advice, examples, files, health
+from allennlp_clip.health import verdict
+from allennlp_clip.reporting import advice
 from allennlp_clip.reporting.findings import findings, never_clips
-from allennlp_clip.reporting.lines import finite
-from allennlp_clip.reporting.outcome import flattened
-from allennlp_clip.reporting.run import Run
+from allennlp_clip.reporting.suspects import suspects as rank_suspects
+from allennlp_clip.runlog import examples, files
+from allennlp_clip.runlog.lines import finite
+from allennlp_clip.runlog.outcome import flattened
+from allennlp_clip.runlog.run import Run
 
 Summary = Dict[str, Any]
 
@@ -21,7 +24,7 @@ _BLOCK = "gradient_clipper"
 def summarise(run: Run) -> Summary:
     norms, thresholds = run.norm[run.norm >= 0], run.threshold[run.threshold >= 0]
     levels = np.percentile(norms, list(PERCENTILES.values())).tolist() if len(norms) else None
-    trouble = health.find_trouble(run)
+    trouble = verdict.find_trouble(run)
     suspects = _suspects(run, trouble)
     found = list(findings(run, trouble))
     strong = sum(each["stands_out"] for each in suspects)
@@ -42,7 +45,7 @@ def summarise(run: Run) -> Summary:
         "norm": dict(zip(PERCENTILES, levels)) if levels else dict.fromkeys(PERCENTILES),
         "outcome": _outcome(run, trouble),
         "trouble_step": trouble.step if trouble else None,
-        "loss": finite(health.final_loss(run)),
+        "loss": finite(verdict.final_loss(run)),
         "validation": _validation(run),
         "spikes": _spikes(run),
         "suspects": suspects,
@@ -90,7 +93,7 @@ def _strict(value: Any) -> Any:
     return value
 
 
-def _outcome(run: Run, trouble: Optional[health.Trouble]) -> str:
+def _outcome(run: Run, trouble: Optional[verdict.Trouble]) -> str:
     if trouble is not None:
         return trouble.code
     return "finished" if run.outcome.finished else "stopped" if run.outcome.error else "unfinished"
@@ -103,7 +106,7 @@ def _validation(run: Run) -> Optional[Dict[str, Any]]:
 
 def _spikes(run: Run) -> List[Dict[str, Any]]:
     norms = run.norm[run.norm > 0]
-    high = np.flatnonzero(run.norm > 2 * health.lower_median(norms)) if len(norms) else norms
+    high = np.flatnonzero(run.norm > 2 * verdict.lower_median(norms)) if len(norms) else norms
     return [
         {
             "step": int(run.step[i]),
@@ -116,7 +119,7 @@ def _spikes(run: Run) -> List[Dict[str, Any]]:
     ]
 
 
-def _suspects(run: Run, trouble: Optional[health.Trouble]) -> List[Dict[str, Any]]:
+def _suspects(run: Run, trouble: Optional[verdict.Trouble]) -> List[Dict[str, Any]]:
     path = files.find(run.folder / files.EXAMPLES_NAME)
     try:
         records = examples.read(path) if path else []
@@ -124,4 +127,4 @@ def _suspects(run: Run, trouble: Optional[health.Trouble]) -> List[Dict[str, Any
         raise files.ReportError(f"Cannot read {path}: {error.strerror}.") from None
     # Once the weights have blown up every batch spikes, through no fault of its own.
     last = trouble.step if trouble else run.step[-1]
-    return examples.suspects(record for record in records if record["step"] <= last)
+    return rank_suspects(record for record in records if record["step"] <= last)

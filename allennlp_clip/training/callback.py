@@ -7,8 +7,8 @@ from typing import Any, Deque, Dict, List, Sequence, Tuple
 from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.callbacks.log_writer import LogWriterCallback
 
-from allennlp_clip.reporting.tally import EPOCH_KEYS, EpochTally, Tally
 from allennlp_clip.results import ClipResult
+from allennlp_clip.runlog.tally import EPOCH_KEYS, EpochTally, Tally
 
 logger = logging.getLogger(__name__)
 

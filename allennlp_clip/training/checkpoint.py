@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Set
 
 from allennlp_clip.gradients.optim import amp
+from allennlp_clip.health.checkpoints import healthy_checkpoints
+from allennlp_clip.health.verdict import find_trouble
 from allennlp_clip.patching import wrap, wrapped
 from allennlp_clip.pipeline import Pipeline
-from allennlp_clip.reporting.checkpoints import healthy_checkpoints
-from allennlp_clip.reporting.health import find_trouble
-from allennlp_clip.reporting.run import RunReader
-from allennlp_clip.reporting.tally import EpochTally
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.history import History
+from allennlp_clip.runlog.run import RunReader
+from allennlp_clip.runlog.tally import EpochTally
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.training import util
 
-from allennlp_clip.reporting.files import read_json
+from allennlp_clip.runlog.files import read_json
 
 _BLOCK = "gradient_clipper"
 

@@ -13,12 +13,13 @@ from allennlp.commands import train
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
 
-from allennlp_clip.reporting import files, health
-from allennlp_clip.reporting.checkpoints import Checkpoint, find_checkpoints, healthy_checkpoints
-from allennlp_clip.reporting.files import ReportError
-from allennlp_clip.reporting.outcome import Outcome, read_outcome
-from allennlp_clip.reporting.run import NoStepsError, Run, read_run
-from allennlp_clip.reporting.step_log import keep_until
+from allennlp_clip.health import verdict
+from allennlp_clip.health.checkpoints import Checkpoint, find_checkpoints, healthy_checkpoints
+from allennlp_clip.runlog import files
+from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.runlog.outcome import Outcome, read_outcome
+from allennlp_clip.runlog.run import NoStepsError, Run, read_run
+from allennlp_clip.runlog.step_log import keep_until
 from allennlp_clip.training import guards, mends
 from allennlp_clip.training.config import after_grad_clipping
 
@@ -105,7 +106,7 @@ def _read_log(source: Path) -> Optional[Run]:
 
 
 def _choose(source: Path, log: Optional[Run], outcome: Outcome) -> Checkpoint:
-    trouble, bad_epoch = log and health.find_trouble(log), health.first_bad_epoch(outcome)
+    trouble, bad_epoch = log and verdict.find_trouble(log), verdict.first_bad_epoch(outcome)
     healthy = healthy_checkpoints(source, log, outcome)
     if outcome.finished and not trouble and not bad_epoch and healthy:
         raise ReportError(
@@ -114,7 +115,7 @@ def _choose(source: Path, log: Optional[Run], outcome: Outcome) -> Checkpoint:
     if trouble:
         print(f"The trouble began at step {trouble.step}. {trouble.evidence}")
     elif bad_epoch:
-        print(health.describe(bad_epoch, outcome))
+        print(verdict.describe(bad_epoch, outcome))
     for checkpoint in healthy:
         if _is_sound(source, checkpoint):
             return checkpoint

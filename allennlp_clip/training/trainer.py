@@ -16,9 +16,9 @@ from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, says_it_is_
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.patching import wrap
 from allennlp_clip.pipeline import Pipeline
-from allennlp_clip.reporting.lines import finite
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
+from allennlp_clip.runlog.lines import finite
 from allennlp_clip.training import batch_text, checkpoint, config, run_folder
 from allennlp_clip.training.accumulation import LockstepLoader, ScaledBackward
 from allennlp_clip.training.callback import MetricsCallback

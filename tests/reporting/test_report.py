@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from allennlp_clip.reporting.run import read_run
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import as_text
+from allennlp_clip.runlog.run import read_run
 from tests.support.logs import FORMAT_1, clip_report, write_log
 from tests.support.loops import train
 from tests.support.tensors import NORM

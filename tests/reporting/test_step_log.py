@@ -13,9 +13,9 @@ import torch
 from pytest import approx
 
 from allennlp_clip import Pipeline
-from allennlp_clip.reporting import examples, step_log
-from allennlp_clip.reporting.files import EXAMPLES_NAME, LOG_NAME
-from allennlp_clip.reporting.step_log import StepLog
+from allennlp_clip.runlog import examples, step_log
+from allennlp_clip.runlog.files import EXAMPLES_NAME, LOG_NAME
+from allennlp_clip.runlog.step_log import StepLog
 from tests.support.logs import column, steps
 from tests.support.loops import train
 from tests.support.tensors import NORM

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional
 
-from allennlp_clip.reporting import files
+from allennlp_clip.runlog import files
 
 
 class Epoch(NamedTuple):

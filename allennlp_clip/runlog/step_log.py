@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, Deque, Dict, Iterable, Optional
 
-from allennlp_clip.reporting import files
+from allennlp_clip.runlog import files
 
 logger = logging.getLogger(__name__)
 

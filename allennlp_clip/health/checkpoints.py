@@ -6,9 +6,9 @@ from typing import List, NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.reporting import health
-from allennlp_clip.reporting.outcome import Outcome
-from allennlp_clip.reporting.run import Run
+from allennlp_clip.health import verdict
+from allennlp_clip.runlog.outcome import Outcome
+from allennlp_clip.runlog.run import Run
 
 _NAME = re.compile(r"model_state_e(\d+)_b(\d+)(_w\d+)?\.th")
 
@@ -49,16 +49,16 @@ def find_checkpoints(folder: Path) -> List[Checkpoint]:
 def healthy_checkpoints(folder: Path, run: Optional[Run], outcome: Outcome) -> List[Checkpoint]:
     """Best first. Without a step log, only the epochs' metrics can vouch for one."""
     found = find_checkpoints(folder)
-    bad_epoch = health.first_bad_epoch(outcome)
+    bad_epoch = verdict.first_bad_epoch(outcome)
     if bad_epoch is not None and (run is None or run.epoch[0] > bad_epoch.number):
         found = [each for each in found if each <= (bad_epoch.number, 0)]
     if run is None:
         losses = [epoch.loss for epoch in outcome.epochs if epoch.loss is not None]
-        is_dead = bool(losses) and health.has_learnt_nothing(outcome, min(losses[:2]), losses[-1])
+        is_dead = bool(losses) and verdict.has_learnt_nothing(outcome, min(losses[:2]), losses[-1])
         if is_dead and bad_epoch is None:
             return []
         return sorted(found, key=lambda each: each.batches > 0)
-    trouble = health.find_trouble(run)
+    trouble = verdict.find_trouble(run)
     if trouble is None:
         return found
     return [

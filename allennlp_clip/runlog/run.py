@@ -10,9 +10,9 @@ from typing import Any, Deque, Dict, Iterable, Iterator, List, Optional
 
 import numpy as np
 
-from allennlp_clip.reporting import files
-from allennlp_clip.reporting.files import LOG_NAME, LOG_VERSION, ReportError
-from allennlp_clip.reporting.outcome import Outcome, read_outcome
+from allennlp_clip.runlog import files
+from allennlp_clip.runlog.files import LOG_NAME, LOG_VERSION, ReportError
+from allennlp_clip.runlog.outcome import Outcome, read_outcome
 
 _NUMBERS = (
     "norm",

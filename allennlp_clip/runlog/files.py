@@ -1,14 +1,14 @@
 """The files in a run's folder, and how to read records from one, however it was saved again."""
 
-import codecs
 import gzip
-import io
 import json
 import os
 import re
 import zlib
 from pathlib import Path
-from typing import IO, Any, Iterable, Iterator, NamedTuple, Optional
+from typing import Any, Iterable, Iterator, NamedTuple, Optional
+
+from allennlp_clip.runlog.decoding import open_text
 
 LOG_NAME = "gradient_clipping.jsonl"
 EXAMPLES_NAME = "gradient_clipping_examples.jsonl"
@@ -19,7 +19,6 @@ LOG_VERSION = 2
 HOLE = object()
 """Stands for records in whose place a crash has left NUL bytes."""
 
-_GZIP = b"\x1f\x8b"
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
@@ -50,9 +49,9 @@ def is_as_written(path: Path) -> bool:
 
 def entries(path: Path) -> Iterator[Entry]:
     try:
-        with _open_text(path) as file:
+        with open_text(path) as file:
             first = next((line for line in file if line.strip("\0 \t\r\n")), "")
-        with _open_text(path) as file:
+        with open_text(path) as file:
             start = first.strip("\0 \t\r\n")
             is_one_document = start.startswith("[") or start == "{" or _is_columns(start)
             yield from _from_document(path, file.read()) if is_one_document else lines(path, file)
@@ -96,16 +95,6 @@ def replace(path: Path, records: Iterable[Any]) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _open_text(path: Path) -> IO[str]:
-    with open(path, "rb") as file:
-        opener: Any = gzip.open if file.read(2) == _GZIP else open
-    with opener(path, "rb") as file:
-        start = file.read(4)
-    is_wide = start[:2] in (codecs.BOM_LE, codecs.BOM_BE) or (start.strip(b"\0") and b"\0" in start)
-    encoding = json.detect_encoding(start) if is_wide else "utf-8-sig"
-    return io.TextIOWrapper(opener(path, "rb"), encoding, "replace")
 
 
 def _from_document(path: Path, text: str) -> Iterator[Entry]:

@@ -5,15 +5,15 @@ import logging
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Dict, Optional, Sequence
 
-from allennlp_clip.reporting import files, health, lines
-from allennlp_clip.reporting.examples import ExampleLog
-from allennlp_clip.reporting.folders import Lease
-from allennlp_clip.reporting.run import read_run
-from allennlp_clip.reporting.step_log import StepLog
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.history import History
+from allennlp_clip.runlog import files, lines
+from allennlp_clip.runlog.examples import ExampleLog
+from allennlp_clip.runlog.folders import Lease
+from allennlp_clip.runlog.run import Run, read_run
+from allennlp_clip.runlog.step_log import StepLog
 
 logger = logging.getLogger(__name__)
 
@@ -76,12 +76,12 @@ class Recorder:
         if self._examples is not None and texts:
             self._examples.add(step, lines.finite(ratio), texts)
 
-    def healthy_norms(self, folder: Path, steps: int) -> List[float]:
-        """The 2-norms of the run's first `steps`, from before any trouble."""
+    def readable_run(self, folder: Path) -> Optional[Run]:
+        """The log so far, from `folder` or from where it was before a resume."""
         for each in (folder, self._earlier_folder(folder)):
             with suppress(files.ReportError):
-                return health.healthy_norms(read_run(str(each)), steps)
-        return []
+                return read_run(str(each))
+        return None
 
     def close(self) -> None:
         if self._log is not None and self._examples is not None:

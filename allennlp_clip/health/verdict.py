@@ -5,8 +5,8 @@ from typing import List, NamedTuple, Optional, Sequence
 
 import numpy as np
 
-from allennlp_clip.reporting.outcome import Epoch, Outcome
-from allennlp_clip.reporting.run import Run
+from allennlp_clip.runlog.outcome import Epoch, Outcome
+from allennlp_clip.runlog.run import Run
 
 SPIKE = 10
 """A norm this many times the usual one can do damage."""

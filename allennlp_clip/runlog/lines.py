@@ -4,8 +4,8 @@ import heapq
 import math
 from typing import Any, Dict, Optional
 
-from allennlp_clip.reporting import files
 from allennlp_clip.results import ClipResult, PartResult
+from allennlp_clip.runlog import files
 
 _FEW_PARTS = 64  # Up to this many are listed on every step.
 _INTERVAL = 200

@@ -1,0 +1,1 @@
+"""Tells whether a run is learning, from its figures alone."""
