@@ -47,7 +47,7 @@ def _guarded(command: "Any") -> "Any":
         settings = getattr(args[0] if args else kwargs.get("params"), "params", {})
         if "allennlp_clip" not in sys.modules and not _has_block(settings.get("trainer")):
             return command(*args, **kwargs)
-        from allennlp_clip.training import guards
+        from allennlp_clip.training.patches import guards
 
         return guards.call(command, *args, **kwargs)
 

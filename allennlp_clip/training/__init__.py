@@ -1,1 +1,1 @@
-"""All that imports AllenNLP: the trainer, the guards, the mends and the subcommands."""
+"""All that imports AllenNLP: the trainer, the subcommands, and patches to AllenNLP itself."""

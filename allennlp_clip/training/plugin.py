@@ -2,12 +2,12 @@
 
 from allennlp.commands.subcommand import Subcommand
 
-from allennlp_clip.training import guards, mends
 from allennlp_clip.training.commands import ClipReport, ClipRescue
+from allennlp_clip.training.patches import compatibility, guards
 
 
 def install() -> None:
-    mends.install()
+    compatibility.install()
     guards.install()
     Subcommand.register("clip-report")(ClipReport)
     Subcommand.register("clip-rescue")(ClipRescue)

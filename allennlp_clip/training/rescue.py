@@ -20,8 +20,8 @@ from allennlp_clip.runlog.files import ReportError
 from allennlp_clip.runlog.outcome import Outcome, read_outcome
 from allennlp_clip.runlog.run import NoStepsError, Run, read_run
 from allennlp_clip.runlog.step_log import keep_until
-from allennlp_clip.training import guards, mends
 from allennlp_clip.training.config import after_grad_clipping
+from allennlp_clip.training.patches import compatibility, guards
 
 
 def run(args: argparse.Namespace) -> None:
@@ -133,7 +133,7 @@ def _choose(source: Path, log: Optional[Run], outcome: Outcome) -> Checkpoint:
 
 
 def _load(path: Path) -> Dict[str, Any]:
-    mends.allow_numpy_scalars()
+    compatibility.allow_numpy_scalars()
     return torch.load(path, map_location="cpu")
 
 

@@ -22,8 +22,8 @@ from allennlp_clip.runlog.lines import finite
 from allennlp_clip.training import batch_text, checkpoint, config, run_folder
 from allennlp_clip.training.accumulation import LockstepLoader, ScaledBackward
 from allennlp_clip.training.callback import MetricsCallback
+from allennlp_clip.training.patches.schedulers import stepping_before_clipping
 from allennlp_clip.training.precision import Precision
-from allennlp_clip.training.schedulers import stepping_before_clipping
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from allennlp.common.util import import_module_and_submodules
 from allennlp.training import GradientDescentTrainer, Trainer
 
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.training import config, find_lr, recovery, run_folder
+from allennlp_clip.training import config, run_folder
+from allennlp_clip.training.patches import find_lr, recovery
 from allennlp_clip.training.trainer import ClippingGradientDescentTrainer
 
 # What FromParams offers a rule's constructor once there is a model.

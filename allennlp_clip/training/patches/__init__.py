@@ -1,0 +1,1 @@
+"""The changes that this package makes to AllenNLP itself."""
