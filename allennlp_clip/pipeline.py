@@ -33,7 +33,7 @@ Block = Union[Dict[str, Any], str, GradientClipper]
 Folder = Union[str, "os.PathLike[str]", None]
 Describe = Callable[[Any], Iterable[str]]
 
-SPIKE = 3
+LOGGED_SPIKE = 3
 """A step whose norm is this many times the recent median gets its examples and parts logged."""
 
 _MOST_BATCHES = 1024
@@ -65,7 +65,7 @@ class Pipeline:
         self._interval = Tally()
         self._loss: Any = None
         self._batches: Deque[Any] = deque(maxlen=_MOST_BATCHES)
-        self._newcomers: List[GradientClipper] = []
+        self._rules_without_history: List[GradientClipper] = []
         self._bound_to: Any = None
         self._parameters = FinalNames()
         self._process_group: Any = None
@@ -133,8 +133,8 @@ class Pipeline:
 
     def begin_step(self) -> None:
         """Does what must wait for the first step, when all processes are known to be there."""
-        if self._newcomers:
-            self._start_newcomers()
+        if self._rules_without_history:
+            self._start_rules_without_history()
         if not self._recorder.is_open and self.log_dir is not None and _is_first_rank():
             self.log_dir = self._recorder.open(
                 self.log_dir, self.clipper.completed_steps, self.clipper.to_config()
@@ -144,7 +144,7 @@ class Pipeline:
         self.last_result = result
         self._interval.add(result)
         step, ratio = self.clipper.completed_steps, self._recorder.spike_ratio(result)
-        is_spike = result.skipped or ratio > SPIKE
+        is_spike = result.skipped or ratio > LOGGED_SPIKE
         rate = lines.finite(more.get("learning_rate"))
         self._recorder.write(step, result, is_spike, {"epoch": 0, **more, "learning_rate": rate})
         if is_spike and self.clipper.run_settings.log_examples:
@@ -188,7 +188,7 @@ class Pipeline:
         adopted = adopt(self.clipper, state_dict["clipper"])
         self._recorder.close()
         self._recorder = Recorder(self.clipper.run_settings.log_parts_every, saved)
-        self._newcomers = adopted.new
+        self._rules_without_history = adopted.new
         if not adopted.is_exact or saved.get("block", repr(self.clipper)) != repr(self.clipper):
             kept = " and ".join(f"the history of '{name}'" for name in adopted.kept)
             logger.warning(
@@ -235,13 +235,13 @@ class Pipeline:
             step.measure([norm_type])
             return step.measured.norm(step.everything, norm_type)
 
-    def _start_newcomers(self) -> None:
+    def _start_rules_without_history(self) -> None:
         norms: List[float] = []
         if self.log_dir is not None and _is_first_rank():
             run = self._recorder.readable_run(self.log_dir)
             norms = healthy_norms(run, self.clipper.completed_steps) if run else []
         norms = max(self._from_every_rank(norms), key=len)
-        for rule in self._newcomers:
+        for rule in self._rules_without_history:
             if norms and rule.start_from(norms):
                 logger.warning(
                     "'%s' starts from the %d healthy norms in the step log, whose median is %.3g.",
@@ -249,7 +249,7 @@ class Pipeline:
                     len(norms),
                     sorted(norms)[len(norms) // 2],
                 )
-        self._newcomers = []
+        self._rules_without_history = []
 
     def _texts(self) -> List[str]:
         """Describing a batch is never worth a run, nor a change to its random numbers."""

@@ -100,7 +100,7 @@ class AdaptiveStepClipper(GradientClipper):
         if gradients.loss is not None:
             losses.add(gradients.loss)
             self.state["was_negative"] = self.state.get("was_negative") or gradients.loss < 0
-        rate = sum(_felt_rate(group, excess) * _share(group, gradients) ** 2 for group in sgd)
+        rate = sum(_effective_rate(group, excess) * _share(group, gradients) ** 2 for group in sgd)
         if not losses or self.state["was_negative"] or not rate:
             return math.inf
         limit = math.sqrt(_LOSS_SHARE * losses.percentile(90)) / math.sqrt(rate)
@@ -145,7 +145,7 @@ def _full_rate(group: ParameterGroup) -> float:
     return _rate(group) / max(1 - _momentum(group), 1e-3)
 
 
-def _felt_rate(group: ParameterGroup, excess: float) -> float:
+def _effective_rate(group: ParameterGroup, excess: float) -> float:
     """
     Momentum raises the highest stable rate by 1 + μ. That damping is lost once the usual step is
     too long, by the factor `excess`, and is cut: the rate then soon counts in full.

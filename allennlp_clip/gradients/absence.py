@@ -6,7 +6,7 @@ from typing import Any, Optional, Sequence
 from torch import Tensor
 
 from allennlp_clip.gradients.ranks.sharding import refuse_deepspeed
-from allennlp_clip.gradients.tensors.versions import Marks
+from allennlp_clip.gradients.tensors.versions import GradientVersions
 
 logger = logging.getLogger(__name__)
 
@@ -17,14 +17,14 @@ class AbsenceWatch:
     def __init__(self) -> None:
         self._empty_steps = 0
         self._has_warned = False
-        self._dropped: Optional[Marks] = None
+        self._dropped: Optional[GradientVersions] = None
         """The gradients that a skip dropped, until there are new ones."""
 
     def __reduce__(self) -> Any:
         return AbsenceWatch, ()
 
     def before_skip(self, parameters: Sequence[Tensor]) -> None:
-        self._dropped = Marks(parameters)
+        self._dropped = GradientVersions(parameters)
 
     def put_back_refilled(self, parameters: Sequence[Tensor]) -> None:
         """A loop may keep its gradient tensors and write into them, and never set `.grad` again."""

@@ -116,9 +116,9 @@ class Measurements:
             self._norms[2][i] = norm
 
     def settle(self) -> None:
-        """Measures the faint views, which could wait while only the whole's norm mattered."""
+        """Measures again the views that may have underflowed, which the total could do without."""
         for norm_type, reading in self._unsettled.items():
-            for i in reading.faint:
+            for i in reading.underflowed:
                 exact = norms.careful_norm(self._source.tensors[i], norm_type)
                 self._norms[norm_type][i] = exact * self._factors.shared / self._loss_scale
         self._unsettled = {}
@@ -142,10 +142,10 @@ class Measurements:
         transfer.run()
         may_wait = self.is_local and not self._norms
         for norm_type, reading in zip(norm_types, readings):
-            if reading.faint and may_wait and not reading.faint_ones_matter():
+            if reading.underflowed and may_wait and not reading.underflow_matters():
                 self._unsettled[norm_type] = reading
             else:
-                reading.settle_faint_ones()
+                reading.remeasure_underflowed()
             reading.take_moduli()
         found = [reading.norms for reading in readings]
         if not self._factors.are_all_one or self._loss_scale != 1:

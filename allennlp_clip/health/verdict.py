@@ -8,7 +8,7 @@ import numpy as np
 from allennlp_clip.runlog.outcome import Epoch, Outcome
 from allennlp_clip.runlog.run import Run
 
-SPIKE = 10
+HARMFUL_SPIKE = 10
 """A norm this many times the usual one can do damage."""
 
 _MOST_NORMS = 100_000
@@ -39,7 +39,11 @@ def healthy_norms(run: Run, steps: int) -> List[float]:
     norms = run.norm[(run.step <= last) & (run.norm > 0)]
     if not len(norms):  # Even a run that failed at once began with a sound gradient.
         norms = run.norm[(run.step <= steps) & (run.norm > 0)][:1]
-    return norms[norms <= SPIKE * lower_median(norms)][-_MOST_NORMS:].tolist() if len(norms) else []
+    return (
+        norms[norms <= HARMFUL_SPIKE * lower_median(norms)][-_MOST_NORMS:].tolist()
+        if len(norms)
+        else []
+    )
 
 
 def usual_norm(run: Run) -> float:
@@ -49,7 +53,7 @@ def usual_norm(run: Run) -> float:
         return math.nan
     usual = min(lower_median(norms), lower_median(norms[: max(5, tenth(norms))]))
     opening = lower_median(norms[:5])
-    return opening if usual > SPIKE**4 * opening else usual
+    return opening if usual > HARMFUL_SPIKE**4 * opening else usual
 
 
 def first_bad_epoch(outcome: Outcome) -> Optional[Epoch]:
@@ -128,9 +132,9 @@ def _loss_diverged(run: Run) -> Optional[Trouble]:
     surplus = np.cumsum(np.where(is_bad, 1.0, -1.01)[::-1])
     index = known[len(losses) - 1 - int(surplus.argmax())]
     usual = usual_norm(run)
-    if run.loss[index] < math.inf or (index and run.raw_norm[index - 1] > SPIKE * usual):
+    if run.loss[index] < math.inf or (index and run.raw_norm[index - 1] > HARMFUL_SPIKE * usual):
         index = max(0, index - 1)  # A loss is measured on the weights that the step before left.
-    while index and run.raw_norm[index - 1] > SPIKE * usual:
+    while index and run.raw_norm[index - 1] > HARMFUL_SPIKE * usual:
         index -= 1
     ending = f"rose to {last:.3g}" if last < math.inf else "stopped being finite"
     return Trouble(int(run.step[index]), "diverged", f"The loss had been {best:.3g}, and {ending}.")
@@ -140,10 +144,10 @@ def _norms_exploded(run: Run) -> Optional[Trouble]:
     usual, live = usual_norm(run), np.flatnonzero(run.skipped | (run.raw_norm > 0))
     if not len(live):
         return None
-    is_bad = ~(run.raw_norm[live] <= SPIKE * usual)
+    is_bad = ~(run.raw_norm[live] <= HARMFUL_SPIKE * usual)
     if run.outcome.error is None:  # A rule that holds the norms down may keep such a run healthy.
         late = live[-max(3, tenth(live)) :]
-        has_grown = len(live) > 3 and np.mean(~(run.norm[late] <= SPIKE**2 * usual)) > 0.5
+        has_grown = len(live) > 3 and np.mean(~(run.norm[late] <= HARMFUL_SPIKE**2 * usual)) > 0.5
         if not has_grown or run.outcome.epochs:
             return None
     elif not is_bad[-5:].any():
@@ -159,7 +163,7 @@ def _epochs_diverged(run: Run) -> Optional[Trouble]:
     if epoch is None:
         return None
     inside = np.flatnonzero(run.epoch >= epoch.number)
-    spikes = inside[~(run.raw_norm[inside] <= SPIKE * usual_norm(run))]
+    spikes = inside[~(run.raw_norm[inside] <= HARMFUL_SPIKE * usual_norm(run))]
     step = int(run.step[(spikes if len(spikes) else inside)[0]] if len(inside) else run.step[0])
     if len(spikes) and run.epoch[spikes[0]] > epoch.number:
         step = int(run.step[inside[0]])
@@ -202,7 +206,9 @@ def _dead(run: Run) -> Optional[Trouble]:
         return None
     is_high = run.loss > 3 * first
     explosions = np.flatnonzero(is_high[:-1] & is_high[1:] & ~run.skipped[:-1])
-    spikes = np.flatnonzero((run.norm > SPIKE * usual_norm(run)) & ~run.clipped & ~run.skipped)
+    spikes = np.flatnonzero(
+        (run.norm > HARMFUL_SPIKE * usual_norm(run)) & ~run.clipped & ~run.skipped
+    )
     outcome = run.outcome
     if has_learnt_nothing(outcome, first, last) and (outcome.finished or len(spikes)):
         evidence = (

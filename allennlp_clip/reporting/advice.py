@@ -6,7 +6,7 @@ from typing import Any, Collection, Dict, NamedTuple, Optional
 import numpy as np
 
 from allennlp_clip.health.checkpoints import healthy_checkpoints
-from allennlp_clip.health.verdict import SPIKE, Trouble, lower_median
+from allennlp_clip.health.verdict import HARMFUL_SPIKE, Trouble, lower_median
 from allennlp_clip.reporting.findings import rate_excess
 from allennlp_clip.runlog.run import Run, rules_in
 
@@ -70,7 +70,7 @@ def fixed_limit(run: Run) -> Optional[Dict[str, Any]]:
     if not len(norms):
         return None
     opening = lower_median(norms[:5])
-    healthy = norms[(norms <= SPIKE * opening) & (norms >= opening / SPIKE**2)]
+    healthy = norms[(norms <= HARMFUL_SPIKE * opening) & (norms >= opening / HARMFUL_SPIKE**2)]
     limit = float(f"{lower_median(healthy):.2g}")
     return {
         "block": {"type": "norm", "max_norm": limit},
@@ -99,7 +99,7 @@ def _start_over(run: Run) -> Recommendation:
 def _spikes_did_harm(run: Run, codes: Collection[str]) -> bool:
     """Norms that are merely above the late, small ones of a converged run are no spikes."""
     norms = run.norm[run.norm > 0]
-    return "loss_exploded" in codes or norms.max() > SPIKE * lower_median(norms[:5])
+    return "loss_exploded" in codes or norms.max() > HARMFUL_SPIKE * lower_median(norms[:5])
 
 
 def _after_collapse(run: Run) -> Recommendation:

@@ -5,8 +5,8 @@ from typing import Any, Iterator, List, Optional, Tuple
 
 import numpy as np
 
-from allennlp_clip.health.verdict import SPIKE, Trouble, lower_median, tenth, usual_norm
-from allennlp_clip.rule_api.collapse import SLIVER
+from allennlp_clip.health.verdict import HARMFUL_SPIKE, Trouble, lower_median, tenth, usual_norm
+from allennlp_clip.rule_api.collapse import COLLAPSE_FACTOR
 from allennlp_clip.runlog.run import Run, rules_in
 
 Finding = Tuple[str, str]
@@ -77,7 +77,7 @@ def _epoch_losses(run: Run) -> Iterator[Finding]:
             if earlier
             else max(100.0, 100 * min(each for _, each in epochs[1:] or [(0, 1)]))
         )
-        if loss > SPIKE * usual > 0:
+        if loss > HARMFUL_SPIKE * usual > 0:
             shown = f"{loss:,.0f}" if 100 <= loss < 1e9 else f"{loss:.3g}"
             yield "loss_exploded", f"The training loss of epoch {number} exploded, to {shown}."
             return
@@ -90,11 +90,11 @@ def _growth(run: Run) -> Iterator[Finding]:
     norms, usual = run.raw_norm[live], usual_norm(run)
     if run.outcome.finished:
         late = lower_median(norms[-tenth(norms) :])
-        if late > SPIKE * usual:
+        if late > HARMFUL_SPIKE * usual:
             yield "growth", f"The norms grew over the run, from about {usual:.3g} to {late:.3g}."
         return
     peak = live[-5:][np.argmax(norms[-5:])]
-    if run.raw_norm[peak] > SPIKE * usual:
+    if run.raw_norm[peak] > HARMFUL_SPIKE * usual:
         yield (
             "growth",
             f"The norms grew before {'the crash' if run.outcome.error else 'the log ends'}, from "
@@ -147,7 +147,7 @@ def _collapse(run: Run, is_healthy: np.ndarray) -> Iterator[Finding]:
         return
     recent = both[-max(3, tenth(both)) :]
     limit, usual = lower_median(run.threshold[recent]), lower_median(run.norm[recent])
-    if limit * SLIVER >= usual:
+    if limit * COLLAPSE_FACTOR >= usual:
         return
     figures = f"{limit:.3g}, against a usual norm of {usual:.3g}"
     is_fixed = any(rule.get("max_norm") == limit for rule in rules_in(run.block))
@@ -171,7 +171,7 @@ def _firing(run: Run) -> Iterator[Finding]:
 def _parts(run: Run, trouble: Optional[Trouble]) -> Iterator[Finding]:
     collapsed, idle = [], []
     for name, part in run.parts.items():
-        if part.moved and np.median(part.recent_ratios or [0]) > SLIVER:
+        if part.moved and np.median(part.recent_ratios or [0]) > COLLAPSE_FACTOR:
             collapsed.append(name)
         if part.threshold is not None and not part.clipped:
             idle.append(name)
@@ -195,12 +195,12 @@ def _spikes(run: Run) -> Iterator[Finding]:
     if not len(norms):
         return
     usual = lower_median(norms)
-    passed = np.flatnonzero((run.norm > SPIKE * usual) & ~run.clipped & ~run.skipped)
+    passed = np.flatnonzero((run.norm > HARMFUL_SPIKE * usual) & ~run.clipped & ~run.skipped)
     if len(passed):
         first = passed[0]
         yield (
             "unclipped_spikes",
-            f"Spikes of over {SPIKE} times the median norm went unclipped: {len(passed)} in all, "
+            f"Spikes of over {HARMFUL_SPIKE} times the median norm went unclipped: {len(passed)} in all, "
             f"first at step {run.step[first]} in {_name(run, first)}.",
         )
 

@@ -48,7 +48,7 @@ class GradientClipper(Registrable):
     """Whether `clip` can skip a step. If no rule can, none has to be ready to undo one."""
 
     collapse_advice: Optional[str] = "Check how the rule sets its threshold."
-    """The fix for when the rule keeps only a sliver of most gradients. `None` never warns."""
+    """The fix for when the rule keeps almost nothing of most gradients. `None` never warns."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

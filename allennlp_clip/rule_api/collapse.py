@@ -1,4 +1,4 @@
-"""Warns when an adaptive rule keeps only a sliver of ordinary gradients."""
+"""Warns when an adaptive rule keeps almost nothing of ordinary gradients."""
 
 import logging
 from collections import Counter
@@ -8,8 +8,8 @@ from allennlp_clip.results import PartResult
 
 logger = logging.getLogger(__name__)
 
-SLIVER = 20
-"""A gradient that is cut by more than this factor is left a sliver."""
+COLLAPSE_FACTOR = 20
+"""A gradient that is cut by more than this factor counts towards a collapse."""
 
 _WINDOW = 30
 _MOST = 18
@@ -21,24 +21,26 @@ class CollapseWatch:
         self.has_warned = False
         self._calls = 0
         self._first_step = 0
-        self._slivers: Counter = Counter()
+        self._deep_cuts: Counter = Counter()
 
     def note(self, step: int, kept: float, parts: Dict[str, PartResult]) -> Optional[str]:
         """Takes the share of the norm that the rule left. Returns what has collapsed, once."""
         self._first_step = self._first_step or step
         self._calls += 1  # In a fused back pass, one step has a call for each parameter.
-        if kept * SLIVER < 1:
-            self._slivers[None] += 1
+        if kept * COLLAPSE_FACTOR < 1:
+            self._deep_cuts[None] += 1
         if parts and step % _PARTS_EVERY == 0:
             cut = (
-                name for name, (norm, limit, _) in parts.items() if limit and norm > SLIVER * limit
+                name
+                for name, (norm, limit, _) in parts.items()
+                if limit and norm > COLLAPSE_FACTOR * limit
             )
-            self._slivers.update(dict.fromkeys(cut, _PARTS_EVERY))
+            self._deep_cuts.update(dict.fromkeys(cut, _PARTS_EVERY))
         if self._calls < _WINDOW or step - self._first_step < _WINDOW - 1:
             return None
-        slivers, calls = self._slivers, self._calls
-        self._calls, self._first_step, self._slivers = 0, 0, Counter()
-        for name, count in slivers.most_common():
+        deep_cuts, calls = self._deep_cuts, self._calls
+        self._calls, self._first_step, self._deep_cuts = 0, 0, Counter()
+        for name, count in deep_cuts.most_common():
             if count >= (_MOST if name else calls * _MOST / _WINDOW):
                 self.has_warned = True
                 return f"the gradient of '{name}'" if name else "the gradient"
@@ -48,5 +50,5 @@ class CollapseWatch:
 def warn(step: int, rule: str, what: str, advice: str) -> None:
     logger.warning(
         f"Step {step}: the threshold of '{rule}' has collapsed. On most of its last {_WINDOW} "
-        f"steps it kept under {1 / SLIVER:.0%} of {what}. {advice}"
+        f"steps it kept under {1 / COLLAPSE_FACTOR:.0%} of {what}. {advice}"
     )

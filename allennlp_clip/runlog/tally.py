@@ -66,9 +66,9 @@ class EpochTally(Tally):
         median = self.norms.percentile(50) if self.norms else None
         figures = (median, self.norm_max, self.clip_rate, self.threshold, self.skipped)
         found = {key: value for key, value in zip(EPOCH_KEYS, figures) if value is not None}
-        return {**found, **self.mended_loss()}
+        return {**found, **self.mean_of_finite_losses()}
 
-    def mended_loss(self) -> Dict[str, float]:
+    def mean_of_finite_losses(self) -> Dict[str, float]:
         """The mean over the steps whose loss was finite, where that is not all of them."""
         if not self.nonfinite_losses:
             return {}

@@ -72,7 +72,7 @@ class MetricsCallback(TrainerCallback):
         if is_training and self.epoch.steps and self._recent:
             self.flush(only_due=True)
             # The progress bar is drawn from this dict, which the other callbacks have had.
-            batch_metrics.update(self.epoch.mended_loss())
+            batch_metrics.update(self.epoch.mean_of_finite_losses())
             batch_metrics.update(grad_norm=self._recent[-1][1].norm, clip_rate=self.epoch.clip_rate)
 
     def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *_: Any, **__: Any) -> None:

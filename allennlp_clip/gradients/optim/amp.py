@@ -9,7 +9,7 @@ from torch import Tensor
 
 from allennlp_clip.gradients.optim.optimizers import layers, owned
 from allennlp_clip.gradients.optim.parameters import Parameters
-from allennlp_clip.gradients.tensors.versions import Marks
+from allennlp_clip.gradients.tensors.versions import GradientVersions
 from allennlp_clip.gradients.tensors.views import Views
 
 Record = Dict[str, Any]
@@ -42,7 +42,7 @@ class _Visit(NamedTuple):
     """A clipper's call. Another one before `update()` may be a second rule's, or a new step's."""
 
     call: Tuple[int, int]
-    marks: Marks
+    versions: GradientVersions
     skipped: bool
 
 
@@ -67,7 +67,7 @@ class Scaling:
             if _stage(record) == "STEPPED":
                 raise RuntimeError(f"The gradient clipper was called after scaler.step(). {_ORDER}")
             visit = record.get(_VISIT)
-            if visit and (visit.call == self._call(caller) or visit.marks.has_new_gradients()):
+            if visit and (visit.call == self._call(caller) or visit.versions.has_new_gradients()):
                 raise RuntimeError(
                     "The gradient clipper was called again without scaler.update(), so it cannot "
                     f"tell whether the gradients are scaled. {_ORDER} Call scaler.update() also "
@@ -120,7 +120,7 @@ class Scaling:
 
     def record_visit(self, caller: Any, skipped: bool) -> None:
         if self._records:
-            visit = _Visit(self._call(caller), Marks(self._found.tensors), skipped)
+            visit = _Visit(self._call(caller), GradientVersions(self._found.tensors), skipped)
             for record in self._records:
                 record[_VISIT] = visit
 

@@ -6,7 +6,7 @@ others count steps in their parameter groups, or move the weights without a grad
 from typing import Any, Callable, Optional, Sequence
 
 from allennlp_clip.gradients.optim.optimizers import layers, owned
-from allennlp_clip.gradients.tensors.versions import Marks
+from allennlp_clip.gradients.tensors.versions import GradientVersions
 from allennlp_clip.patching import wrap
 
 _GATE = "_allennlp_clip_gate"
@@ -23,7 +23,7 @@ class _Gate:
     """Stands around one optimizer's `step`."""
 
     def __init__(self) -> None:
-        self.closed_on: Optional[Marks] = None
+        self.closed_on: Optional[GradientVersions] = None
 
     def __call__(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
         if args and callable(args[0]):
@@ -53,8 +53,8 @@ class _Gate:
 
     def _stops_this_step(self) -> bool:
         """A loop may leave the skipped step out itself, and come back with new gradients."""
-        marks, self.closed_on = self.closed_on, None
-        return marks is not None and not marks.has_new_gradients()
+        versions, self.closed_on = self.closed_on, None
+        return versions is not None and not versions.has_new_gradients()
 
 
 def install_gate(optimizer: Any) -> _Gate:
@@ -77,4 +77,4 @@ def cancel_next_step(optimizers: Sequence[Any], under_scaler: bool) -> None:
         # A wrapper may be what calls the scaler's `update()`, which must still happen.
         for layer in layers(optimizer)[-1 if under_scaler else 0 :]:
             if hasattr(layer, "step"):
-                install_gate(layer).closed_on = Marks(owned([layer]))
+                install_gate(layer).closed_on = GradientVersions(owned([layer]))

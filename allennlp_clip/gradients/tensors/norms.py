@@ -32,7 +32,7 @@ class Reading:
         self, source: Views, positions: Sequence[int], norm_type: float, transfer: Transfer
     ) -> None:
         self.norms = [0.0] * len(source.tensors)
-        self.faint: Set[int] = set()
+        self.underflowed: Set[int] = set()
         """Where a norm is so small, or 0, that it may have lost powers to underflow."""
         self._source, self._positions, self._norm_type = source, positions, norm_type
         for kind in source.kinds(positions):
@@ -47,15 +47,15 @@ class Reading:
                 if self._source.sizes[i]:
                     self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type, True)
 
-    def faint_ones_matter(self) -> bool:
+    def underflow_matters(self) -> bool:
         """Whether what underflow may have lost could show in the norm of the whole."""
         floor = _floor(sum(self._source.sizes), self._norm_type, _TINY_FLOAT32)
         return combine(self.norms, self._norm_type) < floor
 
-    def settle_faint_ones(self) -> None:
-        for i in self.faint:
+    def remeasure_underflowed(self) -> None:
+        for i in self.underflowed:
             self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type)
-        self.faint = set()
+        self.underflowed = set()
 
     def _read_on_host(self, kind: Sequence[int]) -> None:
         tensors, is_everything = self._source.at(kind), len(kind) == len(self.norms)
@@ -75,7 +75,7 @@ class Reading:
             if size > host.SMALL and norm == math.inf:
                 self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type)
             elif size > host.SMALL and norm < _floor(size, self._norm_type, tiny):
-                self.faint.add(i)
+                self.underflowed.add(i)
 
     def _read_on_device(self, kind: Sequence[int], transfer: Transfer) -> None:
         tensors = self._source.at(kind)
@@ -102,7 +102,7 @@ def measure(source: Views, positions: Sequence[int], norm_type: float) -> List[f
     transfer = Transfer()
     reading = Reading(source, positions, norm_type, transfer)
     transfer.run()
-    reading.settle_faint_ones()
+    reading.remeasure_underflowed()
     return reading.norms
 
 

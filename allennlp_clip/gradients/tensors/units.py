@@ -17,7 +17,7 @@ from allennlp_clip.gradients.tensors import norms, views
 from allennlp_clip.gradients.tensors.host import CHUNK, Segments
 from allennlp_clip.gradients.tensors.transfer import Transfer
 
-_FAINT = 1e-12  # Below this norm, float32 may have lost squares to underflow.
+_UNDERFLOW_NORM = 1e-12  # Below this norm, float32 may have lost squares to underflow.
 _LONG = 1 << 16  # A float32 sum over a longer row drifts on the CPU.
 
 
@@ -31,7 +31,7 @@ class Units:
         self._slices = [slice(end - count, end) for end, count in zip(ends, self.counts)]
         self.gradients, self.weights = np.zeros(ends[-1]), np.zeros(ends[-1])
         self.fresh: Set[int] = set()
-        self._doubts: List[Tuple[Tensor, np.ndarray]] = []
+        self._to_remeasure: List[Tuple[Tensor, np.ndarray]] = []
 
     def indices(self, positions: Sequence[int]) -> np.ndarray:
         return np.concatenate(
@@ -63,10 +63,10 @@ class Units:
 
     def settle(self) -> None:
         """Measures again where squares overflowed or underflowed. A skip has no need to."""
-        for values, into in self._doubts:
+        for values, into in self._to_remeasure:
             if 0 < norms.peak(_real(values).reshape(-1)) < math.inf:
                 into[:] = _careful_norms(values.reshape(len(into), -1))
-        self._doubts = []
+        self._to_remeasure = []
 
     def multiply(self, positions: Sequence[int], factors: np.ndarray) -> None:
         """`factors` has an entry for every unit of the model."""
@@ -109,8 +109,8 @@ class Units:
         into[:] = found
         largest = found.max()
         # On a device, checking each 0 would cost a read.
-        if largest == math.inf or (largest < _FAINT and (largest > 0 or is_host)):
-            self._doubts.append((values, into))
+        if largest == math.inf or (largest < _UNDERFLOW_NORM and (largest > 0 or is_host)):
+            self._to_remeasure.append((values, into))
 
     def _read_sparse(self, i: int) -> None:
         """Reads only the weights of units that have entries. Several entries may share a unit."""

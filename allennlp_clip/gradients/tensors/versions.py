@@ -6,11 +6,11 @@ from typing import Any, List, Sequence, Tuple
 from torch import Tensor
 
 
-class Marks:
+class GradientVersions:
     """Which tensors the gradients are, and how often each has been written. It keeps none alive."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._marks: List[Tuple[Tensor, Any, int]] = [
+        self._versions: List[Tuple[Tensor, Any, int]] = [
             (p, None, 0) if p.grad is None else (p, weakref.ref(p.grad), p.grad._version)
             for p in parameters
         ]
@@ -18,15 +18,15 @@ class Marks:
     def has_new_gradients(self) -> bool:
         return any(
             p.grad is not None and (not seen or seen() is not p.grad or p.grad._version != version)
-            for p, seen, version in self._marks
+            for p, seen, version in self._versions
         )
 
     def had_gradients(self) -> bool:
-        return any(seen for _, seen, _ in self._marks)
+        return any(seen for _, seen, _ in self._versions)
 
     def put_back_if_refilled(self) -> None:
-        """Makes the marked tensors the gradients again, if someone has kept and written them."""
-        kept = [(p, seen(), version) for p, seen, version in self._marks if seen]
+        """Makes the noted tensors the gradients again, if someone has kept and written them."""
+        kept = [(p, seen(), version) for p, seen, version in self._versions if seen]
         if any(each is not None and each._version != version for _, each, version in kept):
             for parameter, gradient, _ in kept:
                 parameter.grad = gradient

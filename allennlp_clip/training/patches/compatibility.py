@@ -1,4 +1,4 @@
-"""Mends what breaks in AllenNLP on newer versions of torch and transformers, or in bfloat16."""
+"""Fixes what breaks in AllenNLP on newer versions of torch and transformers, or in bfloat16."""
 
 import functools
 import inspect
@@ -23,15 +23,15 @@ _TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[
 
 def install() -> None:
     allow_numpy_scalars()
-    _mend_checkpointer()
-    _mend_tiny_value()
+    _fix_checkpointer()
+    _fix_tiny_value()
     if "verbose" not in inspect.signature(torch.optim.lr_scheduler.ReduceLROnPlateau).parameters:
-        _mend_reduce_on_plateau()
+        _fix_reduce_on_plateau()
     if _TRANSFORMERS >= (4, 45):
-        _mend_tokenizers()
+        _fix_tokenizers()
 
 
-def _mend_tiny_value() -> None:
+def _fix_tiny_value() -> None:
     """AllenNLP has no tiny value for bfloat16, which has the range of float32."""
     stock = util.tiny_value_of_dtype
 
@@ -59,7 +59,7 @@ def allow_numpy_scalars() -> None:
     torch.serialization.add_safe_globals(allowed)
 
 
-def _mend_checkpointer() -> None:
+def _fix_checkpointer() -> None:
     stock = Checkpointer.load_checkpoint
 
     @functools.wraps(stock)
@@ -70,7 +70,7 @@ def _mend_checkpointer() -> None:
     Checkpointer.load_checkpoint = load_checkpoint  # type: ignore[method-assign]
 
 
-def _mend_reduce_on_plateau() -> None:
+def _fix_reduce_on_plateau() -> None:
     """AllenNLP passes on a `verbose` argument that torch has dropped."""
     scheduler = ReduceOnPlateauLearningRateScheduler
     signature = inspect.signature(scheduler.__init__)
@@ -88,7 +88,7 @@ def _mend_reduce_on_plateau() -> None:
     scheduler.__init__ = __init__  # type: ignore[method-assign]
 
 
-def _mend_tokenizers() -> None:
+def _fix_tokenizers() -> None:
     """AllenNLP passes `add_special_tokens`, which transformers once ignored and now rejects."""
     stock = cached_transformers.get_tokenizer
 
