@@ -1,31 +1,81 @@
-"""Wraps a method of one object, and leaves its class alone."""
+"""The one way to replace a method of an object, for where a framework has no hook of its own."""
 
 import functools
 from contextlib import contextmanager
-from types import MethodType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, List, Optional, Tuple
 
 
-def wrap(owner: Any, name: str, around: Callable) -> None:
-    """From now on, `owner.name(...)` calls `around(original, ...)`."""
-    original = getattr(owner, name)
+class Patch:
+    """
+    Makes `owner.name(...)` call `around(original, ...)`, and leaves the owner's class alone.
 
-    # A bound method with the original's attributes, which is what torch's schedulers look for.
-    @functools.wraps(getattr(original, "__func__", original))
-    def method(_: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+    A copy or a pickle of the owner has its class's own method in this one's place.
+    """
 
-    setattr(owner, name, MethodType(method, owner))
+    def __init__(self, owner: Any, name: str, around: Callable) -> None:
+        self._original = getattr(owner, name)
+        functools.update_wrapper(self, self._original, updated=())
+        self._name, self._earlier = name, vars(owner).get(name)
+        self._around: Optional[Callable] = around
+        # torch's schedulers take a step apart as they would a bound method, and mark it as theirs.
+        self.__self__ = owner
+        for mark in ("_wrapped_by_lr_sched", "_with_counter"):
+            if hasattr(self._original, mark):
+                setattr(self, mark, True)
+        setattr(owner, name, self)
+
+    @property
+    def __func__(self) -> Callable:
+        return lambda _, *args, **kwargs: self(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._around is None:
+            return self._original(*args, **kwargs)
+        return self._around(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> Tuple[Callable, tuple]:
+        return getattr, (self.__self__, self._name)  # Runs before the copy has its attributes.
+
+    def remove(self) -> None:
+        """Where someone else has wrapped this patch, it stays, and only passes the call on."""
+        self._around, owner = None, self.__self__
+        outermost = vars(owner).get(self._name)
+        while isinstance(outermost, Patch) and outermost._around is None:
+            outermost = outermost._earlier
+            if outermost is None:
+                delattr(owner, self._name)
+            else:
+                setattr(owner, self._name, outermost)
+
+
+class Patches:
+    """Changes to other objects that come off together. A copy of this holds none."""
+
+    def __init__(self) -> None:
+        self._undos: List[Callable[[], Any]] = []
+
+    def __reduce__(self) -> Tuple[Callable, tuple]:
+        return Patches, ()
+
+    def __bool__(self) -> bool:
+        return bool(self._undos)
+
+    def add(self, owner: Any, name: str, around: Callable) -> None:
+        self.on_removal(Patch(owner, name, around).remove)
+
+    def on_removal(self, undo: Callable[[], Any]) -> None:
+        self._undos.append(undo)
+
+    def remove(self) -> None:
+        while self._undos:
+            self._undos.pop()()
 
 
 @contextmanager
-def wrapped(owner: Any, name: str, around: Callable) -> Iterator[None]:
-    """`wrap`, until the block ends."""
-    earlier = vars(owner).get(name)
-    wrap(owner, name, around)
+def patched(owner: Any, name: str, around: Callable) -> Iterator[None]:
+    """A `Patch`, until the block ends."""
+    patch = Patch(owner, name, around)
     try:
         yield
     finally:
-        delattr(owner, name)
-        if earlier is not None:
-            setattr(owner, name, earlier)
+        patch.remove()

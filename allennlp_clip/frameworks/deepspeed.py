@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, Optional
 
 from allennlp_clip.frameworks.shared import check_own_clipping, claim, refuse, require_hooks
 from allennlp_clip.frameworks.zero import optimizer_for
-from allennlp_clip.patching import wrap
+from allennlp_clip.patching import Patch
 from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
 
 _KEY = "gradient_clipping"
@@ -50,9 +50,9 @@ def attach(
         if engine.monitor.enabled and engine.global_rank == 0:
             engine.monitor.write_events([(k, v, engine.global_samples) for k, v in metrics.items()])
 
-    wrap(engine, "save_checkpoint", save)
-    wrap(engine, "load_checkpoint", load)
-    wrap(engine, "_take_model_step", step)
+    Patch(engine, "save_checkpoint", save)
+    Patch(engine, "load_checkpoint", load)
+    Patch(engine, "_take_model_step", step)
     return pipeline
 
 
@@ -96,8 +96,8 @@ def connect(
             stock(*args, **kwargs)
         engine._global_grad_norm = result.norm
 
-    wrap(engine, "backward", backward)
-    wrap(engine, "_take_model_step", step)
+    Patch(engine, "backward", backward)
+    Patch(engine, "_take_model_step", step)
 
 
 def _check_supported(engine: Any) -> None:

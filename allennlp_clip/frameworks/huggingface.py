@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from allennlp_clip.frameworks import deepspeed
 from allennlp_clip.frameworks.shared import check_own_clipping, claim, refuse, require_hooks
 from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
-from allennlp_clip.patching import wrap
+from allennlp_clip.patching import Patch
 from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
 from allennlp_clip.rule_api import state as states
 
@@ -33,12 +33,12 @@ def attach(
 
     callback = _Clipping(pipeline, trainer)
     trainer.add_callback(callback)
-    wrap(trainer, "train", callback.around_train)
-    wrap(trainer, "training_step", callback.around_training_step)
-    wrap(trainer, "log", callback.around_log)
-    wrap(trainer, "_save_checkpoint", callback.around_saving)
+    Patch(trainer, "train", callback.around_train)
+    Patch(trainer, "training_step", callback.around_training_step)
+    Patch(trainer, "log", callback.around_log)
+    Patch(trainer, "_save_checkpoint", callback.around_saving)
     if hasattr(trainer, "_get_grad_norm"):  # It multiplies by inf / inf on an overflow.
-        wrap(trainer, "_get_grad_norm", lambda *_, **__: None)
+        Patch(trainer, "_get_grad_norm", lambda *_, **__: None)
     return pipeline
 
 
@@ -65,7 +65,7 @@ class _Clipping(TrainerCallback):
         self._pipeline.log_dir = self._log_dir or Path(folder)
         if self._accelerator is not trainer.accelerator:
             self._accelerator = trainer.accelerator
-            wrap(self._accelerator, "backward", self.around_backward)
+            Patch(self._accelerator, "backward", self.around_backward)
         self._pipeline.forget_observed()
         self._pipeline.load_state_dict(
             states.loads(state.stateful_callbacks.get(_KEY, self._unused))

@@ -11,7 +11,7 @@ from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
 from allennlp_clip.gradients.optim.skipping import install_gate
 from allennlp_clip.gradients.ranks.sharding import Replicas
-from allennlp_clip.patching import wrap
+from allennlp_clip.patching import Patch
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rule_api.base import GradientClipper
 
@@ -88,7 +88,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         folder = trainer.log_dir if self._log_dir is None else self._log_dir
-        wrap(trainer.precision_plugin, "clip_gradients", _refusing_a_limit)
+        Patch(trainer.precision_plugin, "clip_gradients", _refusing_a_limit)
         self._are_spent = True
         if self.pipelines and not trainer.global_step:  # The callback has served an earlier run.
             self.clipper.load_state_dict(self._unused.state_dict())

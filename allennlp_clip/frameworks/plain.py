@@ -7,7 +7,7 @@ from allennlp_clip.frameworks.shared import claim
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import layers
 from allennlp_clip.gradients.optim.skipping import install_gate
-from allennlp_clip.patching import wrap
+from allennlp_clip.patching import Patch
 from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
 from allennlp_clip.rule_api import state as states
 
@@ -50,11 +50,11 @@ def attach(
     pipeline.bind(model, stepping, process_group)
     claim(stepping)
     install_gate(stepping)
-    wrap(stepping, "step", hooks.step)
-    wrap(stepping, "state_dict", hooks.state_dict)
-    wrap(stepping, "load_state_dict", hooks.load_state_dict)
+    Patch(stepping, "step", hooks.step)
+    Patch(stepping, "state_dict", hooks.state_dict)
+    Patch(stepping, "load_state_dict", hooks.load_state_dict)
     if is_scaled:
-        wrap(scaler, "step", hooks.scaler_step)
+        Patch(scaler, "step", hooks.scaler_step)
     hooks.take_loaded_state()  # The optimizer may have been resumed already.
     return pipeline
 

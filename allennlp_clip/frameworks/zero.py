@@ -9,7 +9,7 @@ from torch import Tensor
 from allennlp_clip.frameworks.shared import refuse, require_hooks
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
-from allennlp_clip.patching import wrapped
+from allennlp_clip.patching import patched
 
 
 class _Fragment(Tensor):
@@ -77,7 +77,7 @@ class Unwrapped:
 
     def _leave_scale(self, during_step: ExitStack, is_overflow: bool) -> None:
         if not is_overflow:
-            during_step.enter_context(wrapped(self._wrapper, "_update_scale", lambda *_: None))
+            during_step.enter_context(patched(self._wrapper, "_update_scale", lambda *_: None))
 
 
 class Half(Unwrapped):
@@ -91,7 +91,7 @@ class Half(Unwrapped):
     def skip(self, during_step: ExitStack, is_overflow: bool) -> None:
         self._leave_scale(during_step, is_overflow)
         skip = self._wrapper._skip_invalid_grad_norm
-        during_step.enter_context(wrapped(self._wrapper, "step", lambda *_: skip()))
+        during_step.enter_context(patched(self._wrapper, "step", lambda *_: skip()))
 
     def _groups(self) -> List[Tuple[int, Sequence[Tensor]]]:
         return list(enumerate(self._wrapper.fp16_groups))
@@ -130,7 +130,7 @@ class Zero2(Unwrapped):
             setattr, self._wrapper, "check_grad_overflow", self._wrapper.check_grad_overflow
         )
         self._wrapper.check_grad_overflow = True
-        during_step.enter_context(wrapped(self._wrapper, "has_overflow", lambda *_, **__: True))
+        during_step.enter_context(patched(self._wrapper, "has_overflow", lambda *_, **__: True))
 
     def _groups(self) -> List[Tuple[int, Sequence[Tensor]]]:
         return list(enumerate(self._wrapper.bit16_groups))
@@ -162,7 +162,7 @@ class BFloat16(Zero2):
             self._wrapper.clear_hp_grads()
             self._wrapper.clear_lp_grads()
 
-        during_step.enter_context(wrapped(self._wrapper, "step", skip))
+        during_step.enter_context(patched(self._wrapper, "step", skip))
 
     def _groups(self) -> List[Tuple[int, Sequence[Tensor]]]:
         return list(enumerate(self._wrapper.bf16_groups))
@@ -199,7 +199,7 @@ class Zero3(Zero2):
 
         self._leave_scale(during_step, is_overflow)
         during_step.enter_context(
-            wrapped(self._wrapper, "_overflow_check_and_loss_scale_update", check)
+            patched(self._wrapper, "_overflow_check_and_loss_scale_update", check)
         )
 
     def _groups(self) -> List[Tuple[int, Sequence[Tensor]]]:

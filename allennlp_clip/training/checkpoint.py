@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, Iterator, List, Set
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.health.checkpoints import healthy_checkpoints
 from allennlp_clip.health.verdict import find_trouble
-from allennlp_clip.patching import wrap, wrapped
+from allennlp_clip.patching import Patch, patched
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.history import History
@@ -66,7 +66,7 @@ def watching(checkpointer: Any) -> Iterator[List[Dict[str, Any]]]:
     if checkpointer is None:
         yield loaded
         return
-    with wrapped(checkpointer, "load_checkpoint", load_checkpoint):
+    with patched(checkpointer, "load_checkpoint", load_checkpoint):
         yield loaded
 
 
@@ -92,7 +92,7 @@ def spare_last_healthy(checkpointer: Any, folder: Path) -> None:
                 folder,
             )
 
-    wrap(checkpointer, "_remove_checkpoint", remove)
+    Patch(checkpointer, "_remove_checkpoint", remove)
 
 
 def _from_format_1(epoch: Dict[str, Any]) -> EpochTally:

@@ -14,7 +14,7 @@ from allennlp.training.trainer import TrainerCheckpoint
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, says_it_is_sharded
 from allennlp_clip.gradients.step import Step
-from allennlp_clip.patching import wrap
+from allennlp_clip.patching import Patch
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
@@ -106,7 +106,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         self._line_in_log: Dict[str, Any] = {}
         self._rescales_since_clipping = 0
         # Around any override of a subclass, so that it is the final loss that is looked at.
-        wrap(self, "batch_outputs", self._watch_batch)
+        Patch(self, "batch_outputs", self._watch_batch)
 
         logger.info("Gradient clipper: %r", clipper)
         if config.is_limit(self._grad_norm):

@@ -7,7 +7,7 @@ from typing import Any, Callable, Optional, Sequence
 
 from allennlp_clip.gradients.optim.optimizers import layers, owned
 from allennlp_clip.gradients.tensors.versions import GradientVersions
-from allennlp_clip.patching import wrap
+from allennlp_clip.patching import Patch
 
 _GATE = "_allennlp_clip_gate"
 
@@ -61,7 +61,7 @@ def install_gate(optimizer: Any) -> _Gate:
     """Needed in advance only where the clipper is called from inside `optimizer.step(closure)`."""
     if _GATE not in vars(optimizer):
         vars(optimizer)[_GATE] = _Gate()
-        wrap(optimizer, "step", vars(optimizer)[_GATE])
+        Patch(optimizer, "step", vars(optimizer)[_GATE])
     return vars(optimizer)[_GATE]
 
 

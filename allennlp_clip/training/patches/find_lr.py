@@ -2,7 +2,7 @@
 
 from typing import Any, Callable
 
-from allennlp_clip.patching import wrapped
+from allennlp_clip.patching import patched
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.training.trainer import ClippingGradientDescentTrainer
 
@@ -25,7 +25,7 @@ def search_learning_rate(stock: Callable, trainer: Any, *args: Any, **kwargs: An
     logged = trainer.clipping_pipeline
     trainer.clipping_pipeline = Pipeline(trainer.gradient_clipper)
     try:
-        with wrapped(trainer, "batch_outputs", batch_outputs), wrapped(
+        with patched(trainer, "batch_outputs", batch_outputs), patched(
             trainer, "rescale_gradients", rescale_and_clip
         ):
             return stock(trainer, *args, **kwargs)

@@ -6,7 +6,7 @@ that of the step before, so the schedulers' turn is moved ahead of the clipping.
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Sequence
 
-from allennlp_clip.patching import wrapped
+from allennlp_clip.patching import patched
 
 
 @contextmanager
@@ -20,9 +20,9 @@ def stepping_before_clipping(
 
     with ExitStack() as stack:
         for scheduler in schedulers:
-            stack.enter_context(wrapped(scheduler, "step_batch", _OncePerBatch()))
+            stack.enter_context(patched(scheduler, "step_batch", _OncePerBatch()))
         if schedulers:
-            stack.enter_context(wrapped(trainer, "clip_gradient", clip_gradient))
+            stack.enter_context(patched(trainer, "clip_gradient", clip_gradient))
         yield
 
 
