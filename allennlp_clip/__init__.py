@@ -2,6 +2,7 @@
 
 from typing import Any as _Any
 
+from allennlp_clip import checks
 from allennlp_clip.clippers.adagc import AdaGCClipper
 from allennlp_clip.clippers.agc import AGCClipper
 from allennlp_clip.clippers.auto import AdaptiveStepClipper
@@ -16,7 +17,7 @@ from allennlp_clip.clippers.value import ValueClipper
 from allennlp_clip.clippers.zclip import ZClipper
 from allennlp_clip.frameworks.backward import BackwardClipping
 from allennlp_clip.frameworks.plain import attach
-from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
 from allennlp_clip.gradients.step import Layout
 from allennlp_clip.pipeline import Pipeline
@@ -51,6 +52,7 @@ __all__ = [
     "Needs",
     "NonFiniteGradientError",
     "NormClipper",
+    "ParameterGroup",
     "PartResult",
     "Pipeline",
     "Replicas",
@@ -62,6 +64,7 @@ __all__ = [
     "ZClipper",
     "__version__",
     "attach",
+    "checks",
 ]
 
 if _HAS_ALLENNLP:

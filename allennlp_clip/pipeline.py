@@ -21,7 +21,8 @@ from allennlp_clip.health.verdict import healthy_norms
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.adoption import adopt
-from allennlp_clip.rule_api.base import GradientClipper, prepare, type_name
+from allennlp_clip.rule_api.base import GradientClipper, type_name
+from allennlp_clip.rule_api.runner import prepare
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
 from allennlp_clip.runlog import examples, lines
 from allennlp_clip.runlog.recorder import Recorder, write_ending

@@ -1,11 +1,11 @@
 import math
-from typing import Any, Optional, Union
+from typing import Any, Dict, Optional, Union
 
 from allennlp_clip import checks
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.history import History
-from allennlp_clip.rule_api.threshold import State, ThresholdClipper
+from allennlp_clip.rule_api.threshold import ThresholdClipper
 
 
 @GradientClipper.register("autoclip")
@@ -62,7 +62,7 @@ class AutoClipper(ThresholdClipper):
         )
         self.warmup_steps = checks.whole("warmup_steps", warmup_steps, 0)
 
-    def threshold(self, norm: float, state: State) -> Optional[float]:
+    def threshold(self, norm: float, state: Dict[str, Any]) -> Optional[float]:
         if norm <= self.min_norm:
             return self.idle_threshold(state)
         if not state:
@@ -71,7 +71,7 @@ class AutoClipper(ThresholdClipper):
         history.add(norm)
         return history.percentile(self.percentile) if history.added > self.warmup_steps else None
 
-    def idle_threshold(self, state: State) -> Optional[float]:
+    def idle_threshold(self, state: Dict[str, Any]) -> Optional[float]:
         if not state or state["history"].added <= self.warmup_steps:
             return None
         return state["history"].percentile(self.percentile)

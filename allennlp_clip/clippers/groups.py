@@ -10,7 +10,6 @@ from allennlp_clip.results import Decision, PartResult
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.combinator import Combinator
 from allennlp_clip.rule_api.needs import Needs
-from allennlp_clip.rule_api.threshold import BOUND_NORMS
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +83,7 @@ class GroupsClipper(Combinator):
                 logger.warning("%s has no effect: earlier groups take all that it matches.", label)
 
     def start_from(self, norms: Sequence[float]) -> bool:
-        return super().start_from(norms[-BOUND_NORMS:])
+        return super().start_from(norms[-self.norms_for_a_part :])
 
     def state_identity(self) -> Dict[str, Any]:
         return {"regexes": list(self._regexes.values())}

@@ -1,8 +1,8 @@
-from typing import Any, Sequence, Union
+from typing import Any, Dict, Sequence, Union
 
 from allennlp_clip import checks
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.threshold import State, ThresholdClipper
+from allennlp_clip.rule_api.threshold import ThresholdClipper
 
 
 @GradientClipper.register("norm")
@@ -27,10 +27,10 @@ class NormClipper(ThresholdClipper):
         super().__init__(norm_type, scope, **kwargs)
         self.max_norm = checks.limit("max_norm", max_norm)
 
-    def threshold(self, norm: float, state: State) -> float:
+    def threshold(self, norm: float, state: Dict[str, Any]) -> float:
         return self.max_norm
 
-    def idle_threshold(self, state: State) -> float:
+    def idle_threshold(self, state: Dict[str, Any]) -> float:
         return self.max_norm
 
     def start_from(self, norms: Sequence[float]) -> bool:

@@ -1,11 +1,11 @@
 import logging
 import math
 import statistics
-from typing import Any, List, Optional, Union
+from typing import Any, Dict, List, Optional, Union
 
 from allennlp_clip import checks
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.threshold import State, ThresholdClipper
+from allennlp_clip.rule_api.threshold import ThresholdClipper
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class ZClipper(ThresholdClipper):
         self.max_norm = max_norm
         self.as_published = checks.flag("as_published", as_published)
 
-    def threshold(self, norm: float, state: State) -> Optional[float]:
+    def threshold(self, norm: float, state: Dict[str, Any]) -> Optional[float]:
         if "mean" not in state:
             state.setdefault("warmup", []).append(norm)
             if len(state["warmup"]) >= self.warmup_steps:
@@ -82,10 +82,10 @@ class ZClipper(ThresholdClipper):
         limit = kept if is_spike else max(norm, mean + self.z_threshold * spread)
         return limit if self.max_norm is None else min(limit, self.max_norm)
 
-    def idle_threshold(self, state: State) -> Optional[float]:
+    def idle_threshold(self, state: Dict[str, Any]) -> Optional[float]:
         return self.max_norm
 
-    def _follow_lasting_rise(self, norm: float, is_spike: bool, state: State) -> None:
+    def _follow_lasting_rise(self, norm: float, is_spike: bool, state: Dict[str, Any]) -> None:
         """The statistics only see clipped norms, so by themselves they would never catch up."""
         spikes = state.setdefault("spikes", [])
         if not is_spike:
@@ -105,5 +105,5 @@ class ZClipper(ThresholdClipper):
         _start(state, [min(spike, 3 * usual) for spike in state.pop("spikes")])
 
 
-def _start(state: State, norms: List[float]) -> None:
+def _start(state: Dict[str, Any], norms: List[float]) -> None:
     state.update(mean=statistics.fmean(norms), variance=statistics.pvariance(norms))

@@ -7,7 +7,6 @@ from typing import Any, Dict, Optional
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.optim.optimizers import highest_learning_rate
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
 from allennlp_clip.gradients.step import Layout, Step
@@ -15,8 +14,8 @@ from allennlp_clip.gradients.tensors.norms import combine
 from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, PartResult
-from allennlp_clip.rule_api.base import apply_rule, every_rule, prepare, type_name
-from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT
+from allennlp_clip.rule_api.base import type_name
+from allennlp_clip.rule_api.runner import every_rule, judge, prepare, with_norm_after
 
 
 class BackwardClipping(Pipeline):
@@ -66,8 +65,10 @@ class BackwardClipping(Pipeline):
             raise ConfigurationError("A fused back pass cannot be clipped on sharded parameters.")
         step.number = self.clipper.completed_steps + 1
         with torch.no_grad():
-            self._results[name] = result = self._judge(step)
+            step.measure([float(self.clipper.norm_type)])
+            result = judge(self.clipper, step)
             step.write()
+            self._results[name] = with_norm_after(result, step, self.clipper.norm_type)
         if result.skipped:
             parameter.grad = None
         return not result.skipped
@@ -82,12 +83,9 @@ class BackwardClipping(Pipeline):
             _merged(results, self.clipper.norm_type), loss=None if loss is None else float(loss)
         )
         self.record(result, {"learning_rate": self._rate})
-        if result.reason == NONFINITE_GRADIENT:
-            settings, counts = self.clipper.run_settings, self.clipper.skip_counts
-            with self.closing_on_error():
-                counts.nonfinite(self.clipper.completed_steps, result, settings, amp=False)
-        else:
-            self.clipper.skip_counts.nonfinite_in_a_row = 0
+        with self.closing_on_error():
+            skips, settings = self.clipper.bookkeeping.skips, self.clipper.run_settings
+            skips.count(self.clipper.completed_steps, result, settings, amp=False)
         return result
 
     def state_dict(self) -> Dict[str, Any]:
@@ -97,24 +95,6 @@ class BackwardClipping(Pipeline):
     def release_files(self) -> None:
         self.end_step()
         super().release_files()
-
-    def _judge(self, step: Step) -> ClipResult:
-        norm_type = float(self.clipper.norm_type)
-        step.measure([norm_type])
-        norm = step.measured.norm(step.everything, norm_type)
-        if not math.isfinite(norm):
-            return ClipResult(norm, None, False, True, reason=NONFINITE_GRADIENT)
-        made = apply_rule(self.clipper, Gradients(step, step.everything))
-        after = step.measured.norm(step.everything, norm_type)
-        return ClipResult(
-            norm,
-            made.threshold,
-            made.clipped,
-            made.skipped,
-            parts=made.parts,
-            reason=made.reason,
-            norm_after=after,
-        )
 
 
 def _merged(results: Dict[str, ClipResult], norm_type: float) -> ClipResult:

@@ -200,7 +200,8 @@ def _spikes(run: Run) -> Iterator[Finding]:
         first = passed[0]
         yield (
             "unclipped_spikes",
-            f"Spikes of over {HARMFUL_SPIKE} times the median norm went unclipped: {len(passed)} in all, "
+            f"Spikes of over {HARMFUL_SPIKE} times the median norm went unclipped: "
+            f"{len(passed)} in all, "
             f"first at step {run.step[first]} in {_name(run, first)}.",
         )
 

@@ -4,7 +4,8 @@ import json
 from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
 from allennlp_clip.rule_api import saving
-from allennlp_clip.rule_api.base import GradientClipper, every_rule, type_name
+from allennlp_clip.rule_api.base import GradientClipper, type_name
+from allennlp_clip.rule_api.runner import every_rule
 from allennlp_clip.rule_api.state import MismatchError
 
 _NEVER_CLIP = ("monitor", "skip_spikes")

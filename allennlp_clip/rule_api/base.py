@@ -1,26 +1,17 @@
-"""What every rule shares: the call, the non-finite policy, results and checkpoints."""
+"""The base of every rule: its settings, its state, and the methods that it may implement."""
 
-import copy
-import logging
-import math
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
-
-import torch
+from typing import Any, Dict, Optional, Sequence
 
 from allennlp_clip import checks
-from allennlp_clip.gradients.absence import AbsenceWatch
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
-from allennlp_clip.rule_api import blocks, collapse, needs, saving
+from allennlp_clip.rule_api import blocks, needs, runner, saving
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.needs import Needs
 from allennlp_clip.rule_api.run_settings import RunSettings
-from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, Skips
-
-logger = logging.getLogger(__name__)
 
 
 class GradientClipper(Registrable):
@@ -50,6 +41,9 @@ class GradientClipper(Registrable):
     collapse_advice: Optional[str] = "Check how the rule sets its threshold."
     """The fix for when the rule keeps almost nothing of most gradients. `None` never warns."""
 
+    norms_for_a_part = 32
+    """How many of the whole model's norms start off a part, whose own they only bound."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "clip" in vars(cls) and "may_skip" not in vars(cls):
@@ -70,14 +64,9 @@ class GradientClipper(Registrable):
         """The one count of steps. Only the outermost clipper keeps it."""
         if not hasattr(self, "state"):
             self.state: Dict[str, Any] = {}
-        self.skip_counts = Skips()
-        self._absence_watch = AbsenceWatch()
-        self._collapse_watch = collapse.CollapseWatch()
-        self._checked_layout: Optional[Layout] = None
-        self._reads = Needs()
-        self._undoable: List[GradientClipper] = []
-        self._has_run = False
-        self._skipped_at = 0
+        saves_itself = type(self).state_dict is not GradientClipper.state_dict
+        self.bookkeeping = runner.Bookkeeping(type_name(self), saves_itself)
+        """Belongs to the runner. A rule has no use for it."""
 
     @classmethod
     def from_config(cls, block: Any, **extras: Any) -> "GradientClipper":
@@ -139,19 +128,7 @@ class GradientClipper(Registrable):
             loss_scale=loss_scale,
             process_group=process_group,
         )
-        prepare(self, step.layout)
-        step.scaling.check_order(self)
-        self._absence_watch.put_back_refilled(step.parameters)
-        with torch.no_grad():
-            step.measure(self._reads.norm_types, self._reads.clamps, self._reads.units)
-            self._absence_watch.note(step.parameters, bool(step.measured.present))
-            step.number = self.completed_steps = self.completed_steps + 1
-            try:
-                result = self._judge(step)
-            finally:
-                step.write()
-        step.scaling.record_visit(self, result.skipped)
-        return result
+        return runner.run(self, step)
 
     # What a rule implements. Only `clip` is required.
 
@@ -198,8 +175,8 @@ class GradientClipper(Registrable):
         saved = {
             "format_version": states.FORMAT_VERSION,
             "steps": self.completed_steps,
-            "consecutive_skips": self.skip_counts.nonfinite_in_a_row,
-            "rule": saving.dump(self, type_name(self), saves_itself(self)),
+            "consecutive_skips": self.bookkeeping.skips.nonfinite_in_a_row,
+            "rule": saving.dump(self),
         }
         inner = {label: rule.state_dict() for label, rule in self.inner_rules().items()}
         return {**saved, "inner_rules": inner} if inner else saved
@@ -231,127 +208,10 @@ class GradientClipper(Registrable):
 
     def _load_saved(self, state_dict: Dict[str, Any]) -> None:
         saved = saving.read(state_dict)
-        saving.load(self, type_name(self), saved)
+        saving.load(self, saved)
         self.completed_steps = saved.steps
-        self.skip_counts.nonfinite_in_a_row = saved.consecutive_skips
-
-    def _judge(self, step: Step) -> ClipResult:
-        gradients, loss = Gradients(step, step.everything), step.measured.loss
-        norm = gradients.norm(self.norm_type)
-        position = step.measured.largest(float(self.norm_type))
-        largest = None if position is None else step.names[position]
-        if step.measured.overflow and math.isfinite(norm):  # Only the scaler saw it.
-            norm, largest = math.inf, None
-        loss_is_finite = math.isfinite(loss or 0)
-        if not (math.isfinite(norm) and loss_is_finite):
-            reason = NONFINITE_GRADIENT if loss_is_finite else NONFINITE_LOSS
-            result = ClipResult(norm, None, False, True, largest, {}, reason, loss)
-            if not math.isfinite(norm):
-                step.scaling.record_overflow()
-            self._drop_gradients(step)
-            self.skip_counts.nonfinite(step.number, result, self.run_settings, step.is_scaled)
-            return result
-
-        self.skip_counts.nonfinite_in_a_row = 0
-        undos = [(rule, _undo(rule)) for rule in self._undoable]
-        made = apply_rule(self, gradients)
-        if not made.skipped:
-            after = gradients.norm_if_known(self.norm_type)
-            return ClipResult(
-                norm,
-                made.threshold,
-                made.clipped,
-                False,
-                largest,
-                made.parts,
-                made.reason,
-                loss,
-                after,
-            )
-
-        for rule, undo in undos:
-            if rule._skipped_at != step.number:
-                undo()
-        self._drop_gradients(step)
-        result = ClipResult(norm, made.threshold, False, True, largest, {}, made.reason, loss)
-        self.skip_counts.by_rule(step.number, result)
-        return result
-
-    def _drop_gradients(self, step: Step) -> None:
-        self._absence_watch.before_skip(step.parameters)
-        step.discard()
+        self.bookkeeping.skips.nonfinite_in_a_row = saved.consecutive_skips
 
 
 def type_name(rule: GradientClipper) -> str:
     return blocks.type_name(GradientClipper, type(rule))
-
-
-def every_rule(clipper: GradientClipper) -> Iterator[GradientClipper]:
-    yield clipper
-    for inner in clipper.inner_rules().values():
-        yield from every_rule(inner)
-
-
-def saves_itself(rule: GradientClipper) -> bool:
-    return type(rule).state_dict is not GradientClipper.state_dict
-
-
-def prepare(clipper: GradientClipper, layout: Layout) -> None:
-    """Checks a clipper against the parameters and plans its reads, once for each layout."""
-    if layout == clipper._checked_layout:
-        return
-    with blocks.located("gradient_clipper"):
-        clipper.check_layout(layout)
-    rules = list(every_rule(clipper))
-    clipper._reads = needs.reads((rule.norm_type, rule.get_needs()) for rule in rules)
-    clipper._undoable = rules[1:] if any(rule.may_skip for rule in rules) else []
-    clipper._checked_layout = layout
-
-
-def apply_rule(rule: GradientClipper, gradients: Gradients) -> Decision:
-    """Runs a rule's `clip`, with the checks that every rule gets."""
-    before = gradients.norm(rule.norm_type) if rule.collapse_advice or not rule._has_run else 0.0
-    is_first = not rule._has_run and before > 0
-    attributes = _attributes(rule) if is_first else {}
-    decision = rule.clip(gradients)
-    if not isinstance(decision, Decision):
-        raise TypeError(f"{type(rule).__name__}.clip() returned {decision!r}, not a Decision.")
-    if is_first:
-        _check_that_state_is_saved(rule, attributes)
-        rule._has_run = True
-    if decision.skipped:
-        rule._skipped_at = gradients.step
-    elif rule.collapse_advice and before and not rule._collapse_watch.has_warned:
-        after = gradients.norm_if_known(rule.norm_type) if decision.clipped else None
-        kept = 1.0 if after is None else after / before
-        what = rule._collapse_watch.note(gradients.step, kept, decision.parts)
-        if what is not None:
-            collapse.warn(gradients.step, type_name(rule), what, rule.collapse_advice)
-    return decision
-
-
-def _undo(rule: GradientClipper) -> Callable[[], None]:
-    """A function that takes the rule back to where it is now, for when another rule skips."""
-    if saves_itself(rule) and not rule.inner_rules():
-        saved = copy.deepcopy(rule.state_dict())
-        return lambda: rule.load_state_dict(saved)
-    if type(rule.state) is not dict:
-        return lambda: None
-    earlier = states.snapshot(rule.state)
-    return lambda: setattr(rule, "state", states.restored(earlier))
-
-
-def _attributes(rule: GradientClipper) -> Dict[str, str]:
-    return {name: repr(value) for name, value in vars(rule).items() if name != "state"}
-
-
-def _check_that_state_is_saved(rule: GradientClipper, before: Dict[str, str]) -> None:
-    """Finds out on the first step, and not hours later on resume."""
-    saving.dump(rule, type_name(rule), saves_itself(rule))
-    changed = [name for name, value in _attributes(rule).items() if before.get(name) != value]
-    if changed and not saves_itself(rule):
-        logger.warning(
-            "%s changes self.%s, which no checkpoint holds. Keep it in `state`.",
-            type(rule).__name__,
-            changed[0],
-        )

@@ -19,6 +19,10 @@ MAX_DEPTH = 8
 _extras: ContextVar[Optional[Dict[str, Any]]] = ContextVar("extras", default=None)
 
 
+class MissingKeyError(ConfigurationError):
+    key = ""
+
+
 class _Key(NamedTuple):
     parameter: inspect.Parameter
     is_built_in: bool
@@ -31,7 +35,9 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except ConfigurationError as error:
-        raise type(error)(f"{place}: {error.message}") from None
+        error.message = f"{place}: {error.message}"
+        error.args = (error.message,)
+        raise
 
 
 def as_settings(block: Any) -> Dict[str, Any]:
@@ -79,7 +85,9 @@ def build(base: Any, requested: type, block: Any) -> Any:
     for key, (parameter, _) in keys.items():
         if key not in settings and key not in given and parameter.default is parameter.empty:
             kind = ": a finite number greater than 0" if key in ("max_norm", "clip_value") else ""
-            raise ConfigurationError(f"'{key}' is missing, but '{name}' requires it{kind}.")
+            error = MissingKeyError(f"'{key}' is missing, but '{name}' requires it{kind}.")
+            error.key = key
+            raise error
 
     given.update({key: _argument(base, keys[key], v, extras) for key, v in settings.items()})
     clipper = constructor(**given)

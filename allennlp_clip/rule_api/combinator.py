@@ -7,7 +7,8 @@ from allennlp_clip.gradients.step import Layout
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult
 from allennlp_clip.rule_api import blocks, run_settings
-from allennlp_clip.rule_api.base import GradientClipper, apply_rule, every_rule, type_name
+from allennlp_clip.rule_api.base import GradientClipper, type_name
+from allennlp_clip.rule_api.runner import apply_rule, every_rule
 
 
 class Combinator(GradientClipper):

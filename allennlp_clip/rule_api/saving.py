@@ -18,15 +18,15 @@ class Saved(NamedTuple):
     """Their own `state_dict`s."""
 
 
-def dump(rule: Any, type_name: str, saves_itself: bool) -> str:
+def dump(rule: Any) -> str:
     place = f"{type(rule).__name__}'s state"
-    header = {"type": type_name, "identity": rule.state_identity()}
+    header = {"type": rule.bookkeeping.type_name, "identity": rule.state_identity()}
     try:
         return state.dumps(
             {**header, "state": rule.state if type(rule.state) is dict else None}, place
         )
     except TypeError:
-        if not saves_itself:
+        if not rule.bookkeeping.saves_itself:
             raise
         return state.dumps({**header, "state": None}, place)
 
@@ -43,8 +43,8 @@ def read(state_dict: Any) -> Saved:
         raise damaged(error) from error
 
 
-def load(rule: Any, type_name: str, saved: Saved) -> None:
-    state.check_same("type", saved.type, type_name)
+def load(rule: Any, saved: Saved) -> None:
+    state.check_same("type", saved.type, rule.bookkeeping.type_name)
     inner = rule.inner_rules()
     state.check_same("list of parts", sorted(saved.inner_rules), sorted(inner))
     if inner or has_history(saved.state):

@@ -25,8 +25,16 @@ class Skips:
         self.nonfinite_in_a_row = 0
         self._count_by_cause: Counter = Counter()
 
-    def nonfinite(self, step: int, result: ClipResult, settings: RunSettings, amp: bool) -> None:
-        """Accepts a skip for a non-finite gradient or loss, or raises."""
+    def count(self, step: int, result: ClipResult, settings: RunSettings, amp: bool) -> None:
+        """Takes every step's result. Raises where the non-finite policy stops training."""
+        if not math.isfinite(result.norm) or result.reason == NONFINITE_LOSS:
+            self._nonfinite(step, result, settings, amp)
+            return
+        self.nonfinite_in_a_row = 0
+        if result.skipped:
+            self._by_rule(step, result)
+
+    def _nonfinite(self, step: int, result: ClipResult, settings: RunSettings, amp: bool) -> None:
         if result.reason == NONFINITE_LOSS:
             event = f"Step {step}: the loss is {result.loss}"
         else:
@@ -50,7 +58,7 @@ class Skips:
         else:
             self._log("nonfinite", logging.WARNING, event)
 
-    def by_rule(self, step: int, result: ClipResult) -> None:
+    def _by_rule(self, step: int, result: ClipResult) -> None:
         finding = f"finds a {result.reason}" if result.reason == "spike" else "declines it"
         event = f"Step {step}: the norm is {result.norm:.4g} and the rule {finding}"
         self._log("rule", logging.WARNING, event)

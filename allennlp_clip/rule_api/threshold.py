@@ -14,9 +14,6 @@ from allennlp_clip.rule_api.needs import Needs
 
 State = Dict[str, Any]
 
-BOUND_NORMS = 32
-"""How many of the whole model's norms start off a part, whose own they only bound from above."""
-
 
 class ThresholdClipper(GradientClipper):
     """
@@ -79,7 +76,7 @@ class ThresholdClipper(GradientClipper):
         if self.norm_type < 2:  # A 2-norm bounds only the higher norms from above.
             return False
         self.state["past_norms"] = list(
-            norms if self.limits_global_norm() else norms[-BOUND_NORMS:]
+            norms if self.limits_global_norm() else norms[-self.norms_for_a_part :]
         )
         if self.scope == "global":
             self._new_part_state("global")

@@ -1,5 +1,6 @@
 """What a rule of one's own can see and do."""
 
+import ast
 import copy
 import math
 import pickle
@@ -10,6 +11,7 @@ import pytest
 import torch
 from pytest import approx
 
+import allennlp_clip
 from allennlp_clip import (
     AutoClipper,
     ChainClipper,
@@ -21,6 +23,7 @@ from allennlp_clip import (
     ThresholdClipper,
 )
 from tests.clippers.test_state import through_a_file
+from tests.support.logs import ROOT
 from tests.support.tensors import EVERY_TYPE, NORM, build, feed, named, needs_torch_2, parameter
 
 
@@ -249,3 +252,10 @@ def test_a_changed_block_keeps_what_it_can_and_says_so(
     second.load_state_dict(saved)
     assert through(second, [2e10]).norm_after == approx(limit)
     assert message in caplog.text and second.clipper.completed_steps == 4
+
+
+def test_a_built_in_rule_imports_only_what_a_users_rule_can():
+    for path in (ROOT / "allennlp_clip" / "clippers").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("allennlp_clip"):
+                assert {each.name for each in node.names} <= set(allennlp_clip.__all__), path.name

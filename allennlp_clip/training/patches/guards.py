@@ -9,12 +9,12 @@ import tempfile
 from typing import Any, Callable, Mapping
 
 from allennlp.commands import find_learning_rate, train
-from allennlp.common.checks import ConfigurationError
 from allennlp.common.from_params import infer_params
 from allennlp.common.util import import_module_and_submodules
 from allennlp.training import GradientDescentTrainer, Trainer
 
 from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.blocks import MissingKeyError
 from allennlp_clip.training import config, run_folder
 from allennlp_clip.training.patches import find_lr, recovery
 from allennlp_clip.training.trainer import ClippingGradientDescentTrainer
@@ -78,8 +78,8 @@ def check_config(settings: Mapping[str, Any]) -> bool:
     with tempfile.TemporaryDirectory() as scratch:  # A rule may write to its folder at once.
         try:
             clipper = GradientClipper.from_config(block, serialization_dir=scratch, local_rank=0)
-        except ConfigurationError as error:
-            if not any(f"'{key}' is missing" in str(error) for key in _LATER):
+        except MissingKeyError as error:
+            if error.key not in _LATER:
                 raise
         else:
             config.check_beside_clipper(clipper, trainer)

@@ -1,0 +1,178 @@
+"""
+Runs a rule on one step's gradients: measures them, applies the non-finite policy, asks the rule,
+and writes what it decided. Every caller comes through here.
+"""
+
+import copy
+import logging
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Callable, Dict, Iterator, List, Optional
+
+import torch
+
+from allennlp_clip.gradients.absence import AbsenceWatch
+from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.results import ClipResult, Decision
+from allennlp_clip.rule_api import blocks, collapse, needs, saving
+from allennlp_clip.rule_api import state as states
+from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, Skips
+
+if TYPE_CHECKING:
+    from allennlp_clip.rule_api.base import GradientClipper
+
+logger = logging.getLogger(__name__)
+
+
+class Bookkeeping:
+    """What the runner keeps about one rule from step to step."""
+
+    def __init__(self, type_name: str, saves_itself: bool) -> None:
+        self.type_name = type_name
+        self.saves_itself = saves_itself
+        """Whether the rule extends `state_dict`."""
+        self.skips = Skips()
+        self.absence = AbsenceWatch()
+        self.collapse = collapse.CollapseWatch()
+        self.checked_layout: Optional[Layout] = None
+        self.reads = needs.Needs()
+        self.undoable: List[GradientClipper] = []
+        self.has_run = False
+        self.skipped_at = 0
+
+
+def run(clipper: "GradientClipper", step: Step) -> ClipResult:
+    """A whole optimizer step."""
+    own = clipper.bookkeeping
+    prepare(clipper, step.layout)
+    step.scaling.check_order(clipper)
+    own.absence.put_back_refilled(step.parameters)
+    with torch.no_grad():
+        step.measure(own.reads.norm_types, own.reads.clamps, own.reads.units)
+        own.absence.note(step.parameters, bool(step.measured.present))
+        step.number = clipper.completed_steps = clipper.completed_steps + 1
+        try:
+            result = judge(clipper, step)
+            if not math.isfinite(result.norm):
+                step.scaling.record_overflow()
+            if result.skipped:
+                own.absence.before_skip(step.parameters)
+                step.discard()
+        finally:
+            step.write()
+    own.skips.count(step.number, result, clipper.run_settings, step.is_scaled)
+    step.scaling.record_visit(clipper, result.skipped)
+    return result
+
+
+def prepare(clipper: "GradientClipper", layout: Layout) -> None:
+    """Checks a clipper against the parameters and plans its reads, once for each layout."""
+    own = clipper.bookkeeping
+    if layout == own.checked_layout:
+        return
+    with blocks.located("gradient_clipper"):
+        clipper.check_layout(layout)
+    rules = list(every_rule(clipper))
+    own.reads = needs.reads((rule.norm_type, rule.get_needs()) for rule in rules)
+    own.undoable = rules[1:] if any(rule.may_skip for rule in rules) else []
+    own.checked_layout = layout
+
+
+def judge(clipper: "GradientClipper", step: Step) -> ClipResult:
+    """Decides on gradients that have been measured. The caller writes or drops them."""
+    gradients, loss = Gradients(step, step.everything), step.measured.loss
+    norm = gradients.norm(clipper.norm_type)
+    position = step.measured.largest(float(clipper.norm_type))
+    largest = None if position is None else step.names[position]
+    if step.measured.overflow and math.isfinite(norm):  # Only the scaler saw it.
+        norm, largest = math.inf, None
+    loss_is_finite = math.isfinite(loss or 0)
+    if not (math.isfinite(norm) and loss_is_finite):
+        reason = NONFINITE_GRADIENT if loss_is_finite else NONFINITE_LOSS
+        return ClipResult(norm, None, False, True, largest, reason=reason, loss=loss)
+
+    undos = [(rule, _undo(rule)) for rule in clipper.bookkeeping.undoable]
+    made = apply_rule(clipper, gradients)
+    after = None if made.skipped else gradients.norm_if_known(clipper.norm_type)
+    result = ClipResult(
+        norm,
+        made.threshold,
+        made.clipped,
+        made.skipped,
+        largest,
+        made.parts,
+        made.reason,
+        loss,
+        after,
+    )
+    if not made.skipped:
+        return result
+    for rule, undo in undos:
+        if rule.bookkeeping.skipped_at != step.number:
+            undo()
+    return replace(result, clipped=False, parts={})
+
+
+def apply_rule(rule: "GradientClipper", gradients: Gradients) -> Decision:
+    """Runs a rule's `clip`, with the checks that every rule gets."""
+    own = rule.bookkeeping
+    before = gradients.norm(rule.norm_type) if rule.collapse_advice or not own.has_run else 0.0
+    is_first = not own.has_run and before > 0
+    attributes = _attributes(rule) if is_first else {}
+    decision = rule.clip(gradients)
+    if not isinstance(decision, Decision):
+        raise TypeError(f"{type(rule).__name__}.clip() returned {decision!r}, not a Decision.")
+    if is_first:
+        _check_that_state_is_saved(rule, attributes)
+        own.has_run = True
+    if decision.skipped:
+        own.skipped_at = gradients.step
+    elif rule.collapse_advice and before and not own.collapse.has_warned:
+        after = gradients.norm_if_known(rule.norm_type) if decision.clipped else None
+        kept = 1.0 if after is None else after / before
+        what = own.collapse.note(gradients.step, kept, decision.parts)
+        if what is not None:
+            collapse.warn(gradients.step, own.type_name, what, rule.collapse_advice)
+    return decision
+
+
+def with_norm_after(result: ClipResult, step: Step, norm_type: float) -> ClipResult:
+    """Fills in the figure that a clamp leaves unknown, at the cost of one more read."""
+    if result.skipped or result.norm_after is not None:
+        return result
+    with torch.no_grad():
+        return replace(result, norm_after=step.measured.norm(step.everything, float(norm_type)))
+
+
+def every_rule(clipper: "GradientClipper") -> Iterator["GradientClipper"]:
+    yield clipper
+    for inner in clipper.inner_rules().values():
+        yield from every_rule(inner)
+
+
+def _undo(rule: "GradientClipper") -> Callable[[], None]:
+    """A function that takes the rule back to where it is now, for when another rule skips."""
+    if rule.bookkeeping.saves_itself and not rule.inner_rules():
+        saved = copy.deepcopy(rule.state_dict())
+        return lambda: rule.load_state_dict(saved)
+    if type(rule.state) is not dict:
+        return lambda: None
+    earlier = states.snapshot(rule.state)
+    return lambda: setattr(rule, "state", states.restored(earlier))
+
+
+def _attributes(rule: "GradientClipper") -> Dict[str, str]:
+    return {name: repr(value) for name, value in vars(rule).items() if name != "state"}
+
+
+def _check_that_state_is_saved(rule: "GradientClipper", before: Dict[str, str]) -> None:
+    """Finds out on the first step, and not hours later on resume."""
+    saving.dump(rule)
+    changed = [name for name, value in _attributes(rule).items() if before.get(name) != value]
+    if changed and not rule.bookkeeping.saves_itself:
+        logger.warning(
+            "%s changes self.%s, which no checkpoint holds. Keep it in `state`.",
+            type(rule).__name__,
+            changed[0],
+        )
