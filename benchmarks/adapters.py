@@ -88,7 +88,10 @@ def lightning(watch: Stopwatch, folder: str) -> None:
             return torch.optim.SGD(self.parameters(), 0.01)
 
     callback = GradientClipping(watch.clipper, folder)
-    watch.wrap(callback, ["on_train_batch_start", "on_before_backward", "on_before_optimizer_step"])
+    watch.wrap(
+        callback,
+        ["on_train_batch_start", "_before_backward", "_after_closure", "on_train_batch_end"],
+    )
     quiet = dict.fromkeys(
         ["logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False
     )
@@ -110,7 +113,9 @@ def accelerate(watch: Stopwatch, folder: str) -> None:
             attach(watch.clipper, trainer)
         watch.wrap(trainer, ["training_step"], sign)
         watch.wrap(trainer.accelerator, ["backward"], sign)
-    watch.wrap(trainer.callback_handler.callbacks[-1], ["on_pre_optimizer_step"])
+    watch.wrap(
+        trainer.callback_handler.callbacks[-1], ["on_pre_optimizer_step", "on_optimizer_step"]
+    )
     trainer.train()
 
 

@@ -11,11 +11,12 @@ from allennlp_clip.gradients.optim.optimizers import highest_learning_rate
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
 from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.gradients.tensors.norms import combine
-from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
+from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, PartResult
 from allennlp_clip.rule_api.base import type_name
 from allennlp_clip.rule_api.runner import every_rule, judge, prepare, with_norm_after
+from allennlp_clip.supervision.observed import Describe
 
 
 class BackwardClipping(Pipeline):
@@ -58,7 +59,7 @@ class BackwardClipping(Pipeline):
         if name in self._results:  # A new backward pass has begun.
             self.end_step()
         if not self._results:
-            self.begin_step()
+            self._begin_step()
             self._rate = highest_learning_rate(optimizer)
         step = Step(FinalNames([(name, parameter)]), optimizer)
         if step.sharding is not None:
@@ -82,7 +83,8 @@ class BackwardClipping(Pipeline):
         result = replace(
             _merged(results, self.clipper.norm_type), loss=None if loss is None else float(loss)
         )
-        self.record(result, {"learning_rate": self._rate})
+        self._note_result(result, {"learning_rate": self._rate})
+        self._write_line()
         with self.closing_on_error():
             skips, settings = self.clipper.bookkeeping.skips, self.clipper.run_settings
             skips.count(self.clipper.completed_steps, result, settings, amp=False)
@@ -92,9 +94,9 @@ class BackwardClipping(Pipeline):
         self.end_step()
         return super().state_dict()
 
-    def release_files(self) -> None:
+    def finish(self, error: Optional[BaseException] = None, summary: Optional[dict] = None) -> None:
         self.end_step()
-        super().release_files()
+        super().finish(error, summary)
 
 
 def _merged(results: Dict[str, ClipResult], norm_type: float) -> ClipResult:

@@ -3,12 +3,17 @@
 from contextlib import ExitStack
 from typing import Any, Callable, Dict, Optional
 
-from allennlp_clip.frameworks.shared import check_own_clipping, claim, refuse, require_hooks
+from allennlp_clip.frameworks.shared import (
+    STATE_KEY,
+    check_own_clipping,
+    claim,
+    refuse,
+    require_hooks,
+)
 from allennlp_clip.frameworks.zero import optimizer_for
-from allennlp_clip.patching import Patch
-from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
-
-_KEY = "gradient_clipping"
+from allennlp_clip.patching import Patches
+from allennlp_clip.pipeline import Block, Folder, Pipeline
+from allennlp_clip.supervision.observed import Describe
 
 
 def attach(
@@ -21,8 +26,8 @@ def attach(
     pipeline = Pipeline(
         block, _monitor_folder(engine) if log_dir is None else log_dir, describe_batch
     )
-    connect(pipeline, engine)
-    pipeline.join_run(engine.global_steps)
+    connect(pipeline, engine, pipeline.patches)
+    pipeline.resume(None, engine.global_steps)
 
     def save(
         stock: Callable,
@@ -33,15 +38,18 @@ def attach(
         **kwargs: Any,
     ) -> Any:
         return stock(
-            save_dir, tag, {**(client_state or {}), _KEY: pipeline.state_dict()}, *args, **kwargs
+            save_dir,
+            tag,
+            {**(client_state or {}), STATE_KEY: pipeline.state_dict()},
+            *args,
+            **kwargs,
         )
 
     def load(stock: Callable, *args: Any, **kwargs: Any) -> Any:
         path, client_state = stock(*args, **kwargs)
-        saved = (client_state or {}).pop(_KEY, None)
-        if saved is not None and engine.global_steps:  # It stays 0 if only weights were loaded.
-            pipeline.load_state_dict(saved)
-        pipeline.join_run(engine.global_steps)
+        saved = (client_state or {}).pop(STATE_KEY, None)
+        if path is not None and engine.global_steps:  # It stays 0 if only weights were loaded.
+            pipeline.resume(saved, engine.global_steps)
         return path, client_state
 
     def step(stock: Callable, *args: Any, **kwargs: Any) -> None:
@@ -50,14 +58,18 @@ def attach(
         if engine.monitor.enabled and engine.global_rank == 0:
             engine.monitor.write_events([(k, v, engine.global_samples) for k, v in metrics.items()])
 
-    Patch(engine, "save_checkpoint", save)
-    Patch(engine, "load_checkpoint", load)
-    Patch(engine, "_take_model_step", step)
+    pipeline.patches.add(engine, "save_checkpoint", save)
+    pipeline.patches.add(engine, "load_checkpoint", load)
+    pipeline.patches.add(engine, "_take_model_step", step)
     return pipeline
 
 
 def connect(
-    pipeline: Pipeline, engine: Any, line_in_log: Callable[[], Dict[str, Any]] = dict
+    pipeline: Pipeline,
+    engine: Any,
+    patches: Patches,
+    log_dir: Folder = None,
+    line_in_log: Callable[[], Dict[str, Any]] = dict,
 ) -> None:
     """Clips on each of the engine's steps. The caller sees to checkpoints and loggers."""
     require_hooks("DeepSpeed", engine, "_take_model_step", "_config", "basic_optimizer")
@@ -65,7 +77,16 @@ def connect(
     optimizer = optimizer_for(engine)
     pipeline.bind(optimizer.parameters, optimizer, optimizer.processes)
     check_own_clipping("DeepSpeed's gradient_clipping", engine.gradient_clipping())
-    claim(engine)
+    claim(engine, patches)
+    pipeline.start(
+        optimizer.parameters,
+        optimizer,
+        optimizer.scaler,
+        process_group=optimizer.processes,
+        log_dir=log_dir,
+        module=engine.module,
+        weight_copies=optimizer.weight_copies,
+    )
     engine._config.gradient_clipping = 0.0
 
     def backward(
@@ -81,9 +102,9 @@ def connect(
             engine.optimizer.clip_grad = 0.0
         with pipeline.closing_on_error(), ExitStack() as during_step:
             optimizer.fetch_gradients()
-            result = pipeline.clip(
+            result = pipeline.before_step(
                 optimizer.parameters,
-                optimizer.basic if optimizer.scaler else optimizer,
+                optimizer,
                 optimizer.scaler,
                 loss_scale=optimizer.loss_scale(),
                 process_group=optimizer.processes,
@@ -91,13 +112,13 @@ def connect(
             )
             optimizer.release_gradients()
             if result.skipped:
-                pipeline.mend_after_skip(engine.module)
                 optimizer.skip(during_step, is_overflow=not result.norm < float("inf"))
             stock(*args, **kwargs)
+            pipeline.after_step()
         engine._global_grad_norm = result.norm
 
-    Patch(engine, "backward", backward)
-    Patch(engine, "_take_model_step", step)
+    patches.add(engine, "backward", backward)
+    patches.add(engine, "_take_model_step", step)
 
 
 def _check_supported(engine: Any) -> None:

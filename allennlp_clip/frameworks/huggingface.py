@@ -1,19 +1,25 @@
 """Gradient clipping for the Hugging Face `Trainer`."""
 
 import copy
-from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional
 
 from transformers import TrainerCallback
 
 from allennlp_clip.frameworks import deepspeed
-from allennlp_clip.frameworks.shared import check_own_clipping, claim, refuse, require_hooks
+from allennlp_clip.frameworks.shared import (
+    STATE_KEY,
+    check_own_clipping,
+    claim,
+    refuse,
+    require_hooks,
+    state_as_text,
+    state_from_text,
+)
 from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
-from allennlp_clip.patching import Patch
-from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
-from allennlp_clip.rule_api import state as states
+from allennlp_clip.patching import Patches
+from allennlp_clip.pipeline import Block, Folder, Pipeline
+from allennlp_clip.supervision.observed import Describe
 
-_KEY = "gradient_clipping"
 _NAME = "Hugging Face"
 
 
@@ -27,55 +33,61 @@ def attach(
     require_hooks("transformers", TrainerCallback(), "on_pre_optimizer_step")
     _check_supported(trainer)
     check_own_clipping("max_grad_norm", trainer.args.max_grad_norm)
-    claim(trainer)
+    claim(trainer, pipeline.patches)
     trainer.args = copy.copy(trainer.args)  # Another trainer may share them, and have no block.
     trainer.args.max_grad_norm = 0.0
 
     callback = _Clipping(pipeline, trainer)
     trainer.add_callback(callback)
-    Patch(trainer, "train", callback.around_train)
-    Patch(trainer, "training_step", callback.around_training_step)
-    Patch(trainer, "log", callback.around_log)
-    Patch(trainer, "_save_checkpoint", callback.around_saving)
-    if hasattr(trainer, "_get_grad_norm"):  # It multiplies by inf / inf on an overflow.
-        Patch(trainer, "_get_grad_norm", lambda *_, **__: None)
+    callback.patch_trainer()
     return pipeline
 
 
 class _Clipping(TrainerCallback):
     def __init__(self, pipeline: Pipeline, trainer: Any) -> None:
         self._pipeline, self._trainer = pipeline, trainer
-        self._unused = states.dumps(pipeline.state_dict(), "The gradient clipper's state")
         self._log_dir = pipeline.log_dir
-        self._accelerator: Any = None
-        self._engine: Any = None
+        self._during_training = Patches()
+
+    def patch_trainer(self) -> None:
+        trainer, patches = self._trainer, self._pipeline.patches
+        patches.add(trainer, "train", self.around_train)
+        patches.add(trainer, "training_step", self.around_training_step)
+        patches.add(trainer, "log", self.around_log)
+        patches.add(trainer, "_save_checkpoint", self.around_saving)
+        if hasattr(trainer, "_get_grad_norm"):  # It multiplies by inf / inf on an overflow.
+            patches.add(trainer, "_get_grad_norm", lambda *_, **__: None)
+        patches.on_removal(self._during_training.remove)
+        patches.on_removal(lambda: trainer.pop_callback(self))
 
     def around_train(self, train: Callable, *args: Any, **kwargs: Any) -> Any:
         if self not in self._trainer.callback_handler.callbacks:
             self._trainer.add_callback(self)
-        with self._pipeline.closing_on_error():
+        try:
             return train(*args, **kwargs)
+        except BaseException as error:
+            self._pipeline.finish(error)
+            raise
+        finally:
+            self._during_training.remove()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer = self._trainer
+        trainer, pipeline = self._trainer, self._pipeline
         check_own_clipping("max_grad_norm", args.max_grad_norm)
         args.max_grad_norm = 0.0
+        if not pipeline.patches:  # They come off a copy of the trainer.
+            self.patch_trainer()
+        self._during_training.remove()
         # Each trial of a hyperparameter search has a folder and an accelerator of its own.
-        folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
-        self._pipeline.log_dir = self._log_dir or Path(folder)
-        if self._accelerator is not trainer.accelerator:
-            self._accelerator = trainer.accelerator
-            Patch(self._accelerator, "backward", self.around_backward)
-        self._pipeline.forget_observed()
-        self._pipeline.load_state_dict(
-            states.loads(state.stateful_callbacks.get(_KEY, self._unused))
-        )
-        self._pipeline.join_run(state.global_step)
-        if not trainer.is_deepspeed_enabled:
-            self._pipeline.bind(trainer.model, trainer.optimizer, _processes())
-        elif self._engine is not trainer.model_wrapped:  # Its step comes before our usual hook.
-            self._engine = trainer.model_wrapped
-            deepspeed.connect(self._pipeline, self._engine, self._line_in_log)
+        folder = self._log_dir or trainer._get_output_dir(getattr(trainer, "_trial", None))
+        if trainer.is_deepspeed_enabled:  # Its step comes before our usual hook.
+            engine = trainer.model_wrapped
+            deepspeed.connect(pipeline, engine, self._during_training, folder, self._line_in_log)
+        else:
+            where: Any = {"process_group": _processes(), "log_dir": folder}
+            pipeline.start(trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where)
+            self._during_training.add(trainer.accelerator, "backward", self.around_backward)
+        pipeline.resume(state_from_text(state.stateful_callbacks.get(STATE_KEY)), state.global_step)
 
     def around_training_step(
         self, step: Callable, model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -84,19 +96,20 @@ class _Clipping(TrainerCallback):
         return step(model, inputs, *args, **kwargs)
 
     def around_backward(self, backward: Callable, loss: Any, **kwargs: Any) -> Any:
-        if self._engine is None:
-            self._pipeline.observe(
-                loss.detach() / self._trainer.accelerator.gradient_accumulation_steps
-            )
+        batches = self._trainer.accelerator.gradient_accumulation_steps
+        self._pipeline.observe(loss.detach() / batches)
         return backward(loss, **kwargs)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         trainer = self._trainer
-        if self._engine is None:
+        if not trainer.is_deepspeed_enabled:
             where: Any = {"process_group": _processes(), "log": self._line_in_log()}
-            self._pipeline.clip(
+            self._pipeline.before_step(
                 trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where
             )
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._pipeline.after_step()
 
     def around_log(self, log: Callable, logs: Dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._pipeline.last_result is not None:
@@ -105,8 +118,7 @@ class _Clipping(TrainerCallback):
 
     def around_saving(self, save: Callable, *args: Any, **kwargs: Any) -> Any:
         """The trainer's own way to save a callback refuses tensors, and loses them on resume."""
-        saved = states.dumps(self._pipeline.state_dict(), "The gradient clipper's state")
-        self._trainer.state.stateful_callbacks[_KEY] = saved
+        self._trainer.state.stateful_callbacks[STATE_KEY] = state_as_text(self._pipeline)
         return save(*args, **kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -117,7 +129,7 @@ class _Clipping(TrainerCallback):
             k: v for k, v in args.to_dict().items() if k not in ignored and "token" not in k
         }
         summary = {"settings": settings, "metric": metric, "score": scores[-1] if scores else None}
-        self._pipeline.close(summary=summary)
+        self._pipeline.finish(summary=summary)
 
     def _line_in_log(self) -> Dict[str, Any]:
         return {"epoch": int(self._trainer.state.epoch or 0)}

@@ -6,12 +6,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional, Union
 
-from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping
+from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require_hooks
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
-from allennlp_clip.gradients.optim.skipping import install_gate
 from allennlp_clip.gradients.ranks.sharding import Replicas
-from allennlp_clip.patching import Patch
+from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rule_api.base import GradientClipper
 
@@ -63,7 +62,9 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._batch: Any = None
         self._batches: List[Any] = []
         self._losses: List[Any] = []
-        self._are_spent = self._batch_has_loss = False
+        self._has_stepped = self._batch_has_loss = False
+        self._due_to_log: Dict[int, int] = {}
+        self._patches = Patches()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -85,62 +86,80 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             refuse("Lightning", kind, _REFUSED[kind])
         if _STRATEGIES.isdisjoint(kinds):
             refuse("Lightning", kinds[0], "it is not known how it spreads the gradients")
+        self._patches.remove()
+        plugin = trainer.precision_plugin
+        require_hooks("Lightning", plugin, "pre_backward", "_after_closure")
+        self._patches.add(plugin, "clip_gradients", _refusing_a_limit)
+        self._patches.add(plugin, "pre_backward", self._before_backward)
+        self._patches.add(plugin, "_after_closure", self._after_closure)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._patches.remove()
+        self._saved = []  # A checkpoint that was only tested is not the next fit's.
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         folder = trainer.log_dir if self._log_dir is None else self._log_dir
-        Patch(trainer.precision_plugin, "clip_gradients", _refusing_a_limit)
-        self._are_spent = True
-        if self.pipelines and not trainer.global_step:  # The callback has served an earlier run.
-            self.clipper.load_state_dict(self._unused.state_dict())
-            self.pipelines = []
+        trains_longer = self.pipelines and trainer.global_step and trainer.ckpt_path is None
         for i, optimizer in enumerate(trainer.optimizers):
-            if i == len(self.pipelines):
+            is_new = i == len(self.pipelines)
+            if is_new:
                 clipper = copy.deepcopy(self._unused) if i else self.clipper
                 self.pipelines.append(Pipeline(clipper, None, self._describe_batch))
             pipeline = self.pipelines[i]
-            pipeline.log_dir = Path(folder, f"optimizer_{i}" if i else "") if folder else None
+            where = {
+                "process_group": _processes(trainer),
+                "log_dir": Path(folder, f"optimizer_{i}" if i else "") if folder else None,
+            }
+            pipeline.start(pl_module, optimizer, _scaler(trainer), **where)
             if i < len(self._saved):
-                pipeline.load_state_dict(self._saved[i])
-            pipeline.join_run(trainer.global_step // len(trainer.optimizers))
-            pipeline.bind(pl_module, optimizer, _processes(trainer))
-            install_gate(optimizer)
-        self._saved = []
+                pipeline.resume(self._saved[i])
+            elif is_new or not trains_longer:
+                pipeline.resume(None, trainer.global_step // len(trainer.optimizers))
+        del self.pipelines[len(trainer.optimizers) :]
+        self._saved, self._has_stepped = [], True
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         self._batch, self._batch_has_loss = batch, False
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if self._are_spent:
-            self._losses, self._batches, self._are_spent = [], [], False
-        scaler, loss = _scaler(trainer), loss.detach().float().sum()
-        # The loss arrives scaled, and already divided among the accumulated batches.
-        self._losses.append(loss if scaler is None else loss / scaler.scale(loss.new_ones(())))
+    def _before_backward(self, stock: Callable, loss: Any, module: Any) -> Any:
+        """A callback's own hook sees the loss only once it is scaled, which may overflow it."""
+        if self._has_stepped:
+            self._losses, self._batches, self._has_stepped = [], [], False
+        self._losses.append(loss.detach().float().sum())
         if not (self._batches and self._batches[-1] is self._batch):
             self._batches.append(self._batch)
         self._batch_has_loss = True
+        return stock(loss, module)
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        scaler, were_spent, self._are_spent = _scaler(trainer), self._are_spent, True
-        returned_none = pl_module.automatic_optimization and not self._batch_has_loss
+    def _after_closure(self, stock: Callable, module: Any, optimizer: Any) -> None:
+        """Clips where Lightning itself would: after every `on_before_optimizer_step`."""
+        stock(module, optimizer)
+        trainer = module.trainer
+        scaler, had_stepped, self._has_stepped = _scaler(trainer), self._has_stepped, True
+        returned_none = module.automatic_optimization and not self._batch_has_loss
         # Lightning then steps only without a scaler, on what earlier batches have accumulated.
         if returned_none and (scaler or all(p.grad is None for p in owned([optimizer]))):
             return
-        if were_spent and not self._batch_has_loss:
+        if had_stepped and not self._batch_has_loss:
             self._losses, self._batches = [], []
         index = [id(each) for each in trainer.optimizers].index(id(optimizer))
+        if self not in trainer.callbacks:  # The tuner has put every callback aside.
+            return
         pipeline = self.pipelines[index]
         for batch in self._batches:
             pipeline.observe(batch=batch)
-        pipeline.clip(
-            pl_module,
-            optimizer,
-            scaler,
-            loss=sum(self._losses) if self._losses else None,
-            process_group=_processes(trainer),
-            log={"epoch": trainer.current_epoch},
-        )
+        for loss in self._losses:
+            pipeline.observe(loss)
+        where: Any = {"process_group": _processes(trainer), "log": {"epoch": trainer.current_epoch}}
+        pipeline.before_step(module, optimizer, scaler, **where)
         if pipeline.clipper.completed_steps % max(1, trainer.log_every_n_steps) == 0:
-            self._log(trainer, index)
+            self._due_to_log[index] = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        for index, pipeline in enumerate(self.pipelines):
+            pipeline.after_step()
+            if index in self._due_to_log:
+                self._log(trainer, index, self._due_to_log.pop(index))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         scores = {k: v for k, v in trainer.callback_metrics.items() if k.startswith("val")}
@@ -152,12 +171,14 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             "score": score and float(score),
         }
         for index, pipeline in enumerate(self.pipelines):
-            self._log(trainer, index)
+            self._log(trainer, index, trainer.global_step)
             pipeline.close(summary=summary)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         for pipeline in self.pipelines:
             pipeline.close(exception)
+        self._patches.remove()
+        self._saved = []
 
     def state_dict(self) -> Dict[str, Any]:
         return {"pipelines": self._saved or [each.state_dict() for each in self.pipelines]}
@@ -165,13 +186,13 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
         self._saved = state_dict["pipelines"]
 
-    def _log(self, trainer: Any, index: int) -> None:
+    def _log(self, trainer: Any, index: int, step: int) -> None:
         prefix = f"optimizer_{index}/" if index else ""
         metrics = {
             prefix + key: value for key, value in self.pipelines[index].take_metrics().items()
         }
         for logger in trainer.loggers if metrics and trainer.log_every_n_steps else ():
-            logger.log_metrics(metrics, step=trainer.global_step)
+            logger.log_metrics(metrics, step=step)
 
 
 def _scaler(trainer: Any) -> Any:

@@ -3,15 +3,11 @@
 import inspect
 from typing import Any, Callable, Dict, Iterator, Optional
 
-from allennlp_clip.frameworks.shared import claim
+from allennlp_clip.frameworks.shared import STATE_KEY, claim, state_as_text, state_from_text
 from allennlp_clip.gradients.optim import amp
-from allennlp_clip.gradients.optim.optimizers import layers
-from allennlp_clip.gradients.optim.skipping import install_gate
-from allennlp_clip.patching import Patch
-from allennlp_clip.pipeline import Block, Describe, Folder, Pipeline
-from allennlp_clip.rule_api import state as states
-
-_KEY = "gradient_clipping"
+from allennlp_clip.gradients.optim.optimizers import layers, only_delegates
+from allennlp_clip.pipeline import Block, Folder, Pipeline
+from allennlp_clip.supervision.observed import Describe
 
 
 def attach(
@@ -44,26 +40,21 @@ def attach(
     if isinstance(model, Iterator):  # It is read again when the optimizer gains a group.
         model = list(model)
     # Accelerate and Fabric step the optimizer that they wrap only when it is time to.
-    stepping = next((each for each in layers(optimizer) if not _only_delegates(each)), optimizer)
+    stepping = next((each for each in layers(optimizer) if not only_delegates(each)), optimizer)
     pipeline = Pipeline(block, log_dir, describe_batch)
     hooks = _Hooks(pipeline, model, stepping, scaler, process_group)
     pipeline.bind(model, stepping, process_group)
-    claim(stepping)
-    install_gate(stepping)
-    Patch(stepping, "step", hooks.step)
-    Patch(stepping, "state_dict", hooks.state_dict)
-    Patch(stepping, "load_state_dict", hooks.load_state_dict)
+    claim(stepping, pipeline.patches)
+    pipeline.start(model, stepping, scaler, process_group=process_group)
+    pipeline.patches.add(stepping, "step", hooks.step)
+    pipeline.patches.add(stepping, "state_dict", hooks.state_dict)
+    pipeline.patches.add(stepping, "load_state_dict", hooks.load_state_dict)
     if is_scaled:
-        Patch(scaler, "step", hooks.scaler_step)
-    hooks.take_loaded_state()  # The optimizer may have been resumed already.
+        pipeline.patches.add(scaler, "step", hooks.scaler_step)
+    loaded = stepping.param_groups[0].pop(STATE_KEY, None)
+    if loaded:  # The optimizer has been resumed already.
+        pipeline.resume(state_from_text(loaded))
     return pipeline
-
-
-def _only_delegates(optimizer: Any) -> bool:
-    return any(
-        each.__name__ in ("AcceleratedOptimizer", "_FabricOptimizer")
-        for each in type(optimizer).__mro__
-    )
 
 
 class _Hooks:
@@ -81,42 +72,41 @@ class _Hooks:
         self._clip(optimizer, self._scaler)
         self._scaler_is_stepping = True
         try:
-            return step(optimizer, *args, **kwargs)
+            outcome = step(optimizer, *args, **kwargs)
         finally:
             self._scaler_is_stepping = False
+        self._end_step()
+        return outcome
 
     def step(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
         if self._scaler_is_stepping or _is_making_room_for_a_checkpoint(self._optimizer):
             return step(*args, **kwargs)
         if args and callable(args[0]):
-            return step(self._clipping(args[0]), *args[1:], **kwargs)
-        if kwargs.get("closure") is not None:
-            return step(*args, **{**kwargs, "closure": self._clipping(kwargs["closure"])})
-        self._clip(self._optimizer, self._scaler)
-        return step(*args, **kwargs)
+            args = (self._clipping(args[0]), *args[1:])
+        elif kwargs.get("closure") is not None:
+            kwargs["closure"] = self._clipping(kwargs["closure"])
+        else:
+            self._clip(self._optimizer, self._scaler)
+        outcome = step(*args, **kwargs)
+        self._end_step()
+        return outcome
 
     def state_dict(self, state_dict: Callable, *args: Any, **kwargs: Any) -> Dict[str, Any]:
         """In a parameter group, since `torch.distributed.checkpoint` drops any other key."""
         saved = state_dict(*args, **kwargs)
-        ours = states.dumps(self._pipeline.state_dict(), "The gradient clipper's state")
         first, *rest = saved["param_groups"]
-        return {**saved, "param_groups": [{**first, _KEY: ours}, *rest]}
+        return {
+            **saved,
+            "param_groups": [{**first, STATE_KEY: state_as_text(self._pipeline)}, *rest],
+        }
 
     def load_state_dict(
         self, load: Callable, state_dict: Dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         outcome = load(state_dict, *args, **kwargs)
-        ours = state_dict["param_groups"][0].get(_KEY)
-        self._optimizer.param_groups[0][_KEY] = ours
-        self.take_loaded_state()
-        if ours is None:
-            self._pipeline.warn_of_empty_history()
+        self._optimizer.param_groups[0].pop(STATE_KEY, None)
+        self._pipeline.resume(state_from_text(state_dict["param_groups"][0].get(STATE_KEY)))
         return outcome
-
-    def take_loaded_state(self) -> None:
-        ours = self._optimizer.param_groups[0].pop(_KEY, None)
-        if ours is not None:
-            self._pipeline.load_state_dict(states.loads(ours))
 
     def _clipping(self, closure: Callable) -> Callable:
         def clipping() -> Any:
@@ -134,7 +124,11 @@ class _Hooks:
             "process_group": self._process_group,
         }
         with self._pipeline.closing_on_error():
-            self._pipeline.clip(self._model, optimizer, scaler, loss=loss, **where)
+            self._pipeline.before_step(self._model, optimizer, scaler, loss=loss, **where)
+
+    def _end_step(self) -> None:
+        with self._pipeline.closing_on_error():
+            self._pipeline.after_step()
 
 
 def _is_number(value: Any) -> bool:

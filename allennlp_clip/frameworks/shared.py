@@ -6,17 +6,23 @@ adapter may be imported only where its framework is installed.
 """
 
 import logging
-from typing import Any, NoReturn
+from typing import Any, Dict, NoReturn, Optional
 
 from allennlp_clip import checks
+from allennlp_clip.patching import Patches
+from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.rule_api import state as states
 
 logger = logging.getLogger(__name__)
+
+STATE_KEY = "gradient_clipping"
+"""Where a framework's checkpoint holds our state."""
 
 _MARK = "_allennlp_clip_is_attached"
 
 
-def claim(owner: Any) -> None:
+def claim(owner: Any, patches: Patches) -> None:
     """Two attachments would clip every step twice."""
     if _MARK in vars(owner):
         raise ConfigurationError(
@@ -24,6 +30,7 @@ def claim(owner: Any) -> None:
             "several rules, attach one block: {type: 'chain', clippers: [...]}."
         )
     vars(owner)[_MARK] = True
+    patches.on_removal(lambda: vars(owner).pop(_MARK))
 
 
 def check_own_clipping(setting: str, limit: Any) -> None:
@@ -54,3 +61,12 @@ def require_hooks(framework: str, owner: Any, *names: str) -> None:
                 f"Gradient clipping relies on {type(owner).__name__}.{name}, which this version "
                 f"of {framework} lacks. docs/frameworks.md lists the versions that are tested."
             )
+
+
+def state_as_text(pipeline: Pipeline) -> str:
+    """One string fits any checkpoint, also one that is JSON or that refuses tensors."""
+    return states.dumps(pipeline.state_dict(), "The gradient clipper's state")
+
+
+def state_from_text(text: Optional[str]) -> Optional[Dict[str, Any]]:
+    return states.loads(text) if text else None

@@ -55,6 +55,10 @@ class Unwrapped:
     def loss_scale(self) -> float:
         return 1.0
 
+    def weight_copies(self) -> List[Tensor]:
+        """Under ZeRO 3, the pieces from which a parameter is gathered for the forward pass."""
+        return [p.ds_tensor for p in self._trained if hasattr(p, "ds_tensor")]
+
     def fetch_gradients(self) -> None:
         pass
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any, Iterable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from allennlp_clip.gradients.measurements import Measurements
@@ -93,6 +94,12 @@ class Step:
         self.measured.read(sorted(norm_types), peaks, transfer)
         if self.measured.present:
             skipping.open_gates(self.optimizers)
+
+    @torch.no_grad()
+    def total_norm(self, norm_type: float) -> float:
+        """For a caller that needs this one figure, in place of `measure`."""
+        self.measure([float(norm_type)])
+        return self.measured.norm(self.everything, float(norm_type))
 
     def weight_norms(self, positions: Sequence[int]) -> List[float]:
         holders: List[Any] = [SimpleNamespace(grad=None) for _ in self.everything]

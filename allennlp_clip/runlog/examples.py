@@ -3,13 +3,8 @@
 import hashlib
 import logging
 import math
-import random
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Optional, Sequence
-
-import numpy as np
-import torch
+from typing import Any, Dict, List, Optional, Sequence
 
 from allennlp_clip.runlog import files
 from allennlp_clip.runlog.step_log import StepLog
@@ -44,18 +39,6 @@ class ExampleLog(StepLog):
                 kept.append(record)
         self.close()
         files.replace(self.path, sorted(kept, key=lambda record: record["step"]))
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def shortened(text: str) -> str:

@@ -33,11 +33,11 @@ def read_outcome(folder: Path) -> Outcome:
     error = error_file.read_text("utf-8", "replace").strip() if error_file.is_file() else None
     summary, config = _object(folder / files.SUMMARY_NAME), _object(folder / "config.json")
     finished = error is None and (bool(summary) or (folder / "metrics.json").is_file())
-    if summary:
+    trainer = config["trainer"] if isinstance(config.get("trainer"), dict) else {}
+    if summary and not trainer:
         settings, score = flattened(summary.get("settings", {})), _number(summary.get("score"))
         return Outcome(finished, error, settings, summary.get("metric"), score=score)
 
-    trainer = config["trainer"] if isinstance(config.get("trainer"), dict) else {}
     wanted = trainer.get("validation_metric", "-loss")
     signed = str(wanted[0] if isinstance(wanted, list) and wanted else wanted)
     key, epochs = f"validation_{signed[1:]}", []

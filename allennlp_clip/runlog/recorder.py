@@ -5,7 +5,7 @@ import logging
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Dict, Optional, Sequence
+from typing import Any, Dict, Optional, Sequence, Tuple
 
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.history import History
@@ -18,6 +18,7 @@ from allennlp_clip.runlog.step_log import StepLog
 logger = logging.getLogger(__name__)
 
 _RECENT = 128
+_LOGGED_SPIKE = 3  # A norm this many times the recent median gets its examples and parts logged.
 
 
 class Recorder:
@@ -53,20 +54,21 @@ class Recorder:
                 (folder / name).unlink()
         return folder
 
-    def spike_ratio(self, result: ClipResult) -> float:
-        """How many times the usual norm this step's is. Call it once for each step."""
+    def compare_with_usual(self, result: ClipResult) -> Tuple[float, bool]:
+        """How many times the usual norm a step's is, and whether to log it as a spike."""
         if not (math.isfinite(result.norm) and math.isfinite(result.loss or 0)):
-            return math.inf
+            return math.inf, True
         ratio = result.norm / self._recent.percentile(50) if self._recent else 1.0
         if result.norm > 0:
             self._recent.add(result.norm)
-        return ratio
+        return ratio, result.skipped or ratio > _LOGGED_SPIKE
 
     def write(self, step: int, result: ClipResult, is_spike: bool, more: Dict[str, Any]) -> None:
         parts = self._lister.entries(step, result.parts, is_spike)
         if self._log is None:
             return
-        record = {**lines.line(step, result), **more, **parts}
+        rate = lines.finite(more.get("learning_rate"))
+        record = {**lines.line(step, result), "epoch": 0, **more, "learning_rate": rate, **parts}
         if self._block is not None:
             record["clipper"], self._block = self._block, None
         self._log.write(record)
@@ -82,6 +84,17 @@ class Recorder:
             with suppress(files.ReportError):
                 return read_run(str(each))
         return None
+
+    def write_ending(
+        self, folder: Path, error: Optional[BaseException], summary: Dict[str, Any]
+    ) -> None:
+        """Leaves beside the log how the run ended, for `clip-report`."""
+        with suppress(OSError):
+            if error is not None:
+                reason = f"{type(error).__name__}: {error}".rstrip(": ") + "\n"
+                (folder / files.ERROR_NAME).write_text(reason, "utf-8", "replace")
+            else:
+                (folder / files.SUMMARY_NAME).write_text(_as_json(summary), "utf-8")
 
     def close(self) -> None:
         if self._log is not None and self._examples is not None:
@@ -104,16 +117,6 @@ class Recorder:
 
     def _earlier_folder(self, folder: Path) -> Path:
         return Path(self._saved.get("folder") or folder)
-
-
-def write_ending(folder: Path, error: Optional[BaseException], summary: Dict[str, Any]) -> None:
-    """Leaves beside the log how the run ended, for `clip-report`."""
-    with suppress(OSError):
-        if error is not None:
-            reason = f"{type(error).__name__}: {error}".rstrip(": ") + "\n"
-            (folder / files.ERROR_NAME).write_text(reason, "utf-8", "replace")
-        else:
-            (folder / files.SUMMARY_NAME).write_text(_as_json(summary), "utf-8")
 
 
 def _as_json(summary: Dict[str, Any]) -> str:

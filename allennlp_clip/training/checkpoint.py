@@ -30,10 +30,11 @@ def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
 
 def load(saved: Dict[str, Any], pipeline: Pipeline, scaler: Any) -> EpochTally:
     if CLIPPER not in saved:
+        pipeline.resume(None, saved.get("total_batches_completed", 0))
         return EpochTally()
     rest = saved.get(METRICS, {"format_version": 1})
     version = states.check_version(rest, "the clipping metrics")
-    pipeline.load_state_dict({**rest, "clipper": saved[CLIPPER]})
+    pipeline.resume({**rest, "clipper": saved[CLIPPER]})
     if SCALER in saved and scaler is not None:
         states.check_version(saved[SCALER], "the gradient scaler")
         scaler.load_state_dict(saved[SCALER]["state"])

@@ -14,7 +14,7 @@ from allennlp.training.trainer import TrainerCheckpoint
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, says_it_is_sharded
 from allennlp_clip.gradients.step import Step
-from allennlp_clip.patching import Patch
+from allennlp_clip.patching import Patch, Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
@@ -105,8 +105,8 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         )
         self._line_in_log: Dict[str, Any] = {}
         self._rescales_since_clipping = 0
-        # Around any override of a subclass, so that it is the final loss that is looked at.
-        Patch(self, "batch_outputs", self._watch_batch)
+        self._step_patches = Patches()
+        self._patch_batch_outputs()
 
         logger.info("Gradient clipper: %r", clipper)
         if config.is_limit(self._grad_norm):
@@ -115,6 +115,15 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             run_folder.discard_replaced(self._serialization_dir)
             if hasattr(self._checkpointer, "_remove_checkpoint"):
                 checkpoint.spare_last_healthy(self._checkpointer, Path(self._serialization_dir))
+
+    def __setstate__(self, state: Dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.gradient_clipper is not None:
+            self._patch_batch_outputs()
+
+    def _patch_batch_outputs(self) -> None:
+        """Around any override of a subclass, so that it is the final loss that is looked at."""
+        Patch(self, "batch_outputs", self._watch_batch)
 
     def _declare_processes(self) -> Any:
         wrapped, model = self._ddp_wrapped_model, self._pytorch_model
@@ -185,10 +194,10 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         if correction != 1:  # A subclass has replaced `rescale_gradients`.
             self._rescale(correction, grad_norm=False)
         pipeline = self.clipping_pipeline
-        pipeline.clipper = self.gradient_clipper
+        pipeline.replace_clipper(self.gradient_clipper)
         pipeline.join_run(self._total_batches_completed)
         losses, self._rescales_since_clipping = self._batch_losses, 0
-        result = pipeline.clip(
+        pipeline.before_step(
             self._pytorch_model,
             self.optimizer,
             self._scaler_in_use(),
@@ -197,7 +206,16 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             log={"epoch": self._epochs_completed, **self._line_in_log},
         )
         losses.clear()
-        self._clip_metrics.add(pipeline.clipper.completed_steps, result)
+        if not self._step_patches:  # AllenNLP has no hook straight after the step.
+            for stepper in filter(None, [self.optimizer, self._scaler]):
+                self._step_patches.add(stepper, "step", self._end_step)
+
+    def _end_step(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
+        outcome = step(*args, **kwargs)
+        result = self.clipping_pipeline.after_step()
+        if result is not None:
+            self._clip_metrics.add(self.clipping_pipeline.clipper.completed_steps, result)
+        return outcome
 
     def _scaler_in_use(self) -> Any:
         """find-lr never scales its loss, and a disabled scaler scales nothing either."""
@@ -215,14 +233,16 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             return super()._try_train()
         self._clip_metrics.write_to(self._callbacks if self._primary else [])
         try:
-            with self.clipping_pipeline.closing_on_error():
-                outcome = super()._try_train()
-        except NonFiniteGradientError:
-            self._clip_metrics.explain_failure()
+            outcome = super()._try_train()
+        except BaseException as error:
+            self.clipping_pipeline.finish(error)
+            if isinstance(error, NonFiniteGradientError):
+                self._clip_metrics.explain_failure()
             raise
         finally:
             self._clip_metrics.flush()
-        self.clipping_pipeline.release_files()
+            self._step_patches.remove()
+        self.clipping_pipeline.finish()
         return outcome
 
     def _train_epoch(self, epoch: int) -> Dict[str, float]:

@@ -401,3 +401,27 @@ def test_a_fused_back_pass_follows_the_non_finite_policy():
 def test_a_fused_back_pass_refuses_a_norm_over_several_parameters(block):
     with pytest.raises(ConfigurationError, match="several parameters"):
         BackwardClipping(block, Net())
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_snapshot_puts_back_all_but_the_rate_and_the_count(tmp_path, scaled):
+    def go_on():
+        loop(model, optimizer, clipping, [each[3:] for each in DATA], scaler)
+        return copy.deepcopy(model.state_dict()), clipping.last_result.threshold
+
+    model, scaler = Net(), real_scaler(init_scale=64.0, growth_interval=2) if scaled else None
+    model.register_buffer("seen", torch.zeros(()))
+    model.register_forward_hook(lambda module, *_: module.seen.add_(1) and None)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    clipping = attach(BLOCKS["autoclip"], model, optimizer, scaler, tmp_path)
+    loop(model, optimizer, clipping, [each[:3] for each in DATA], scaler)
+    snapshot, scale = clipping.snapshot(), scaler and scaler.get_scale()
+    weights, threshold = go_on()
+    for _ in range(2):
+        optimizer.param_groups[0]["lr"] = 0.5
+        clipping.restore(snapshot)
+        assert optimizer.param_groups[0]["lr"] == 0.5 and (scaler and scaler.get_scale()) == scale
+        optimizer.param_groups[0]["lr"] = 0.01
+        again, same = go_on()
+        assert same == threshold and all(torch.equal(again[k], weights[k]) for k in weights)
+    assert column(tmp_path, "step") == list(range(1, 13))

@@ -47,6 +47,13 @@ def layers(optimizer: Any) -> List[Any]:
         found.append(inner[0])
 
 
+def with_inner(optimizer: Any) -> List[Any]:
+    """`layers`, and also the members of one that holds several, as AllenNLP's 'multi' does."""
+    several = vars(optimizer).get("optimizers")
+    members = several.values() if isinstance(several, dict) else ()
+    return [*layers(optimizer), *(each for member in members for each in with_inner(member))]
+
+
 def groups(optimizer: Any) -> Iterator[Tuple[type, Dict[str, Any]]]:
     """Each parameter group, with the class of the optimizer that will step it."""
     several = vars(optimizer).get("optimizers")  # As in AllenNLP's 'multi'.
@@ -86,3 +93,9 @@ def fairscale_oss(optimizers: Sequence[Any]) -> Optional[Tuple[Any, Set[int]]]:
         return None
     here = set(map(id, owned([oss.optim for oss in found])))
     return found[0].group, set(map(id, owned(found))) - here
+
+
+def only_delegates(optimizer: Any) -> bool:
+    """Accelerate and Fabric add nothing to a step. They only choose when and how to call it."""
+    names = {each.__name__ for each in type(optimizer).__mro__}
+    return not names.isdisjoint(["AcceleratedOptimizer", "_FabricOptimizer"])

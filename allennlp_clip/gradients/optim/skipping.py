@@ -9,7 +9,7 @@ from allennlp_clip.gradients.optim.optimizers import layers, owned
 from allennlp_clip.gradients.tensors.versions import GradientVersions
 from allennlp_clip.patching import Patch
 
-_GATE = "_allennlp_clip_gate"
+GATE = "_allennlp_clip_gate"
 
 
 class _Cancelled(Exception):
@@ -19,11 +19,20 @@ class _Cancelled(Exception):
         self.loss = loss
 
 
-class _Gate:
+class Gate:
     """Stands around one optimizer's `step`."""
 
-    def __init__(self) -> None:
+    def __init__(self, optimizer: Any) -> None:
         self.closed_on: Optional[GradientVersions] = None
+        self._optimizer, self._patch = optimizer, Patch(optimizer, "step", self)
+        vars(optimizer)[GATE] = self
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # The patch comes off a copy of the optimizer, and so does this.
+
+    def remove(self) -> None:
+        self._patch.remove()
+        vars(self._optimizer).pop(GATE, None)
 
     def __call__(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
         if args and callable(args[0]):
@@ -57,19 +66,15 @@ class _Gate:
         return versions is not None and not versions.has_new_gradients()
 
 
-def install_gate(optimizer: Any) -> _Gate:
-    """Needed in advance only where the clipper is called from inside `optimizer.step(closure)`."""
-    if _GATE not in vars(optimizer):
-        vars(optimizer)[_GATE] = _Gate()
-        Patch(optimizer, "step", vars(optimizer)[_GATE])
-    return vars(optimizer)[_GATE]
+def install_gate(optimizer: Any) -> Gate:
+    return vars(optimizer).get(GATE) or Gate(optimizer)
 
 
 def open_gates(optimizers: Sequence[Any]) -> None:
     """New gradients end an earlier skip, also where the skipped step was never taken."""
     for layer in (layer for optimizer in optimizers for layer in layers(optimizer)):
-        if _GATE in vars(layer):
-            vars(layer)[_GATE].closed_on = None
+        if vars(layer).get(GATE):
+            vars(layer)[GATE].closed_on = None
 
 
 def cancel_next_step(optimizers: Sequence[Any], under_scaler: bool) -> None:

@@ -30,4 +30,5 @@ def search_learning_rate(stock: Callable, trainer: Any, *args: Any, **kwargs: An
         ):
             return stock(trainer, *args, **kwargs)
     finally:
+        trainer.clipping_pipeline.close()
         trainer.clipping_pipeline = logged
