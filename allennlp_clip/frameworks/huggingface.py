@@ -1,6 +1,8 @@
 """Gradient clipping for the Hugging Face `Trainer`."""
 
 import copy
+import logging
+from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional
 
 from transformers import TrainerCallback
@@ -18,7 +20,11 @@ from allennlp_clip.frameworks.shared import (
 from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Block, Folder, Pipeline
+from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.runlog.files import RELEASED_EXAMPLES_NAME
 from allennlp_clip.supervision.observed import Describe
+
+logger = logging.getLogger(__name__)
 
 _NAME = "Hugging Face"
 
@@ -55,6 +61,7 @@ class _Clipping(TrainerCallback):
         patches.add(trainer, "training_step", self.around_training_step)
         patches.add(trainer, "log", self.around_log)
         patches.add(trainer, "_save_checkpoint", self.around_saving)
+        patches.add(trainer, "push_to_hub", self.around_pushing)
         if hasattr(trainer, "_get_grad_norm"):  # It multiplies by inf / inf on an overflow.
             patches.add(trainer, "_get_grad_norm", lambda *_, **__: None)
         patches.on_removal(self._during_training.remove)
@@ -80,6 +87,8 @@ class _Clipping(TrainerCallback):
         self._during_training.remove()
         # Each trial of a hyperparameter search has a folder and an accelerator of its own.
         folder = self._log_dir or trainer._get_output_dir(getattr(trainer, "_trial", None))
+        if args.push_to_hub and Path(args.output_dir).resolve() in Path(folder).resolve().parents:
+            _keep_no_examples(pipeline, folder)
         if trainer.is_deepspeed_enabled:  # Its step comes before our usual hook.
             engine = trainer.model_wrapped
             deepspeed.connect(pipeline, engine, self._during_training, folder, self._line_in_log)
@@ -121,6 +130,17 @@ class _Clipping(TrainerCallback):
         self._trainer.state.stateful_callbacks[STATE_KEY] = state_as_text(self._pipeline)
         return save(*args, **kwargs)
 
+    def around_pushing(self, push: Callable, *args: Any, **kwargs: Any) -> Any:
+        """The trainer leaves out a name that starts with `_` only at the top of its folder."""
+        top = Path(self._trainer.args.output_dir)
+        for path in top.rglob(f"*{Path(RELEASED_EXAMPLES_NAME).stem}*"):
+            if not path.relative_to(top).parts[0].startswith(("_", "checkpoint-")):
+                raise ConfigurationError(
+                    f"{path} holds the text of training examples, and push_to_hub() would upload "
+                    "it. Move it out of output_dir, and push again."
+                )
+        return push(*args, **kwargs)
+
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         metric = (args.metric_for_best_model or "loss").replace("eval_", "", 1)
         scores = [each[f"eval_{metric}"] for each in state.log_history if f"eval_{metric}" in each]
@@ -133,6 +153,16 @@ class _Clipping(TrainerCallback):
 
     def _line_in_log(self) -> Dict[str, Any]:
         return {"epoch": int(self._trainer.state.epoch or 0)}
+
+
+def _keep_no_examples(pipeline: Pipeline, folder: Any) -> None:
+    if pipeline.clipper.run_settings.log_examples:
+        pipeline.clipper.run_settings.log_examples = False
+        logger.warning(
+            "push_to_hub would upload the text of examples in %s, so none is kept. To keep it, "
+            "use a log_dir outside output_dir, or output_dir itself.",
+            folder,
+        )
 
 
 def _processes() -> Optional[Replicas]:

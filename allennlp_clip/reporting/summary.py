@@ -120,7 +120,7 @@ def _spikes(run: Run) -> List[Dict[str, Any]]:
 
 
 def _suspects(run: Run, trouble: Optional[verdict.Trouble]) -> List[Dict[str, Any]]:
-    path = files.find(run.folder / files.EXAMPLES_NAME)
+    path = files.find_examples(run.folder)
     try:
         records = examples.read(path) if path else []
     except OSError as error:

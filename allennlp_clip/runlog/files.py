@@ -11,7 +11,9 @@ from typing import Any, Iterable, Iterator, NamedTuple, Optional
 from allennlp_clip.runlog.decoding import open_text
 
 LOG_NAME = "gradient_clipping.jsonl"
-EXAMPLES_NAME = "gradient_clipping_examples.jsonl"
+EXAMPLES_NAME = "_gradient_clipping_examples.jsonl"
+"""It holds training text. Hugging Face's Trainer uploads no file whose name starts with `_`."""
+RELEASED_EXAMPLES_NAME = "gradient_clipping_examples.jsonl"
 ERROR_NAME = "gradient_clipping_error.txt"
 SUMMARY_NAME = "gradient_clipping_summary.json"
 LOG_VERSION = 2
@@ -36,6 +38,10 @@ class Entry(NamedTuple):
 def find(path: Path) -> Optional[Path]:
     """`path`, or the same file gzipped."""
     return next((each for each in (path, Path(f"{path}.gz")) if each.exists()), None)
+
+
+def find_examples(folder: Path) -> Optional[Path]:
+    return find(folder / EXAMPLES_NAME) or find(folder / RELEASED_EXAMPLES_NAME)
 
 
 def is_as_written(path: Path) -> bool:

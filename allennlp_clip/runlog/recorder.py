@@ -43,9 +43,13 @@ class Recorder:
         earlier = self._earlier_folder(folder)
         backlog = self._saved.get("backlog", ())
         self._log = StepLog(folder / files.LOG_NAME, after, earlier / files.LOG_NAME, backlog)
-        self._examples = ExampleLog(
-            folder / files.EXAMPLES_NAME, after, earlier / files.EXAMPLES_NAME
-        )
+        with suppress(OSError):
+            if not (folder / files.EXAMPLES_NAME).exists():
+                (folder / files.RELEASED_EXAMPLES_NAME).rename(folder / files.EXAMPLES_NAME)
+        kept = None
+        with suppress(OSError):
+            kept = files.find_examples(folder) or files.find_examples(earlier)
+        self._examples = ExampleLog(folder / files.EXAMPLES_NAME, after, kept)
         self._block = json.loads(json.dumps(block, default=repr), parse_constant=str)
         self._log.flush()
         self._examples.flush()

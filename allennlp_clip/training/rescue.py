@@ -163,8 +163,8 @@ def _copy_run(
             name = f"metrics_epoch_{epoch.number}.json"
             shutil.copyfile(source / name, target / name)
     if log is not None:
-        for name in (files.LOG_NAME, files.EXAMPLES_NAME):
-            keep_until(checkpoint.steps(log), target / name, source / name)
+        keep_until(checkpoint.steps(log), target / files.LOG_NAME, source / files.LOG_NAME)
+        keep_until(checkpoint.steps(log), target / files.EXAMPLES_NAME, files.find_examples(source))
 
     last = (
         files.read_json(source / f"metrics_epoch_{outcome.epochs[-1].number}.json")

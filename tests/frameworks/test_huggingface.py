@@ -166,3 +166,31 @@ def test_the_tokenizer_names_the_examples(tmp_path, capsys):
     clip_report(tmp_path, "--json")
     first = json.loads(capsys.readouterr().out)["runs"][0]["suspects"][0]
     assert first["text"] == "poison w3 w3" and len(first["steps"]) == approx(5, abs=1)
+
+
+@pytest.mark.parametrize("inside", ["", "logs"])
+def test_push_to_hub_would_upload_no_training_text(tmp_path, inside):
+    from huggingface_hub.utils import filter_repo_objects
+
+    trainer = new_trainer(tmp_path)
+    (tmp_path / inside).mkdir(exist_ok=True)
+    if not inside:  # From a run of the release.
+        line = '{"step":0,"ratio":9,"examples":["secret"]}\n'
+        (tmp_path / "gradient_clipping_examples.jsonl").write_text(line)
+    attach(NORM, trainer, tmp_path / inside, describe_batch=lambda batch: ["secret"])
+    trainer.args.push_to_hub, trainer._push_from_checkpoint = True, lambda *_: None
+    trainer._finish_current_push = lambda: None
+    trainer.train()
+    texts = {p.relative_to(tmp_path).as_posix(): p.read_bytes() for p in tmp_path.rglob("*.json*")}
+    uploaded = list(filter_repo_objects(texts, ignore_patterns=["_*", "checkpoint-*"]))
+    assert uploaded and not any(b"secret" in texts[name] for name in uploaded)
+    assert any(b"secret" in text for text in texts.values()) == (not inside)
+
+
+def test_pushing_by_hand_refuses_examples_that_would_be_uploaded(tmp_path):
+    trainer = new_trainer(tmp_path)
+    trainer.push_to_hub = lambda: pytest.fail("It would have been uploaded.")
+    attach(NORM, trainer, tmp_path / "logs", describe_batch=lambda batch: ["secret"])
+    trainer.train()
+    with pytest.raises(ConfigurationError, match="would upload"):
+        trainer.push_to_hub()

@@ -58,7 +58,9 @@ def test_matches_float64_across_a_resume(tmp_path, rule, way):
     loop(model, optimizer, clipping, [each[3:] for each in DATA], scaler)
     oracle.assert_matches(rule, DATA, model.parameters(), steps(tmp_path))
     assert scaler is None or scaler.get_scale() == 64  # A rule's skip is no overflow.
-    kept = map(json.loads, (tmp_path / "gradient_clipping_examples.jsonl").read_text().splitlines())
+    kept = map(
+        json.loads, (tmp_path / "_gradient_clipping_examples.jsonl").read_text().splitlines()
+    )
     assert {each["step"]: len(each["examples"]) for each in kept} == {2: 4, 4: 4}
 
 
@@ -295,7 +297,7 @@ def two_ranks(rank, tmp_path, way):
         oracle.assert_matches(rule, DATA, model.parameters(), steps(folder))
         assert (
             '["from rank 0","from rank 1"]'
-            in (folder / "gradient_clipping_examples.jsonl").read_text()
+            in (folder / "_gradient_clipping_examples.jsonl").read_text()
         )
 
 
