@@ -19,7 +19,6 @@ CURRENT = [
     "base58",
     "cached-path",
     "dill",
-    "filelock",
     "h5py",
     "huggingface-hub",
     "lmdb",
@@ -71,6 +70,7 @@ setup(
     entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
     cmdclass={"build_py": BuildWithHook},
     install_requires=[
+        "filelock",
         "matplotlib>=3.7",
         "sortedcontainers",
         *(f'{requirement}; python_version < "3.11"' for requirement in PINNED),

@@ -1,35 +1,38 @@
 """Keeps the text of batches that spiked, and ranks the examples in them."""
 
 import hashlib
-import logging
+import json
 import math
+from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
 from allennlp_clip.runlog import files
 from allennlp_clip.runlog.step_log import StepLog
 
-logger = logging.getLogger(__name__)
-
 MOST_EXAMPLES = 1024
 """For one step."""
 
 _LONGEST_TEXT = 400
 _MOST_BYTES = 4_000_000
+_MOST_BYTES_A_STEP = _MOST_BYTES // 2 - 1000  # So that the worst spike always stays.
 _WORST = 10.0  # The severity of a non-finite step.
 
 
 class ExampleLog(StepLog):
     """When the file outgrows its limit, the mildest spikes make room."""
 
+    most_held_back = 4
+
     def add(self, step: int, ratio: Optional[float], texts: Sequence[str]) -> None:
         """`ratio` is the norm over the usual one, and `None` where the step was not finite."""
-        self.write({"step": step, "ratio": ratio, "examples": list(texts[:MOST_EXAMPLES])})
-        try:
+        sizes = accumulate(len(files.encode(text)) + 1 for text in texts[:MOST_EXAMPLES])
+        kept = [text for text, size in zip(texts, sizes) if size < _MOST_BYTES_A_STEP]
+        self.write({"step": step, "ratio": ratio, "examples": kept})
+        with suppress(OSError, files.ReportError):  # Writing has warned of it.
             if self.path.stat().st_size > _MOST_BYTES:
                 self._keep_worst()
-        except (OSError, files.ReportError) as error:
-            logger.warning("Cannot shorten %s (%s).", self.path, error)
 
     def _keep_worst(self) -> None:
         kept, size = [], 0
@@ -50,7 +53,11 @@ def shortened(text: str) -> str:
 
 
 def read(path: Path) -> List[Dict[str, Any]]:
-    records = (entry.record for entry in files.entries(path))
+    try:
+        records = [entry.record for entry in files.entries(path)]
+    except files.ReportError:  # A torn line costs only its own spike.
+        lines = path.read_bytes().splitlines()
+        records = [json.loads(line) for line in lines if files.is_record(line)]
     return [
         record
         for record in records

@@ -12,6 +12,7 @@ _INTERVAL = 200
 _LARGEST_PARTS = 5
 _BYTES_A_STEP = 1500
 _SAVED_LISTINGS = 8
+_DEEPEST = 6  # It ends a value that holds itself.
 
 
 def line(step: int, result: ClipResult) -> Dict[str, Any]:
@@ -24,7 +25,24 @@ def line(step: int, result: ClipResult) -> Dict[str, Any]:
         "norm_after": finite(result.norm_after),
         "format_version": files.LOG_VERSION,
     }
+    if result.nonfinite_batches:
+        found["nonfinite_batches"] = result.nonfinite_batches
     return found if result.reason is None else {**found, "reason": str(result.reason)}
+
+
+def loggable(value: Any, depth: int = 0) -> Any:
+    """Whatever the caller asks to log, as JSON can hold it. No value may stop training."""
+    try:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, dict) and depth < _DEEPEST:
+            return {str(key): loggable(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, (list, tuple)) and depth < _DEEPEST:
+            return [loggable(item, depth + 1) for item in value]
+        if isinstance(value, float):
+            return finite(value)
+        return value if value is None or isinstance(value, (bool, int, str)) else repr(value)
+    except Exception as error:
+        return f"({type(error).__name__})"
 
 
 def finite(value: Optional[float]) -> Optional[float]:

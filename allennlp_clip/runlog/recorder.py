@@ -25,21 +25,38 @@ class Recorder:
     """Every rank keeps one, so that all agree on what is a spike. Only the first one writes."""
 
     def __init__(self, parts_every: Optional[int], saved: Optional[Dict[str, Any]] = None) -> None:
-        self._saved = saved or {}
-        self._recent: History = self._saved.get("recent") or History(_RECENT)
-        self._lister = lines.PartLister(parts_every, self._saved.get("overspent", 0.0))
+        self._parts_every = parts_every
         self._lease = Lease()
         self._log: Optional[StepLog] = None
         self._examples: Optional[ExampleLog] = None
         self._block: Optional[Dict[str, Any]] = None
+        self.start_again(saved or {})
+
+    def start_again(self, saved: Dict[str, Any]) -> None:
+        """From what `save` returned, or from nothing."""
+        self._close_files()
+        self._lease.renew()
+        self._saved = saved
+        self._recent: History = saved.get("recent") or History(_RECENT)
+        self._lister = lines.PartLister(self._parts_every, saved.get("overspent", 0.0))
+
+    def __reduce__(self) -> Any:
+        """A copy carries the log on in a folder of its own."""
+        return Recorder, (self._parts_every, self.save()), {"_lease": Lease.for_a_copy()}
 
     @property
     def is_open(self) -> bool:
-        return self._log is not None
+        return self._log is not None and not self._lease.is_lost
 
-    def open(self, folder: Path, after: int, block: Dict[str, Any]) -> Path:
+    def reserve(self, folder: Path) -> None:
+        self._lease.reserve(folder)
+
+    def open(self, folder: Path, after: int, block: Dict[str, Any], rank: int = 0) -> Path:
         """Carries on the files of a run that has done `after` steps. Returns where they are."""
-        folder = self._lease.take(folder, self._earlier_folder(folder))
+        if self._lease.is_lost:  # The log that is there is no longer this run's.
+            self._close_files()
+            self._lease, self._saved = Lease.for_a_copy(), {}
+        folder = self._lease.take(folder, self._earlier_folder(folder), rank)
         earlier = self._earlier_folder(folder)
         backlog = self._saved.get("backlog", ())
         self._log = StepLog(folder / files.LOG_NAME, after, earlier / files.LOG_NAME, backlog)
@@ -50,7 +67,7 @@ class Recorder:
         with suppress(OSError):
             kept = files.find_examples(folder) or files.find_examples(earlier)
         self._examples = ExampleLog(folder / files.EXAMPLES_NAME, after, kept)
-        self._block = json.loads(json.dumps(block, default=repr), parse_constant=str)
+        self._block = json.loads(json.dumps(block, default=repr, skipkeys=True), parse_constant=str)
         self._log.flush()
         self._examples.flush()
         for name in (files.ERROR_NAME, files.SUMMARY_NAME):
@@ -65,14 +82,15 @@ class Recorder:
         ratio = result.norm / self._recent.percentile(50) if self._recent else 1.0
         if result.norm > 0:
             self._recent.add(result.norm)
+        if result.nonfinite_batches:
+            return math.inf, True
         return ratio, result.skipped or ratio > _LOGGED_SPIKE
 
     def write(self, step: int, result: ClipResult, is_spike: bool, more: Dict[str, Any]) -> None:
         parts = self._lister.entries(step, result.parts, is_spike)
         if self._log is None:
             return
-        rate = lines.finite(more.get("learning_rate"))
-        record = {**lines.line(step, result), "epoch": 0, **more, "learning_rate": rate, **parts}
+        record = {**lines.line(step, result), "epoch": 0, **lines.loggable(more), **parts}
         if self._block is not None:
             record["clipper"], self._block = self._block, None
         self._log.write(record)
@@ -93,6 +111,8 @@ class Recorder:
         self, folder: Path, error: Optional[BaseException], summary: Dict[str, Any]
     ) -> None:
         """Leaves beside the log how the run ended, for `clip-report`."""
+        if self._lease.is_lost or not self._lease.reserve(folder):
+            return
         with suppress(OSError):
             if error is not None:
                 reason = f"{type(error).__name__}: {error}".rstrip(": ") + "\n"
@@ -101,6 +121,11 @@ class Recorder:
                 (folder / files.SUMMARY_NAME).write_text(_as_json(summary), "utf-8")
 
     def close(self) -> None:
+        """`open` may follow, and carries the same files on."""
+        self.start_again(self.save())
+        self._lease.release()
+
+    def _close_files(self) -> None:
         if self._log is not None and self._examples is not None:
             self._log.flush()
             if self._log.backlog:
@@ -109,6 +134,7 @@ class Recorder:
                 )
             self._log.close()
             self._examples.close()
+        self._log = self._examples = None
 
     def save(self) -> Dict[str, Any]:
         saved = {**self._saved, "recent": self._recent, "overspent": self._lister.overspent}

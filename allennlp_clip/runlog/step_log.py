@@ -1,43 +1,42 @@
 """Appends records to a file, one for each step. No failure here may stop training."""
 
+import glob
 import json
 import logging
 import os
 import re
+import shutil
 from collections import deque
 from contextlib import suppress
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, BinaryIO, Deque, Dict, Iterable, Optional
+from typing import Any, BinaryIO, Deque, Dict, Iterable, List, Optional
 
 from allennlp_clip.runlog import files
 
 logger = logging.getLogger(__name__)
 
 _STEP = re.compile(rb'"step":\s*(\d+)')
-_BACKLOG = 10_000
 
 
 class StepLog:
     """
-    Carries on the log of a run that has done `after` steps. Anything later in the file is dropped
-    at the first write. If there is no file, it begins as a copy of `earlier`.
+    Carries on the log of a run that has done `after` steps. Anything later in the file is moved
+    to another at the first write. If there is no file, it begins as a copy of `earlier`.
     """
+
+    most_held_back = 10_000
 
     def __init__(
         self, path: Path, after: int, earlier: Optional[Path] = None, backlog: Iterable[str] = ()
     ) -> None:
         self.path = path
-        self.backlog: Deque[str] = deque(backlog, maxlen=_BACKLOG)
+        self.backlog: Deque[str] = deque(backlog, maxlen=self.most_held_back)
         """Lines that could not be written yet."""
         self._kept = json.loads(self.backlog[0])["step"] - 1 if self.backlog else after
         self._earlier = earlier
         self._file: Optional[BinaryIO] = None
         self._is_trimmed = self._has_warned = False
-
-    def __getstate__(self) -> Dict[str, Any]:
-        """Whatever holds a pipeline may be copied or pickled in the middle of a run."""
-        return {**vars(self), "_file": None}
 
     def write(self, record: Dict[str, Any]) -> None:
         self.backlog.append(files.encode(record))
@@ -53,8 +52,8 @@ class StepLog:
         except OSError as error:
             if not self._has_warned:
                 logger.warning(
-                    f"Cannot write {self.path} ({error}). Training goes on, and up to {_BACKLOG} "
-                    "steps are held back until it can be written."
+                    f"Cannot write {self.path} ({error}). Training goes on, and up to "
+                    f"{self.most_held_back} steps are held back until it can be written."
                 )
             self._has_warned = True
             self.close()
@@ -82,6 +81,11 @@ def keep_until(step: int, path: Path, earlier: Optional[Path] = None) -> None:
         return
     records = (entry.record for entry in files.entries(source) if isinstance(entry.record, dict))
     try:
+        if source == path:
+            later = (entry.record for entry in files.entries(source))
+            later_steps = [r for r in later if isinstance(r, dict) and r["step"] > step]
+            if later_steps:
+                files.replace(_free_name(path, step), later_steps)
         files.replace(path, takewhile(lambda record: record["step"] <= step, records))
     except (files.ReportError, KeyError, TypeError):
         if source == path:
@@ -90,7 +94,7 @@ def keep_until(step: int, path: Path, earlier: Optional[Path] = None) -> None:
 
 
 def _cut_after(step: int, path: Path) -> None:
-    """Drops the steps that a resumed run is about to repeat, and a line torn by the kill."""
+    """Sets aside the steps that a run is about to repeat, and drops a line torn by a kill."""
     with open(path, "r+b") as file:
         kept, is_ended = 0, True
         for line in file:
@@ -100,9 +104,25 @@ def _cut_after(step: int, path: Path) -> None:
                 break
             kept, is_ended = kept + len(line), line.endswith(b"\n")
         file.seek(kept)
+        if file.readline().endswith(b"\n"):
+            file.seek(kept)
+            with open(_free_name(path, step), "xb") as aside:
+                shutil.copyfileobj(file, aside)
+        file.seek(kept)
         file.truncate()
         if not is_ended:
             file.write(b"\n")
+
+
+def set_aside(path: Path) -> List[Path]:
+    """The files with steps of the log at `path` that a resume has abandoned."""
+    return sorted(path.parent.glob(f"{glob.escape(path.stem)}_abandoned_*"))
+
+
+def _free_name(path: Path, step: int) -> Path:
+    kind = "abandoned" if step else "earlier_run"
+    names = (path.with_name(f"{path.stem}_{kind}_{n}{path.suffix}") for n in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def _append_whole(file: BinaryIO, data: bytes) -> None:
