@@ -10,15 +10,13 @@ import torch
 
 from allennlp_clip.gradients import buffers
 from allennlp_clip.gradients.optim import optimizers
-from allennlp_clip.gradients.optim.parameters import FinalNames, everything_trained
+from allennlp_clip.gradients.optim.parameters import FinalNames
 from allennlp_clip.gradients.ranks import peers
-from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.health.verdict import healthy_norms
 from allennlp_clip.patching import Patches
 from allennlp_clip.results import ClipResult
-from allennlp_clip.rule_api import runner
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.adoption import adopt
 from allennlp_clip.rule_api.base import GradientClipper
@@ -27,6 +25,7 @@ from allennlp_clip.runlog.recorder import Recorder
 from allennlp_clip.runlog.tally import Tally
 from allennlp_clip.supervision import resuming
 from allennlp_clip.supervision.attachment import Attachment
+from allennlp_clip.supervision.binding import Binding
 from allennlp_clip.supervision.observed import Describe, Observed
 from allennlp_clip.supervision.snapshot import Snapshot, Trained
 
@@ -65,16 +64,12 @@ class Pipeline:
         self._statistics = buffers.RunningStatistics()
         self._rules_without_history: List[GradientClipper] = []
         self._unwritten: Optional[Tuple[ClipResult, Dict[str, Any], bool]] = None
-        self._sharding: Optional[Sharding] = None
+        self._binding = Binding()
         self._attachment: Optional[Attachment] = None
-        self._bound_to: Any = None
-        self._parameters = FinalNames()
-        self._process_group: Any = None
 
     def __getstate__(self) -> Dict[str, Any]:
         """A copy has the history, and is tied to no model."""
-        untied = dict.fromkeys(["_attachment", "_bound_to", "_sharding", "_process_group"])
-        return {**vars(self), **untied, "_parameters": FinalNames()}
+        return {**vars(self), "_attachment": None, "_binding": Binding()}
 
     # The hooks, in their order
 
@@ -102,6 +97,8 @@ class Pipeline:
         trained = Trained(module, optimizers.as_list(optimizer), scaler, weight_copies)
         self._attachment = Attachment(trained)
         self._observed.clear()
+        if self._binding.has_unknown_peers and peers.rank() == 0 and self.log_dir is not None:
+            self._recorder.reserve(self.log_dir)  # Every rank logs. The others go to subfolders.
 
     def resume(self, state: Optional[Dict[str, Any]], steps: Optional[int] = None) -> None:
         """
@@ -112,8 +109,7 @@ class Pipeline:
             states.check_version(state, "gradient clipping")
         saved = states.loads((state or {}).get("recorder", "{}"))
         adopted = adopt(self.clipper, self._unused_state if state is None else state["clipper"])
-        self._recorder.close()
-        self._recorder = Recorder(self.clipper.run_settings.log_parts_every, saved)
+        self._recorder.start_again(saved)
         self._rules_without_history, self._unwritten = adopted.new, None
         if state is None and steps != 0:
             self.clipper.completed_steps = steps or 0
@@ -220,15 +216,8 @@ class Pipeline:
 
     def bind(self, model: Any, optimizer: Any, process_group: Any = None) -> FinalNames:
         """Checks the block against a module or its named parameters. Returns what is clipped."""
-        trained = optimizers.owned(optimizers.as_list(optimizer))
-        key = id(self.clipper), id(model), list(map(id, trained)), process_group
-        if key != self._bound_to:
-            self._parameters = everything_trained(model, optimizer)
-            self._process_group = process_group or peers.replicas_of(model)
-            step = Step(self._parameters, optimizer, process_group=self._process_group)
-            runner.prepare(self.clipper, step.layout)
-            self._bound_to, self._sharding = key, step.sharding
-        return self._parameters
+        self._binding.update(self.clipper, model, optimizer, process_group)
+        return self._binding.parameters
 
     def replace_clipper(self, clipper: GradientClipper) -> None:
         """Another rule takes over from the next step."""
@@ -261,7 +250,7 @@ class Pipeline:
     ) -> ClipResult:
         parameters = self.bind(model, optimizer, process_group)
         self._begin_step()
-        where = {"loss_scale": loss_scale, "process_group": self._process_group}
+        where = {"loss_scale": loss_scale, "process_group": self._binding.process_group}
         more = {"learning_rate": optimizers.highest_learning_rate(optimizer), **(log or {})}
         observed = self._observed.take_losses()
         try:
@@ -272,6 +261,7 @@ class Pipeline:
                 self._note_result(error.result, more)
                 self._write_line()
             raise
+        self._binding.check_replicas_stay_alike(self.clipper)
         if result.skipped:
             self.mend_after_skip(self._attachment.trained.module if self._attachment else model)
         elif result.norm_after is None:  # A clamp leaves it unknown.
@@ -283,21 +273,23 @@ class Pipeline:
     def _begin_step(self) -> None:
         """Does what must wait for the first step, when all processes are known to be there."""
         steps = self.clipper.completed_steps
-        folder = self.log_dir if peers.is_first(self._sharding) else None
+        folder = self.log_dir if self._binding.is_first_rank else None
         if self._rules_without_history:
             run = self._recorder.readable_run(folder) if folder else None
-            norms = peers.from_each(self._sharding, healthy_norms(run, steps) if run else [])
+            norms = self._binding.from_each_peer(healthy_norms(run, steps) if run else [])
             resuming.start_from_norms(self._rules_without_history, max(norms, key=len))
             self._rules_without_history = []
         if folder is not None and not self._recorder.is_open:
-            self.log_dir = self._recorder.open(folder, steps, self.clipper.to_config())
+            self.log_dir = self._recorder.open(
+                folder, steps, self.clipper.to_config(), peers.rank()
+            )
 
     def _note_result(self, result: ClipResult, more: Dict[str, Any]) -> None:
         self.last_result = result
         ratio, is_spike = self._recorder.compare_with_usual(result)
         self._unwritten = result, more, is_spike
         if is_spike and self.clipper.run_settings.log_examples:
-            by_rank = peers.from_each(self._sharding, self._observed.texts())
+            by_rank = self._binding.from_each_peer(self._observed.texts())
             texts = [text for each in by_rank for text in each]
             self._recorder.write_examples(self.clipper.completed_steps, ratio, texts)
         self._observed.clear()
@@ -311,12 +303,12 @@ class Pipeline:
     def _end_files(self, error: Optional[BaseException], summary: Optional[dict]) -> None:
         """Another step would open them again."""
         self._write_line()
-        if self.log_dir is not None and peers.is_first(self._sharding):
+        if self.log_dir is not None and self._binding.is_first_rank:
             self._recorder.write_ending(self.log_dir, error, summary or {"finished": True})
         self._recorder.close()
-        self._recorder = Recorder(self.clipper.run_settings.log_parts_every, self._recorder.save())
 
     def _detach(self) -> None:
         if self._attachment is not None:
             self._attachment.remove()
-        self._attachment, self._bound_to, self._parameters = None, None, FinalNames()
+        self._attachment = None
+        self._binding.let_go()

@@ -43,3 +43,5 @@ class ClipResult:
     """The loss that was passed, as the mean over the ranks."""
     norm_after: Optional[float] = None
     """`norm` after clipping. `None` on a skip, and after a clamp, where it would cost a read."""
+    nonfinite_batches: int = 0
+    """In a step whose gradient is sound, how many batches had a loss that was not finite."""

@@ -64,8 +64,8 @@ class Gradients:
 
     @property
     def loss(self) -> Optional[float]:
-        """The unscaled loss, as the mean over the ranks, if the caller gave one."""
-        return self._step.measured.loss
+        """The unscaled loss, as the mean over the ranks, if there is one that all ranks know."""
+        return None if self._step.has_unknown_peers else self._step.measured.loss.finite
 
     @property
     def names(self) -> Names:

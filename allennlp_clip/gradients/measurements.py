@@ -6,8 +6,9 @@ from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 import numpy as np
 import torch
 
+from allennlp_clip.gradients import losses
 from allennlp_clip.gradients.ranks import exchange
-from allennlp_clip.gradients.ranks.sharding import Sharding, is_distributed
+from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.tensors import norms, views
 from allennlp_clip.gradients.tensors.factors import Factors, multiply_at
 from allennlp_clip.gradients.tensors.transfer import Transfer
@@ -24,7 +25,8 @@ class Measurements:
     ) -> None:
         self.present: Sequence[int] = source.present
         """The positions that have a gradient on any rank."""
-        self.loss: Optional[float] = None
+        self.loss = losses.Loss()
+        self._own_losses: List[float] = []
         self.overflow = False
         """Whether the scaler has seen one, on any rank."""
         self.is_local = sharding is None and all(map(views.is_host, source.samples()))
@@ -42,11 +44,16 @@ class Measurements:
     def read(self, norm_types: List[float], peaks: bool, transfer: Transfer) -> None:
         """The first read, which also runs whatever else is waiting in `transfer`."""
         self._read(self._everything, norm_types, peaks and not self.is_local, transfer)
-        if self._sharding is None and self.loss is not None and is_distributed():
-            self.loss = _mean(exchange.gather(None, self._source.device, [self.loss])[0])
+        if self._sharding is None and self._own_losses:
+            self.loss = losses.from_rows([losses.row(self._own_losses)])
+
+    def share_loss_with_all_ranks(self) -> None:
+        if self._own_losses:
+            (table,) = exchange.gather(None, self._source.device, losses.row(self._own_losses))
+            self.loss = losses.from_rows(table.T.tolist())
 
     def receive_loss(self, loss: float) -> None:
-        self.loss = loss
+        self._own_losses.append(loss)
 
     def receive_overflow(self, flag: float) -> None:
         self.overflow = self.overflow or bool(flag)
@@ -172,18 +179,18 @@ class Measurements:
         for row in (*found, dtypes):
             for i in sharding.elsewhere:
                 row[i] = 0
-        facts = [self.overflow, self.loss is not None, self.loss or 0.0]
-        *tables, dtype_table, (overflows, has_loss, losses) = exchange.gather(
-            sharding.group, self._source.device, *found, dtypes, facts
+        *tables, dtype_table, overflows, loss_table = exchange.gather(
+            sharding.group,
+            self._source.device,
+            *found,
+            dtypes,
+            [self.overflow],
+            losses.row(self._own_losses),
         )
         if not self._norms:
             codes = dtype_table.max(axis=1).astype(int)
             self.present = np.flatnonzero(codes).tolist()
             self._agreed_dtypes = [_DTYPES[code] for code in codes]
             self.overflow = bool(overflows.any())
-            self.loss = _mean(losses[has_loss > 0]) if has_loss.any() else None
+            self.loss = losses.from_rows(loss_table.T.tolist())
         return [exchange.whole_norms(table, sharding, n) for table, n in zip(tables, norm_types)]
-
-
-def _mean(values: np.ndarray) -> float:
-    return sum(values.reshape(-1).tolist()) / values.size

@@ -2,19 +2,20 @@
 
 import math
 from types import SimpleNamespace
-from typing import Any, Iterable, List, NamedTuple, Optional, Sequence
+from typing import Any, Iterable, Iterator, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from allennlp_clip.gradients import losses
 from allennlp_clip.gradients.measurements import Measurements
 from allennlp_clip.gradients.optim import optimizers, skipping
 from allennlp_clip.gradients.optim.amp import Scaling
-from allennlp_clip.gradients.optim.parameters import Names, collect
-from allennlp_clip.gradients.ranks import exchange
-from allennlp_clip.gradients.ranks.sharding import find_sharding
+from allennlp_clip.gradients.optim.parameters import Names, collect, come_from_ddp
+from allennlp_clip.gradients.ranks import exchange, peers
+from allennlp_clip.gradients.ranks.sharding import find_sharding, is_distributed
 from allennlp_clip.gradients.tensors import norms, views, writes
+from allennlp_clip.gradients.tensors.compat import refuse_graph_capture
 from allennlp_clip.gradients.tensors.factors import Factors
 from allennlp_clip.gradients.tensors.host import Segments
 from allennlp_clip.gradients.tensors.transfer import Transfer
@@ -53,18 +54,25 @@ class Step:
         loss_scale: float = 1.0,
         process_group: Any = None,
     ) -> None:
+        if isinstance(parameters, Iterator):
+            parameters = list(parameters)
+        if process_group is None and is_distributed():
+            process_group = peers.replicas_of(parameters)
         self.optimizers = optimizers.as_list(optimizer)
         self._found = found = collect(parameters, self.optimizers)
         self.names, self.parameters = found.names, found.tensors
         self.everything = range(len(self.names))
         self.sharding = find_sharding(self.names, self.parameters, self.optimizers, process_group)
+        self._shares_loss = self.sharding is None and is_distributed() and come_from_ddp(parameters)
+        self.has_unknown_peers = not self._shares_loss and peers.may_have_others(self.sharding)
+        """Whether ranks that we cannot see may hold copies of these weights."""
         engine = self.sharding.engine if self.sharding else None
         mixes = self.sharding.mixes_parameters if self.sharding else False
         self.layout = Layout(found.all_names, found.named, engine, mixes)
         self.scaling = Scaling(scaler, self.optimizers, found)
         self.is_scaled = self.scaling.active or loss_scale != 1
         self.number = 0
-        self._given_loss, self._loss_scale = _as_scalar(loss), loss_scale
+        self._losses, self._loss_scale = losses.as_scalars(loss), loss_scale
         self._factors = Factors(len(self.names))
         self._units: Optional[Units] = None
 
@@ -77,6 +85,7 @@ class Step:
         self, norm_types: Iterable[float], peaks: bool = False, units: bool = False
     ) -> None:
         """Fetches the norms, the loss and the scaler's figures in one read and one all-reduce."""
+        refuse_graph_capture()
         self._look()
         transfer = Transfer()
         scale = self.scaling.take_over_unscaling(self.views)
@@ -85,13 +94,15 @@ class Step:
         elif self.scaling.active:
             for flag in self.scaling.unscale(self.views):
                 transfer.add_number(flag, self.measured.receive_overflow)
-        if self._given_loss is not None:
-            transfer.add_number(self._given_loss, self.measured.receive_loss)
+        for loss in self._losses:
+            transfer.add_number(loss, self.measured.receive_loss)
         if units and self.sharding is None and not self.measured.is_local:
             self._units = Units(self.parameters)
             self._units.fresh.update(filter(self._units.is_supported, self.everything))
             self._units.read(sorted(self._units.fresh), transfer)
         self.measured.read(sorted(norm_types), peaks, transfer)
+        if self._shares_loss:
+            self.measured.share_loss_with_all_ranks()
         if self.measured.present:
             skipping.open_gates(self.optimizers)
 
@@ -104,7 +115,10 @@ class Step:
     def weight_norms(self, positions: Sequence[int]) -> List[float]:
         holders: List[Any] = [SimpleNamespace(grad=None) for _ in self.everything]
         for i in positions:
-            holders[i].grad = self.parameters[i].detach()
+            weights = self.parameters[i].detach()
+            # Quantised weights are frozen, and their stored numbers are not their values.
+            if weights.element_size() > 1 and (weights.is_floating_point() or weights.is_complex()):
+                holders[i].grad = weights
         found = norms.measure(Views(holders), self.everything, 2.0)
         if self.sharding is not None:
             (table,) = exchange.gather(self.sharding.group, self.views.device, found)
@@ -230,15 +244,3 @@ class Step:
                 return over + suspects[start + count :]
             start, count = start + count, count * 4
         return []
-
-
-def _as_scalar(loss: Any) -> Any:
-    if isinstance(loss, Tensor) and loss.numel() == 1:
-        loss = loss.detach()
-        return loss.full_tensor() if hasattr(loss, "full_tensor") else loss
-    if loss is None or (isinstance(loss, (int, float, np.number)) and not isinstance(loss, bool)):
-        return loss
-    raise TypeError(
-        f"The gradient clipper got {loss!r:.60} as loss=, which takes one number: the unscaled "
-        "loss whose gradients these are."
-    )

@@ -60,7 +60,7 @@ def _name(run: Run, index: Any) -> str:
 
 def _ending(run: Run) -> Iterator[Finding]:
     if run.outcome.error is not None:
-        reason = run.outcome.error.partition("\n")[0].partition(" Look for the cause")[0]
+        reason = run.outcome.error.partition("\n")[0]
         yield "stopped", f"Training stopped after step {run.step[-1]}. {reason}"
     elif not run.outcome.finished:
         yield "unfinished", f"The log ends at step {run.step[-1]}, with no sign of a finished run."

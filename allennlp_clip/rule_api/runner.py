@@ -38,7 +38,7 @@ class Bookkeeping:
         self.checked_layout: Optional[Layout] = None
         self.reads = needs.Needs()
         self.undoable: List[GradientClipper] = []
-        self.has_run = False
+        self.has_run = self.has_warned_of_peers = False
         self.skipped_at = 0
 
 
@@ -51,6 +51,8 @@ def run(clipper: "GradientClipper", step: Step) -> ClipResult:
     with torch.no_grad():
         step.measure(own.reads.norm_types, own.reads.clamps, own.reads.units)
         own.absence.note(step.parameters, bool(step.measured.present))
+        if step.has_unknown_peers and step.measured.loss.total is not None:
+            warn_of_unknown_peers(clipper)
         step.number = clipper.completed_steps = clipper.completed_steps + 1
         try:
             result = judge(clipper, step)
@@ -87,10 +89,11 @@ def judge(clipper: "GradientClipper", step: Step) -> ClipResult:
     largest = None if position is None else step.names[position]
     if step.measured.overflow and math.isfinite(norm):  # Only the scaler saw it.
         norm, largest = math.inf, None
-    loss_is_finite = math.isfinite(loss or 0)
-    if not (math.isfinite(norm) and loss_is_finite):
-        reason = NONFINITE_GRADIENT if loss_is_finite else NONFINITE_LOSS
-        return ClipResult(norm, None, False, True, largest, reason=reason, loss=loss)
+    # Gradients are the same on every replica, but losses are not.
+    has_no_finite_loss = loss.total is not None and loss.finite is None
+    if not math.isfinite(norm) or (has_no_finite_loss and not step.has_unknown_peers):
+        reason = NONFINITE_GRADIENT if math.isfinite(loss.total or 0) else NONFINITE_LOSS
+        return ClipResult(norm, None, False, True, largest, reason=reason, loss=loss.total)
 
     undos = [(rule, _undo(rule)) for rule in clipper.bookkeeping.undoable]
     made = apply_rule(clipper, gradients)
@@ -103,8 +106,9 @@ def judge(clipper: "GradientClipper", step: Step) -> ClipResult:
         largest,
         made.parts,
         made.reason,
-        loss,
+        loss.finite,
         after,
+        loss.nonfinite_batches,
     )
     if not made.skipped:
         return result
@@ -143,6 +147,16 @@ def with_norm_after(result: ClipResult, step: Step, norm_type: float) -> ClipRes
         return result
     with torch.no_grad():
         return replace(result, norm_after=step.measured.norm(step.everything, float(norm_type)))
+
+
+def warn_of_unknown_peers(clipper: "GradientClipper") -> None:
+    if not clipper.bookkeeping.has_warned_of_peers:
+        clipper.bookkeeping.has_warned_of_peers = True
+        logger.warning(
+            "The gradient clipper cannot tell whether other ranks hold copies of these weights, so "
+            "it decides from the gradients alone, and not from the loss. If they do, pass the DDP "
+            "wrapper as the model, outside any join(), or process_group=Replicas(group)."
+        )
 
 
 def every_rule(clipper: "GradientClipper") -> Iterator["GradientClipper"]:

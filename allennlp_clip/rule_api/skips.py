@@ -33,6 +33,14 @@ class Skips:
         self.nonfinite_in_a_row = 0
         if result.skipped:
             self._by_rule(step, result)
+        elif result.nonfinite_batches:
+            self._count_by_cause["batch"] += 1
+            if self._count_by_cause["batch"] == 1:
+                logger.warning(
+                    "Step %d: a batch's loss is not finite, as when it has no labels. The gradient "
+                    "is, so the step is taken. The step log counts such batches.",
+                    step,
+                )
 
     def _nonfinite(self, step: int, result: ClipResult, settings: RunSettings, amp: bool) -> None:
         if result.reason == NONFINITE_LOSS:
@@ -49,8 +57,9 @@ class Skips:
         if self.nonfinite_in_a_row > settings.max_consecutive_skips:
             _fail(
                 f"{event}. That makes {self.nonfinite_in_a_row} skipped in a row, and "
-                f"max_consecutive_skips is {settings.max_consecutive_skips}. Look for the cause in "
-                "the loss, the data or the learning rate, or raise that limit.",
+                f"max_consecutive_skips is {settings.max_consecutive_skips}.\n"
+                "Look for the cause in the loss, the data or the learning rate, or raise that "
+                "limit.",
                 result,
             )
         if is_overflow:

@@ -9,32 +9,36 @@ from typing import Any, Callable, Deque, Iterable, Iterator, List, Optional
 import numpy as np
 import torch
 
+from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.runlog import examples
 
 logger = logging.getLogger(__name__)
 
 Describe = Callable[[Any], Iterable[str]]
 
-_MOST_BATCHES = 1024
+_MOST_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
 
 
 class Observed:
     def __init__(self, describe_batch: Optional[Describe]) -> None:
         self.describe_batch = describe_batch or _strings
-        self._loss: Any = None
+        self._losses = BatchLosses()
         self._batches: Deque[Any] = deque(maxlen=_MOST_BATCHES)
         self._describe_has_failed = False
 
     def add_loss(self, loss: Any) -> None:
-        loss = loss.detach().float() if isinstance(loss, torch.Tensor) else loss
-        self._loss = loss if self._loss is None else self._loss + loss
+        if len(self._losses) == _MOST_BATCHES:
+            self._losses = BatchLosses([sum(self._losses)])
+        if isinstance(loss, torch.Tensor):  # A CUDA graph refills one tensor for every batch.
+            loss = loss.detach().to(torch.float32, copy=True)
+        self._losses.append(loss)
 
     def add_batch(self, batch: Any) -> None:
         self._batches.append(batch)
 
-    def take_losses(self) -> Any:
-        loss, self._loss = self._loss, None
-        return loss
+    def take_losses(self) -> BatchLosses:
+        losses, self._losses = self._losses, BatchLosses()
+        return losses
 
     def clear(self) -> None:
         self.take_losses()

@@ -1,8 +1,10 @@
 """Sends each step's result to the epoch's metrics, the log writers and the progress bar."""
 
 import logging
+import math
+import shlex
 from collections import deque
-from typing import Any, Deque, Dict, List, Sequence, Tuple
+from typing import Any, Deque, Dict, List, Optional, Sequence, Tuple
 
 from allennlp.training.callbacks import TrainerCallback
 from allennlp.training.callbacks.log_writer import LogWriterCallback
@@ -18,11 +20,13 @@ class MetricsCallback(TrainerCallback):
         super().__init__(serialization_dir)
         self.epoch = EpochTally()
         self._recent: Deque[Tuple[int, ClipResult]] = deque(maxlen=8)
+        self._last: Optional[ClipResult] = None
         self._writers: List[LogWriterCallback] = []
         self._intervals: List[Tally] = []
         self._run_metrics: Dict[str, Any] = {}
 
     def add(self, step: int, result: ClipResult) -> None:
+        self._last = result
         if not (self._recent and self._recent[-1][1].skipped and result.skipped):
             self._recent.append((step, result))
         for tally in (self.epoch, *self._intervals):
@@ -54,7 +58,8 @@ class MetricsCallback(TrainerCallback):
             logger.error("The last gradient norms were:\n%s", "\n".join(lines))
         if self.serialization_dir is not None:
             logger.error(
-                "For the cause and a way on, run: allennlp clip-report %s", self.serialization_dir
+                "For the cause and a way on, run: allennlp clip-report %s",
+                shlex.quote(str(self.serialization_dir)),
             )
 
     def on_batch(
@@ -69,11 +74,15 @@ class MetricsCallback(TrainerCallback):
         *_: Any,
         **__: Any,
     ) -> None:
-        if is_training and self.epoch.steps and self._recent:
+        if is_training and self.epoch.steps and self._last is not None:
             self.flush(only_due=True)
             # The progress bar is drawn from this dict, which the other callbacks have had.
             batch_metrics.update(self.epoch.mean_of_finite_losses())
-            batch_metrics.update(grad_norm=self._recent[-1][1].norm, clip_rate=self.epoch.clip_rate)
+            batch_metrics.update(grad_norm=self._last.norm, clip_rate=self.epoch.clip_rate)
+            if self._last.loss is not None and not math.isfinite(self._last.loss):
+                batch_metrics["batch_loss"] = self._last.loss
+            if self.epoch.skipped:
+                batch_metrics["skipped_steps"] = self.epoch.skipped
 
     def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *_: Any, **__: Any) -> None:
         self._run_metrics = metrics

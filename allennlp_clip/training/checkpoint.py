@@ -1,6 +1,7 @@
 """What the trainer's checkpoint holds beyond AllenNLP's own keys, and which checkpoints stay."""
 
 import logging
+import shlex
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Set
@@ -90,7 +91,7 @@ def spare_last_healthy(checkpointer: Any, folder: Path) -> None:
             logger.warning(
                 "The run seems to have blown up, so its last healthy checkpoint is kept. To see "
                 "why, run: allennlp clip-report %s",
-                folder,
+                shlex.quote(str(folder)),
             )
 
     Patch(checkpointer, "_remove_checkpoint", remove)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -58,7 +59,10 @@ def _check_folders(source: Path, target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ReportError(
             f"-s is {target}, which is not an empty folder. Name a new one. To go on with an "
-            f"earlier rescue, run: allennlp train {target / 'config.json'} -s {target} --recover"
+            "earlier rescue, run: "
+            + shlex.join(
+                ["allennlp", "train", f"{target}/config.json", "-s", str(target), "--recover"]
+            )
         )
 
 

@@ -11,6 +11,7 @@ import torch
 from allennlp.training import GradientDescentTrainer, Trainer
 from allennlp.training.trainer import TrainerCheckpoint
 
+from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, says_it_is_sharded
 from allennlp_clip.gradients.step import Step
@@ -150,7 +151,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         self._batch_losses.append(outputs["loss"].detach().float())
         if not outputs["loss"].isfinite().all():
             # The loop would stop at a NaN. It gets a 0 that still runs the backward pass, which
-            # the other ranks wait for, and the clipper skips the step for the true loss.
+            # the other ranks wait for, and the clipper is given the true loss.
             for key in outputs.keys() & {"loss", "reg_loss"}:
                 outputs[key] = outputs[key].nan_to_num(0.0, 0.0, 0.0)
         return outputs
@@ -201,7 +202,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             self._pytorch_model,
             self.optimizer,
             self._scaler_in_use(),
-            loss=sum(losses) / len(losses) if losses else None,
+            loss=BatchLosses(each / len(losses) for each in losses) or None,
             process_group=self._process_group,
             log={"epoch": self._epochs_completed, **self._line_in_log},
         )

@@ -205,16 +205,20 @@ def mixed_cases(rank):
     with pytest.raises(ConfigurationError, match="process_group= has ranks"):
         monitor([spread, parameter([6.0])], process_group=alone)
 
-    # The loss is the mean over the ranks, whether or not anything is known to be shared.
-    for declared in (None, Replicas(), dist.group.WORLD):
+    # The loss is the mean over the ranks, if they are known to share the weights.
+    assert monitor([parameter([1.0])], loss=1.0 + rank).loss == 1 + rank
+    for declared in (Replicas(), dist.group.WORLD):
         assert monitor([parameter([1.0])], loss=1.0 + rank, process_group=declared).loss == 1.5
-        assert monitor([parameter([1.0])], loss=[1, math.nan][rank], process_group=declared).skipped
+        taken = monitor([parameter([1.0])], loss=[1, math.nan][rank], process_group=declared)
+        assert (taken.skipped, taken.loss, taken.nonfinite_batches) == (False, 1, 1)
+        assert monitor([parameter([1.0])], loss=math.nan, process_group=declared).skipped
 
     ddp = torch.nn.parallel.DistributedDataParallel(
         torch.nn.ModuleDict({"enc": torch.nn.Linear(1, 1)})
     )
     pairs = [*ddp.named_parameters(), ("loss.temperature", parameter([1.0]))]
     assert list(build({**NORM, "scope": "module"})(pairs).parts) == ["enc", "loss"]
+    assert monitor(pairs, loss=1.0 + rank).loss == 1.5
 
 
 def four_rank_cases(rank):

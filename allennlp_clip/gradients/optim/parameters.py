@@ -70,8 +70,18 @@ def collect(parameters: Any, optimizers: Sequence[Any] = ()) -> Parameters:
     return Parameters(kept_names, kept_tensors, names, named, unowned, left_out, repeated)
 
 
+def come_from_ddp(parameters: Any) -> bool:
+    """Whether a list of pairs has the names that a DDP wrapper gives."""
+    first = parameters[0] if isinstance(parameters, list) and parameters else None
+    is_pair = isinstance(first, tuple) and not isinstance(parameters, FinalNames)
+    return is_pair and str(first[0]).startswith(_DDP)  # type: ignore[index]
+
+
 def everything_trained(model: Any, optimizer: Any) -> FinalNames:
     """The model's named parameters, and any that the optimizer trains from outside the model."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        if hasattr(module, "reshard") and hasattr(module, "unshard"):
+            module.reshard()  # After an evaluation, FSDP2's root still holds gathered copies.
     names, tensors, _ = _distinct(model)
     pairs = FinalNames(zip(names, tensors))
     outside = collect(pairs, reading.as_list(optimizer)).left_out

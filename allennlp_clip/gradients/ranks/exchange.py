@@ -39,10 +39,11 @@ def whole_norms(table: np.ndarray, sharding: Sharding, norm_type: float) -> List
 
 
 def buffer_device(group: Any, gradients: torch.device) -> torch.device:
-    """Where the group's backend can reduce a buffer: if not on the CPU, beside the gradients."""
-    if "gloo" in str(dist.get_backend(group)):
+    """Beside the gradients, unless the group's one backend cannot reduce a buffer there."""
+    backend = str(dist.get_backend(group))
+    if backend == "gloo":
         return torch.device("cpu")
-    if gradients.type == "cpu" and "nccl" in str(dist.get_backend(group)):
+    if backend == "nccl" and gradients.type == "cpu":
         return torch.device("cuda", torch.cuda.current_device())
     return gradients
 

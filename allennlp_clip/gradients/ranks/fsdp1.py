@@ -10,6 +10,7 @@ import sys
 import weakref
 from typing import Any, Dict, NamedTuple, Optional
 
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -40,8 +41,10 @@ def _read_every_handle() -> None:
 def _read(handle: Any) -> None:
     flat = handle.flat_param
     originals = flat._params  # None unless FSDP was built with use_orig_params.
+    # A hybrid strategy has replicas of each shard, and the handle does not say on which ranks.
+    is_hybrid = "HYBRID" in handle._sharding_strategy.name
     found = Facts(
-        group=handle.process_group,
+        group=dist.group.WORLD if is_hybrid else handle.process_group,
         pieces=handle.world_size if handle.uses_sharded_strategy else 1,
         mixes_parameters=originals is None,
         over_tensor_parallelism=any(each is not None for each in flat._param_extensions),

@@ -40,6 +40,8 @@ class Sharding(NamedTuple):
     mixes_parameters: bool = False
     elsewhere: Sequence[int] = ()
     """The positions of whole gradients that only another rank has in their final form."""
+    has_all_replicas: bool = False
+    """Whether it is known that no rank outside the group holds the same weights."""
 
 
 class _Spread(NamedTuple):
@@ -87,7 +89,7 @@ def find_sharding(
         # ShardedDDP reduces each gradient only on the rank that steps it.
         group, theirs = oss
         elsewhere = [i for i, parameter in enumerate(parameters) if id(parameter) in theirs]
-        return Sharding(group, [1] * len(parameters), elsewhere=elsewhere)
+        return Sharding(group, [1] * len(parameters), elsewhere=elsewhere, has_all_replicas=True)
 
     if isinstance(declared, Shards):
         size = dist.get_world_size(declared.group)
@@ -96,12 +98,17 @@ def find_sharding(
         spreads = [spread or own for spread in spreads]
     known = [spread for spread in spreads if spread is not None]
     if not known:
-        return None if declared is None else Sharding(declared.group, [1] * len(spreads))
+        pieces = [1] * len(spreads)
+        return None if declared is None else Sharding(declared.group, pieces, has_all_replicas=True)
+    group = _covering_group(known)
+    if isinstance(declared, Replicas) and not _ranks(declared.group) <= _ranks(group):
+        group = declared.group if _ranks(group) < _ranks(declared.group) else dist.group.WORLD
     return Sharding(
-        _covering_group(known),
+        group,
         [spread.pieces if spread else 1 for spread in spreads],
         " and ".join(sorted({spread.engine for spread in known})),
         any(spread.mixes_parameters for spread in known),
+        has_all_replicas=isinstance(declared, Replicas),
     )
 
 

@@ -6,6 +6,8 @@ from typing import Callable, List, TypeVar
 import torch
 from torch import Tensor
 
+from allennlp_clip.registry import ConfigurationError
+
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 Function = TypeVar("Function", bound=Callable)
@@ -16,6 +18,18 @@ def outside_compile(function: Function) -> Function:
     # Unlike `torch.compiler.disable`, this does not import the compiler until the first call.
     disable = getattr(torch, "_disable_dynamo", None)
     return disable(function) if disable else function
+
+
+def is_capturing_a_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_graph_capture() -> None:
+    if is_capturing_a_graph():
+        raise ConfigurationError(
+            "The gradient clipper was called during CUDA graph capture. It decides on the host, "
+            "so no replay would clip. Capture the forward and backward passes, and step outside."
+        )
 
 
 def sums_in_float64(device: torch.device) -> bool:

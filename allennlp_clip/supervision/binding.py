@@ -1,0 +1,62 @@
+"""Which parameters a pipeline clips, and with which ranks. It is worked out on a change."""
+
+from typing import Any, List, Optional
+
+import torch
+
+from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.optim.parameters import FinalNames, everything_trained
+from allennlp_clip.gradients.ranks import peers
+from allennlp_clip.gradients.ranks.sharding import Sharding
+from allennlp_clip.gradients.step import Step
+from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.rule_api import runner, saving
+from allennlp_clip.rule_api.base import GradientClipper
+
+
+class Binding:
+    def __init__(self) -> None:
+        self.is_first_rank = True
+        """Whether this is the first of the ranks that decide together, which writes their files."""
+        self.has_unknown_peers = False
+        self.let_go()
+
+    def let_go(self) -> None:
+        self.parameters = FinalNames()
+        self.process_group: Any = None
+        self.sharding: Optional[Sharding] = None
+        self._ddp_wrappers: List[Any] = []
+        self._key: Any = None
+
+    def update(self, clipper: GradientClipper, model: Any, optimizer: Any, declared: Any) -> None:
+        trained = optimizers.owned(optimizers.as_list(optimizer))
+        is_joining = peers.is_joining(self._ddp_wrappers)
+        key = id(clipper), id(model), list(map(id, trained)), declared, is_joining
+        if key == self._key:
+            return
+        self.parameters = everything_trained(model, optimizer)
+        self._ddp_wrappers = peers.ddp_wrappers(model)
+        declared = peers.replicas_of(model) if declared is None else declared
+        self.process_group = None if peers.is_joining(self._ddp_wrappers) else declared
+        step = Step(self.parameters, optimizer, process_group=self.process_group)
+        runner.prepare(clipper, step.layout)
+        self._key, self.sharding = key, step.sharding
+        self.is_first_rank = peers.is_first(step.sharding)
+        self.has_unknown_peers = step.has_unknown_peers
+        if step.has_unknown_peers:
+            runner.warn_of_unknown_peers(clipper)
+
+    def from_each_peer(self, value: Any) -> List[Any]:
+        device = self.parameters[0][1].device if self.parameters else torch.device("cpu")
+        return peers.from_each(self.sharding, device, value)
+
+    def check_replicas_stay_alike(self, clipper: GradientClipper) -> None:
+        if not peers.is_joining(self._ddp_wrappers):
+            return
+        for rule in runner.every_rule(clipper):
+            if saving.has_history(rule.state):
+                raise ConfigurationError(
+                    f"'{rule.bookkeeping.type_name}' cannot run under DDP's join(): a rank that "
+                    "runs out of data would keep another history, and the replicas would drift "
+                    "apart. Give every rank as many batches, or use 'norm', 'value' or 'agc'."
+                )
