@@ -262,9 +262,12 @@ class Pipeline:
                 self._write_line()
             raise
         self._binding.check_replicas_stay_alike(self.clipper)
-        if result.skipped:
-            self.mend_after_skip(self._attachment.trained.module if self._attachment else model)
-        elif result.norm_after is None:  # A clamp leaves it unknown.
+        module = self._attachment.trained.module if self._attachment else model
+        if result.skipped or result.nonfinite_batches:
+            self.mend_after_skip(module)
+        else:
+            self._statistics.keep(module)
+        if result.norm_after is None and not result.skipped:  # A clamp leaves it unknown.
             after = Step(parameters, optimizer, **where).total_norm(self.clipper.norm_type)
             result = replace(result, norm_after=after)
         self._note_result(result, more)
@@ -312,3 +315,4 @@ class Pipeline:
             self._attachment.remove()
         self._attachment = None
         self._binding.let_go()
+        self._statistics.watch(None)

@@ -50,6 +50,7 @@ class BackwardClipping(Pipeline):
         prepare(self.clipper, Layout(found.names, True, None, False))
         self._results: Dict[str, ClipResult] = {}
         self._rate: Optional[float] = None
+        self._model = model
 
     def clip_parameter(self, parameter: Tensor, optimizer: Any = None) -> bool:
         """Returns whether to step it. If not, its gradient has been dropped."""
@@ -83,6 +84,10 @@ class BackwardClipping(Pipeline):
         result = replace(
             _merged(results, self.clipper.norm_type), loss=None if loss is None else float(loss)
         )
+        if math.isfinite(result.norm) and math.isfinite(result.loss or 0):
+            self._statistics.keep(self._model)
+        else:
+            self.mend_after_skip(self._model)
         self._note_result(result, {"learning_rate": self._rate})
         self._write_line()
         with self.closing_on_error():

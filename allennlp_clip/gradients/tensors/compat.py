@@ -44,6 +44,14 @@ def foreach_multiply_(views: List[Tensor], factor: Tensor) -> None:
         torch._foreach_mul_(views, [factor] * len(views))
 
 
+def foreach_copy_(targets: List[Tensor], sources: List[Tensor]) -> None:
+    if TORCH >= (2, 1):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
 def foreach_clamp_(views: List[Tensor], limit: float) -> None:
     if TORCH >= (2, 0):
         torch._foreach_clamp_min_(views, -limit)
