@@ -155,9 +155,9 @@ class Gradients:
                 {position_of[key] for key in map(id, group["params"]) if key in position_of}
             )
             if members:
-                rate = None if group.get("lr") is None else float(group["lr"])
+                rate = optimizers.learning_rate(group)
                 settings = {key: group[key] for key in group if key not in ("params", "lr")}
-                own, kind = Gradients(self._step, members), optimizers.kind(stepping)
+                own, kind = Gradients(self._step, members), optimizers.kind(stepping, group)
                 found.append(ParameterGroup(own, stepping.__name__, kind, rate, settings))
         return found
 

@@ -145,3 +145,48 @@ def test_it_resumes_exactly(optimizer_class):
     go(first, figures[:21])
     second.load_state_dict(first.state_dict())
     assert go(second, figures[21:]) == go(first, figures[21:])
+
+
+class Lars:
+    """A wrapper, whose steps are not those of the SGD inside."""
+
+    def __init__(self, parameters):
+        self.optimizer = torch.optim.SGD(parameters, 5)
+        self.param_groups = self.optimizer.param_groups
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.grad *= 0.001 * p.detach().norm() / p.grad.norm()
+        self.optimizer.step()
+
+
+class AdamInNameOnly(torch.optim.Adam):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data -= 0.001 * p.grad
+
+
+def timms(name):
+    return lambda parameters: getattr(pytest.importorskip("timm.optim"), name)(parameters, lr=1e-3)
+
+
+@pytest.mark.parametrize(
+    "new_optimizer",
+    [
+        Lars,
+        AdamInNameOnly,
+        lambda parameters: torch.optim.Adagrad(parameters, initial_accumulator_value=0.1),
+        *map(timms, ["Lars", "MADGRAD", "RMSpropTF"]),
+    ],
+)
+def test_a_healthy_run_goes_as_far_under_an_optimizer_that_it_does_not_know(new_optimizer):
+    def weights(clipper):
+        p = parameter([0.03, 0.04])
+        optimizer = new_optimizer([p])
+        for _ in range(30):
+            p.grad = torch.tensor([0.03, 0.04])
+            clipper([p], optimizer, loss=1e-3)
+            optimizer.step()
+        return p.tolist()
+
+    assert weights(build(AUTO)) == weights(lambda *_, **__: None)

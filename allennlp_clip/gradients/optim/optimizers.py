@@ -1,20 +1,22 @@
 """Reads optimizers: what they wrap, what they own and how they step."""
 
-import re
-from functools import lru_cache
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-# Optimizers that divide by the gradients' size, or keep only their sign or direction.
-_NORMALISING = re.compile(
-    "adam|adagrad|adafactor|adabelief|adan|adopt|rmsprop|rprop|lamb|lars|lion|madgrad|"
-    "muon|novograd|prodigy|shampoo|sign|soap|sophia",
-    re.IGNORECASE,
-)
-_SGD = re.compile(r"(Fused|A)?SGD[WP]?")
+# How torch's own optimizers step, by the module that defines `step`. The adaptive ones divide by
+# the gradients' size, or keep only their sign or direction. Nothing is assumed of any other.
+_ADAPTIVE = "adam adamw adamax nadam radam sparse_adam adagrad rmsprop rprop _adafactor _muon"
+_KINDS = {
+    **{f"torch.optim.{name}": "adaptive" for name in _ADAPTIVE.split()},
+    **{f"torch.optim.{name}": "sgd" for name in ("sgd", "asgd")},
+}
+
+# These choose when to step the optimizer inside, and it is that one's `step` that we work on.
+_DELEGATING = {"AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer"}
+# These step a part of the parameters on each rank, as the optimizer inside does.
+_PARTITIONING = {"OSS", "ZeroRedundancyOptimizer"}
 
 
 def as_list(optimizer: Any) -> List[Any]:
@@ -61,24 +63,29 @@ def groups(optimizer: Any) -> Iterator[Tuple[type, Dict[str, Any]]]:
         for each in several.values():
             yield from groups(each)
     else:
-        stepping = type(layers(optimizer)[-1])
+        # The outermost layer that may change the step. A wrapper is not what it wraps.
+        own = (each for each in layers(optimizer) if not _leaves_the_step_alone(each))
+        stepping = type(next(own, optimizer))
         yield from ((stepping, group) for group in optimizer.param_groups)
 
 
-@lru_cache(maxsize=None)
-def kind(optimizer_class: type) -> Optional[str]:
+def kind(optimizer_class: type, group: Dict[str, Any]) -> Optional[str]:
     """`"sgd"` if a step is as long as its gradient, `"adaptive"` if it is not, or else `None`."""
-    for ancestor in optimizer_class.__mro__:
-        if _NORMALISING.search(ancestor.__name__):
-            return "adaptive"
-        if ancestor is torch.optim.SGD or _SGD.fullmatch(ancestor.__name__):
-            return "sgd"
-    return None
+    if group.get("initial_accumulator_value"):  # Adagrad then begins as SGD does.
+        return None
+    return _KINDS.get(getattr(getattr(optimizer_class, "step", None), "__module__", ""))
+
+
+def learning_rate(group: Dict[str, Any]) -> Optional[float]:
+    if group.get("lr") is None:
+        return None
+    # Optimizers that find their own rate keep it in `d`, and `lr` is only a factor on that.
+    return float(group["lr"]) * (float(group["d"]) if "d" in group and "k" in group else 1.0)
 
 
 def highest_learning_rate(optimizer: Any) -> Optional[float]:
-    rates = [group.get("lr") for each in as_list(optimizer) for group in each.param_groups]
-    return max((float(rate) for rate in rates if rate is not None), default=None)
+    rates = [learning_rate(group) for each in as_list(optimizer) for _, group in groups(each)]
+    return max((rate for rate in rates if rate is not None), default=None)
 
 
 def fairscale_oss(optimizers: Sequence[Any]) -> Optional[Tuple[Any, Set[int]]]:
@@ -87,7 +94,7 @@ def fairscale_oss(optimizers: Sequence[Any]) -> Optional[Tuple[Any, Set[int]]]:
         layer
         for optimizer in optimizers
         for layer in layers(optimizer)
-        if any(ancestor.__name__ == "OSS" for ancestor in type(layer).__mro__)
+        if "OSS" in _class_names(layer)
     ]
     if not found:
         return None
@@ -96,6 +103,13 @@ def fairscale_oss(optimizers: Sequence[Any]) -> Optional[Tuple[Any, Set[int]]]:
 
 
 def only_delegates(optimizer: Any) -> bool:
-    """Accelerate and Fabric add nothing to a step. They only choose when and how to call it."""
-    names = {each.__name__ for each in type(optimizer).__mro__}
-    return not names.isdisjoint(["AcceleratedOptimizer", "_FabricOptimizer"])
+    return not _DELEGATING.isdisjoint(_class_names(optimizer))
+
+
+def _leaves_the_step_alone(optimizer: Any) -> bool:
+    is_known = not (_DELEGATING | _PARTITIONING).isdisjoint(_class_names(optimizer))
+    return is_known or not hasattr(optimizer, "step")
+
+
+def _class_names(optimizer: Any) -> Iterator[str]:
+    return (each.__name__ for each in type(optimizer).__mro__)
