@@ -1,6 +1,8 @@
 import math
 from typing import Any, Dict, Optional, Union
 
+import numpy as np
+
 from allennlp_clip import checks
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.base import GradientClipper
@@ -82,6 +84,6 @@ class AutoClipper(ThresholdClipper):
                 norms, added = list(map(float, state.pop("norms").tolist())), state.pop("recorded")
             else:
                 norms, added = state["history"].values, state["history"].added
-            if not norms or not all(0 < norm < math.inf for norm in norms):
+            if not norms or not 0 < np.min(norms) <= np.max(norms) < math.inf:
                 raise ValueError("the history must hold finite norms above 0")
             state["history"] = History(self.history_size, norms, int(added))

@@ -23,14 +23,12 @@ class Adopted(NamedTuple):
 
 
 def adopt(clipper: GradientClipper, state_dict: Dict[str, Any]) -> Adopted:
-    earlier = list(_leaves(state_dict))
-    current = list(_leaves(clipper.state_dict()))
     rules = [rule for rule in every_rule(clipper) if not rule.inner_rules()]
-    same_shape = _shape(state_dict) == _shape(clipper.state_dict())
-    if same_shape and _loads(clipper, state_dict):
-        kept = [saving.read(own) for _, own in earlier]
-        return Adopted(True, [each.type for each in kept if saving.has_history(each.state)], [])
+    if _loads(clipper, state_dict):
+        kept = [type_name(rule) for rule in rules if saving.has_history(rule.state)]
+        return Adopted(True, kept, [])
 
+    earlier, current = list(_leaves(state_dict)), list(_leaves(clipper.state_dict()))
     adopted = Adopted(False, [], [])
     for rule, (place, _) in zip(rules, current):
         for i, (earlier_place, own) in enumerate(earlier):
@@ -52,11 +50,6 @@ def _loads(rule: GradientClipper, state_dict: Dict[str, Any]) -> bool:
     except MismatchError:
         return False
     return True
-
-
-def _shape(state_dict: Dict[str, Any]) -> Any:
-    saved = saving.read(state_dict)
-    return saved.type, {label: _shape(inner) for label, inner in saved.inner_rules.items()}
 
 
 def _leaves(state_dict: Dict[str, Any], place: Place = ()) -> Iterator[Tuple[Place, Any]]:

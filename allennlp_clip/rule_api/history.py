@@ -22,23 +22,20 @@ class History:
         self.added = len(given) if added is None else added
         """How many numbers it has ever been given."""
         self._values = given[-size:] if size else given
-        is_long = len(self._values) > _LONG
-        self._sorted: Any = (
-            SortedList(self._values) if is_long else array("d", sorted(self._values))
-        )
+        self._sorted: Any = None  # Until it is needed. A resume reads a history several times.
         self._marked = self.added
         self._evicted: Optional[List[float]] = None
 
     def __len__(self) -> int:
-        return len(self._sorted)
+        return min(len(self._values), self.size or len(self._values))
 
     @property
     def values(self) -> "array[float]":
         """Oldest first."""
-        return self._values[len(self._values) - len(self._sorted) :]
+        return self._values[len(self._values) - len(self) :]
 
     def add(self, value: float) -> None:
-        ordered = self._sorted
+        ordered = self._sorted or self._sort()
         if len(ordered) == self.size:
             self._evict()
         self._values.append(value)
@@ -52,7 +49,7 @@ class History:
 
     def percentile(self, percent: float) -> float:
         """Interpolates linearly between neighbours, as `numpy.percentile` does."""
-        ordered = self._sorted
+        ordered = self._sorted or self._sort()
         rank = (len(ordered) - 1) * (percent / 100)
         below = int(rank)
         fraction = rank - below
@@ -71,6 +68,11 @@ class History:
         evicted, new = self._evicted or [], self.added - self._marked
         everything = [*evicted, *self.values]
         self.__init__(self.size, everything[: len(everything) - new], self._marked)  # type: ignore[misc]
+
+    def _sort(self) -> Any:
+        values = self.values
+        self._sorted = SortedList(values) if len(values) > _LONG else array("d", sorted(values))
+        return self._sorted
 
     def _evict(self) -> None:
         count = len(self._sorted)

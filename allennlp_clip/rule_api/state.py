@@ -7,6 +7,7 @@ an existing dict rely on, and fits in any framework's checkpoint, also one that 
 
 import base64
 import json
+from array import array
 from typing import Any, Mapping
 
 import numpy as np
@@ -103,13 +104,13 @@ def _encoded(value: Any, place: str) -> Any:
 
 def _encoded_tensor(tensor: torch.Tensor) -> Any:
     # NumPy has no bfloat16, and float32 holds it exactly.
-    array = (tensor.cpu().float() if tensor.dtype == torch.bfloat16 else tensor.cpu()).numpy()
+    numbers = (tensor.cpu().float() if tensor.dtype == torch.bfloat16 else tensor.cpu()).numpy()
     return {
         _TAG: "tensor",
         "dtype": str(tensor.dtype).partition(".")[2],
         "device": tensor.device.type,
         "shape": list(tensor.shape),
-        "data": _as_text(array),
+        "data": _as_text(numbers),
     }
 
 
@@ -120,15 +121,16 @@ def _decoded(found: Any) -> Any:
     if tag in ("tuple", "dict"):
         return tuple(found["items"]) if tag == "tuple" else dict(found["items"])
     if tag == "history":
-        return History(found["size"], _from_text(found["data"], "float64").tolist(), found["added"])
+        values = array("d", _from_text(found["data"], "float64").tobytes())
+        return History(found["size"], values, found["added"])
     name = found["dtype"]
-    array = _from_text(found["data"], "float32" if name == "bfloat16" else name)
-    tensor = torch.from_numpy(array).reshape(found["shape"]).to(getattr(torch, name))
+    numbers = _from_text(found["data"], "float32" if name == "bfloat16" else name)
+    tensor = torch.from_numpy(numbers).reshape(found["shape"]).to(getattr(torch, name))
     return tensor.cuda() if found["device"] == "cuda" and torch.cuda.is_available() else tensor
 
 
-def _as_text(array: np.ndarray) -> str:
-    return base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()
+def _as_text(numbers: np.ndarray) -> str:
+    return base64.b64encode(numbers.astype(numbers.dtype.newbyteorder("<")).tobytes()).decode()
 
 
 def _from_text(text: str, dtype: str) -> np.ndarray:

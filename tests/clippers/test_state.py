@@ -1,4 +1,5 @@
 import io
+import tracemalloc
 from collections import deque
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
-from allennlp_clip import ConfigurationError, GradientClipper, ThresholdClipper
+from allennlp_clip import ConfigurationError, GradientClipper, History, Pipeline, ThresholdClipper
 from tests.support.tensors import EVERY_TYPE, build, feed
 
 AUTOCLIP = {"type": "autoclip"}
@@ -141,3 +142,16 @@ def test_a_rule_that_keeps_history_on_itself_is_warned(caplog):
     assert not caplog.text
     feed(Forgetful(), [1, 2])
     assert caplog.text.count("self.seen") == 1
+
+
+def test_loading_a_long_history_takes_little_more_memory_than_the_checkpoint():
+    clipper = build({"type": "autoclip", "scope": "parameter"})
+    norms = [1.0 + i for i in range(30_000)]
+    clipper.state["parts"] = {f"p{i}": {"history": History(None, norms)} for i in range(10)}
+    saved, resumed = Pipeline(clipper).state_dict(), Pipeline(clipper.to_config())
+    tracemalloc.start()
+    resumed.load_state_dict(saved)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * len(saved["clipper"]["rule"])
+    assert resumed.clipper.state["parts"]["p9"]["history"].percentile(50) == 15_000.5
