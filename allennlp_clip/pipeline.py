@@ -108,7 +108,9 @@ class Pipeline:
         if state is not None:
             states.check_version(state, "gradient clipping")
         saved = states.loads((state or {}).get("recorder", "{}"))
+        is_taken = self.clipper.bookkeeping.is_taken
         adopted = adopt(self.clipper, self._unused_state if state is None else state["clipper"])
+        self.clipper.bookkeeping.is_taken = is_taken
         self._recorder.start_again(saved)
         self._rules_without_history, self._unwritten = adopted.new, None
         if state is None and steps != 0:
@@ -116,11 +118,16 @@ class Pipeline:
             resuming.warn_of_empty_history()
         elif not adopted.is_exact or saved.get("block", repr(self.clipper)) != repr(self.clipper):
             resuming.warn_of_changed_block(self.clipper, adopted)
+        if state is not None and (steps or 0) > self.clipper.completed_steps:
+            resuming.warn_of_old_state(self.clipper.completed_steps)
+            self.clipper.completed_steps = steps or 0
 
     def observe(self, loss: Any = None, batch: Any = None) -> None:
         """Takes a batch, or its unscaled loss as it is backpropagated. The losses are added up."""
         if loss is not None:
             self._observed.add_loss(loss)
+            if self._attachment is not None:
+                self._attachment.watchdog.note_batch()
         if batch is not None and self.clipper.run_settings.log_examples:
             self._observed.add_batch(batch)
 
@@ -140,7 +147,13 @@ class Pipeline:
         self.after_step()
         if self._attachment is None or not self._attachment.is_for(optimizer):
             self.start(model, optimizer, scaler, process_group=process_group)
-        return self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
+        assert self._attachment is not None
+        watchdog = self._attachment.watchdog
+        was_written = watchdog.note_step(scaler)
+        result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
+        if was_written and "norm_before_grad_norm" not in (log or {}):
+            watchdog.note_written_norm(result.norm)
+        return result
 
     @outside_compile
     def after_step(self) -> Optional[ClipResult]:
@@ -210,6 +223,8 @@ class Pipeline:
         log: Optional[Dict[str, Any]] = None,
     ) -> ClipResult:
         """Clips, and logs the step at once."""
+        if self._attachment is not None:
+            self._attachment.watchdog.note_step(scaler)
         result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
         self._write_line()
         return result

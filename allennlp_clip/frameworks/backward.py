@@ -15,8 +15,10 @@ from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, PartResult
 from allennlp_clip.rule_api.base import type_name
+from allennlp_clip.rule_api.ownership import unshared
 from allennlp_clip.rule_api.runner import every_rule, judge, prepare, with_norm_after
 from allennlp_clip.supervision.observed import Describe
+from allennlp_clip.supervision.watchdog import Watchdog
 
 
 class BackwardClipping(Pipeline):
@@ -32,7 +34,7 @@ class BackwardClipping(Pipeline):
         log_dir: Folder = None,
         describe_batch: Optional[Describe] = None,
     ) -> None:
-        super().__init__(block, log_dir, describe_batch)
+        super().__init__(unshared(block), log_dir, describe_batch)
         for rule in every_rule(self.clipper):
             if rule.get_needs().other_parameters:
                 raise ConfigurationError(
@@ -51,6 +53,7 @@ class BackwardClipping(Pipeline):
         self._results: Dict[str, ClipResult] = {}
         self._rate: Optional[float] = None
         self._model = model
+        self._watchdog = Watchdog(found.tensors, None, self.patches)
 
     def clip_parameter(self, parameter: Tensor, optimizer: Any = None) -> bool:
         """Returns whether to step it. If not, its gradient has been dropped."""
@@ -62,6 +65,7 @@ class BackwardClipping(Pipeline):
         if not self._results:
             self._begin_step()
             self._rate = highest_learning_rate(optimizer)
+        self._watchdog.note_step(None)
         step = Step(FinalNames([(name, parameter)]), optimizer)
         if step.sharding is not None:
             raise ConfigurationError("A fused back pass cannot be clipped on sharded parameters.")

@@ -13,6 +13,7 @@ from allennlp_clip.frameworks.shared import (
 from allennlp_clip.frameworks.zero import optimizer_for
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Block, Folder, Pipeline
+from allennlp_clip.rule_api.ownership import unshared
 from allennlp_clip.supervision.observed import Describe
 
 
@@ -24,7 +25,7 @@ def attach(
     by default to the output folder of the engine's monitor, if it has one.
     """
     pipeline = Pipeline(
-        block, _monitor_folder(engine) if log_dir is None else log_dir, describe_batch
+        unshared(block), _monitor_folder(engine) if log_dir is None else log_dir, describe_batch
     )
     connect(pipeline, engine, pipeline.patches)
     pipeline.resume(None, engine.global_steps)

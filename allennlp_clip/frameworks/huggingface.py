@@ -21,7 +21,9 @@ from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.rule_api.ownership import unshared
 from allennlp_clip.runlog.files import RELEASED_EXAMPLES_NAME
+from allennlp_clip.supervision.attachment import refuse_if_attached
 from allennlp_clip.supervision.observed import Describe
 
 logger = logging.getLogger(__name__)
@@ -33,12 +35,16 @@ def attach(
     block: Block, trainer: Any, log_dir: Folder = None, *, describe_batch: Optional[Describe] = None
 ) -> Pipeline:
     """Call it before `trainer.train()`. The step log goes to `output_dir` by default."""
-    pipeline = Pipeline(block, log_dir, describe_batch or (lambda batch: _decode(trainer, batch)))
+    pipeline = Pipeline(
+        unshared(block), log_dir, describe_batch or (lambda batch: _decode(trainer, batch))
+    )
     hooks = "_save_checkpoint", "_get_output_dir", "training_step", "accelerator"
     require_hooks("transformers", trainer, *hooks)
     require_hooks("transformers", TrainerCallback(), "on_pre_optimizer_step")
     _check_supported(trainer)
     check_own_clipping("max_grad_norm", trainer.args.max_grad_norm)
+    if trainer.optimizer is not None and not trainer.is_deepspeed_enabled:
+        refuse_if_attached(trainer.optimizer)
     claim(trainer, pipeline.patches)
     trainer.args = copy.copy(trainer.args)  # Another trainer may share them, and have no block.
     trainer.args.max_grad_norm = 0.0

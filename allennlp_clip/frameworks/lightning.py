@@ -1,6 +1,5 @@
 """Gradient clipping as a callback of Lightning's `Trainer`."""
 
-import copy
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +12,7 @@ from allennlp_clip.gradients.ranks.sharding import Replicas
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.ownership import unshared, unused_copy
 
 
 def _installed() -> List[Any]:
@@ -43,7 +43,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
     Args:
         block: A config block, such as `{"type": "auto"}`, or a clipper.
-        log_dir: Where the step log goes. By default, the trainer's `log_dir`.
+        log_dir: Where the step log goes. By default, the run's own folder.
         describe_batch: Turns a batch into one string for each example, after a spike.
     """
 
@@ -53,10 +53,10 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         log_dir: Optional[Union[str, Path]] = None,
         describe_batch: Optional[Callable] = None,
     ) -> None:
-        self.clipper = GradientClipper.from_config(block)
+        self.clipper = unshared(block)
         self.pipelines: List[Pipeline] = []
         """One for each optimizer, once training has started."""
-        self._unused = copy.deepcopy(self.clipper)
+        self._searches: Dict[int, Pipeline] = {}
         self._log_dir, self._describe_batch = log_dir, describe_batch
         self._saved: List[Dict[str, Any]] = []
         self._batch: Any = None
@@ -95,18 +95,19 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._patches.remove()
+        self._searches = {}
         self._saved = []  # A checkpoint that was only tested is not the next fit's.
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        folder = trainer.log_dir if self._log_dir is None else self._log_dir
+        folder = _folder_of_the_run(trainer) if self._log_dir is None else self._log_dir
         trains_longer = self.pipelines and trainer.global_step and trainer.ckpt_path is None
         for i, optimizer in enumerate(trainer.optimizers):
             is_new = i == len(self.pipelines)
             if is_new:
-                clipper = copy.deepcopy(self._unused) if i else self.clipper
+                clipper = unused_copy(self.clipper) if i else self.clipper
                 self.pipelines.append(Pipeline(clipper, None, self._describe_batch))
             pipeline = self.pipelines[i]
-            where = {
+            where: Any = {
                 "process_group": _processes(trainer),
                 "log_dir": Path(folder, f"optimizer_{i}" if i else "") if folder else None,
             }
@@ -143,14 +144,17 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if had_stepped and not self._batch_has_loss:
             self._losses, self._batches = [], []
         index = [id(each) for each in trainer.optimizers].index(id(optimizer))
+        where: Any = {"process_group": _processes(trainer), "log": {"epoch": trainer.current_epoch}}
         if self not in trainer.callbacks:  # The tuner has put every callback aside.
+            if index not in self._searches:
+                self._searches[index] = Pipeline(unused_copy(self.clipper))
+            self._searches[index].clip(module, optimizer, scaler, **where)
             return
         pipeline = self.pipelines[index]
         for batch in self._batches:
             pipeline.observe(batch=batch)
         for loss in self._losses:
             pipeline.observe(loss)
-        where: Any = {"process_group": _processes(trainer), "log": {"epoch": trainer.current_epoch}}
         pipeline.before_step(module, optimizer, scaler, **where)
         if pipeline.clipper.completed_steps % max(1, trainer.log_every_n_steps) == 0:
             self._due_to_log[index] = trainer.global_step
@@ -177,8 +181,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         for pipeline in self.pipelines:
             pipeline.close(exception)
-        self._patches.remove()
-        self._saved = []
+        self.teardown(trainer, pl_module, "fit")
 
     def state_dict(self) -> Dict[str, Any]:
         return {"pipelines": self._saved or [each.state_dict() for each in self.pipelines]}
@@ -193,6 +196,18 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         }
         for logger in trainer.loggers if metrics and trainer.log_every_n_steps else ():
             logger.log_metrics(metrics, step=step)
+
+
+def _folder_of_the_run(trainer: Any) -> Any:
+    """Under a logger with no folder of its own, `log_dir` is the same for every run."""
+    logger = trainer.logger
+    if logger is None or logger.log_dir is not None:
+        return trainer.log_dir
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    beside_checkpoints = Path(
+        logger.save_dir or trainer.default_root_dir, str(logger.name), version
+    )
+    return trainer.strategy.broadcast(beside_checkpoints)
 
 
 def _scaler(trainer: Any) -> Any:

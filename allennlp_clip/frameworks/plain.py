@@ -1,12 +1,14 @@
 """Clips inside `optimizer.step()`, for loops in plain torch, Fabric or Accelerate."""
 
-import inspect
-from typing import Any, Callable, Dict, Iterator, Optional
+from typing import Any, Callable, Iterator, Optional
 
-from allennlp_clip.frameworks.shared import STATE_KEY, claim, state_as_text, state_from_text
+from allennlp_clip.frameworks import distributed_checkpoint
+from allennlp_clip.frameworks.optimizer_state import StateInOptimizer
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import layers, only_delegates
 from allennlp_clip.pipeline import Block, Folder, Pipeline
+from allennlp_clip.rule_api.ownership import unshared
+from allennlp_clip.supervision.attachment import refuse_if_attached
 from allennlp_clip.supervision.observed import Describe
 
 
@@ -36,24 +38,19 @@ def attach(
             f"attach() got a {type(optimizer).__name__} as optimizer. Its arguments are: block, "
             "model, optimizer, scaler, log_dir."
         )
+    scaler = amp.scaler_of(optimizer) if scaler is None else scaler
     is_scaled = amp.is_enabled(scaler)
     if isinstance(model, Iterator):  # It is read again when the optimizer gains a group.
         model = list(model)
     # Accelerate and Fabric step the optimizer that they wrap only when it is time to.
     stepping = next((each for each in layers(optimizer) if not only_delegates(each)), optimizer)
-    pipeline = Pipeline(block, log_dir, describe_batch)
-    hooks = _Hooks(pipeline, model, stepping, scaler, process_group)
-    pipeline.bind(model, stepping, process_group)
-    claim(stepping, pipeline.patches)
+    refuse_if_attached(stepping)
+    pipeline = Pipeline(unshared(block), log_dir, describe_batch)
     pipeline.start(model, stepping, scaler, process_group=process_group)
+    hooks = _Hooks(pipeline, model, stepping, scaler, process_group)
     pipeline.patches.add(stepping, "step", hooks.step)
-    pipeline.patches.add(stepping, "state_dict", hooks.state_dict)
-    pipeline.patches.add(stepping, "load_state_dict", hooks.load_state_dict)
     if is_scaled:
         pipeline.patches.add(scaler, "step", hooks.scaler_step)
-    loaded = stepping.param_groups[0].pop(STATE_KEY, None)
-    if loaded:  # The optimizer has been resumed already.
-        pipeline.resume(state_from_text(loaded))
     return pipeline
 
 
@@ -64,10 +61,11 @@ class _Hooks:
         self._pipeline, self._model, self._optimizer = pipeline, model, optimizer
         self._scaler, self._process_group = scaler, process_group
         self._scaler_is_stepping = False
+        self._state = StateInOptimizer(pipeline, optimizer)
 
     def scaler_step(self, step: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """A scaler never calls the optimizer on an overflow, so the clipping comes ahead of it."""
-        if self._optimizer not in layers(optimizer):
+        if self._scaler_is_stepping or self._optimizer not in layers(optimizer):
             return step(optimizer, *args, **kwargs)
         self._clip(optimizer, self._scaler)
         self._scaler_is_stepping = True
@@ -79,7 +77,7 @@ class _Hooks:
         return outcome
 
     def step(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
-        if self._scaler_is_stepping or _is_making_room_for_a_checkpoint(self._optimizer):
+        if self._scaler_is_stepping or distributed_checkpoint.is_making_room(self._optimizer):
             return step(*args, **kwargs)
         if args and callable(args[0]):
             args = (self._clipping(args[0]), *args[1:])
@@ -91,23 +89,6 @@ class _Hooks:
         self._end_step()
         return outcome
 
-    def state_dict(self, state_dict: Callable, *args: Any, **kwargs: Any) -> Dict[str, Any]:
-        """In a parameter group, since `torch.distributed.checkpoint` drops any other key."""
-        saved = state_dict(*args, **kwargs)
-        first, *rest = saved["param_groups"]
-        return {
-            **saved,
-            "param_groups": [{**first, STATE_KEY: state_as_text(self._pipeline)}, *rest],
-        }
-
-    def load_state_dict(
-        self, load: Callable, state_dict: Dict[str, Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        outcome = load(state_dict, *args, **kwargs)
-        self._optimizer.param_groups[0].pop(STATE_KEY, None)
-        self._pipeline.resume(state_from_text(state_dict["param_groups"][0].get(STATE_KEY)))
-        return outcome
-
     def _clipping(self, closure: Callable) -> Callable:
         def clipping() -> Any:
             loss = closure()
@@ -117,6 +98,7 @@ class _Hooks:
         return clipping
 
     def _clip(self, optimizer: Any, scaler: Any, loss: Any = None) -> None:
+        self._state.check_age()
         # A scaler that we were not given leaves this on a fused optimizer, which then unscales.
         scale = getattr(self._optimizer, "grad_scale", None)
         where = {
@@ -133,10 +115,3 @@ class _Hooks:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, float) or (hasattr(value, "numel") and value.numel() == 1)
-
-
-def _is_making_room_for_a_checkpoint(optimizer: Any) -> bool:
-    """`torch.distributed.checkpoint` takes a step at a rate of 0, to make the optimizer's state."""
-    if any(group.get("lr", 1) != 0 for group in optimizer.param_groups):
-        return False
-    return any(frame.function == "_init_optim_state" for frame in inspect.stack(0))

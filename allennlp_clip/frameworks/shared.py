@@ -13,6 +13,7 @@ from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api import state as states
+from allennlp_clip.supervision.attachment import already_attached
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +26,7 @@ _MARK = "_allennlp_clip_is_attached"
 def claim(owner: Any, patches: Patches) -> None:
     """Two attachments would clip every step twice."""
     if _MARK in vars(owner):
-        raise ConfigurationError(
-            f"This {type(owner).__name__} already has gradient clipping attached. To apply "
-            "several rules, attach one block: {type: 'chain', clippers: [...]}."
-        )
+        raise already_attached(owner)
     vars(owner)[_MARK] = True
     patches.on_removal(lambda: vars(owner).pop(_MARK))
 
@@ -63,9 +61,9 @@ def require_hooks(framework: str, owner: Any, *names: str) -> None:
             )
 
 
-def state_as_text(pipeline: Pipeline) -> str:
+def state_as_text(pipeline: Pipeline, **more: Any) -> str:
     """One string fits any checkpoint, also one that is JSON or that refuses tensors."""
-    return states.dumps(pipeline.state_dict(), "The gradient clipper's state")
+    return states.dumps({**pipeline.state_dict(), **more}, "The gradient clipper's state")
 
 
 def state_from_text(text: Optional[str]) -> Optional[Dict[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Any, Optional, Sequence
 
 from torch import Tensor
 
+from allennlp_clip.gradients.optim.parameters import Parameters
 from allennlp_clip.gradients.ranks.sharding import refuse_deepspeed
 from allennlp_clip.gradients.tensors.versions import GradientVersions
 
@@ -31,13 +32,18 @@ class AbsenceWatch:
         if self._dropped is not None and all(p.grad is None for p in parameters):
             self._dropped.put_back_if_refilled()
 
-    def note(self, parameters: Sequence[Tensor], has_gradients: bool) -> None:
+    def note(self, found: Parameters, has_gradients: bool, has_optimizer: bool) -> None:
         if has_gradients:
             self._empty_steps, self._dropped = 0, None
             return
-        refuse_deepspeed(parameters)
+        refuse_deepspeed(found.tensors)
+        if any(p.grad is not None for p in found.unowned):
+            return  # The batch was for another optimizer's part of the model.
         self._empty_steps += 1
-        if self._dropped and self._dropped.had_gradients() and self._empty_steps > 1:
+        # One of several optimizers may well be idle, unless the loop has kept its old gradients.
+        dropped = self._dropped
+        is_stuck = dropped and (dropped.are_kept() if has_optimizer else dropped.had_gradients())
+        if is_stuck and self._empty_steps > 1:
             raise RuntimeError(
                 "No parameter has had a gradient since the gradient clipper skipped a step, which "
                 "sets each .grad to None. If your loop refills the same .grad tensors, as a CUDA "
@@ -49,6 +55,7 @@ class AbsenceWatch:
                 "No parameter has had a gradient for %d steps, so nothing is being clipped. Call "
                 "the clipper after backward() and before zero_grad(). Under DeepSpeed's ZeRO, use "
                 "allennlp_clip.frameworks.deepspeed.attach. If the optimizer steps during the "
-                "backward pass, use allennlp_clip.BackwardClipping.",
+                "backward pass, use allennlp_clip.BackwardClipping. Under a CUDA graph, assign "
+                ".grad again after a skipped step.",
                 _PATIENCE,
             )

@@ -59,7 +59,7 @@ class Step:
         if process_group is None and is_distributed():
             process_group = peers.replicas_of(parameters)
         self.optimizers = optimizers.as_list(optimizer)
-        self._found = found = collect(parameters, self.optimizers)
+        self.found = found = collect(parameters, self.optimizers)
         self.names, self.parameters = found.names, found.tensors
         self.everything = range(len(self.names))
         self.sharding = find_sharding(self.names, self.parameters, self.optimizers, process_group)
@@ -197,14 +197,14 @@ class Step:
         """Makes the optimizer's next step do nothing."""
         # ShardedDDP reduces buckets that the gradients are views of, and would lose any new ones.
         must_stay = optimizers.fairscale_oss(self.optimizers) is not None
-        for parameter in (*self.parameters, *self._found.left_out):
+        for parameter in (*self.parameters, *self.found.left_out):
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.zero_() if must_stay else None
         self._factors.drop()
         skipping.cancel_next_step(self.optimizers, self.scaling.active)
 
     def _look(self) -> None:
-        self.views = Views(self.parameters, [*self._found.unowned, *self._found.left_out])
+        self.views = Views(self.parameters, [*self.found.unowned, *self.found.left_out])
         self.measured = Measurements(self.views, self.sharding, self._factors, self._loss_scale)
 
     def _receive_scale(self, scale: float) -> None:

@@ -191,6 +191,7 @@ class GradientClipper(Registrable):
             if isinstance(error, ConfigurationError):
                 raise
             raise saving.damaged(error) from error
+        self.bookkeeping.is_taken = False  # The history is now the one that the caller chose.
 
     def to_config(self) -> Dict[str, Any]:
         """The block that builds this clipper, with its defaults filled in."""

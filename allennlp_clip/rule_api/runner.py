@@ -40,17 +40,22 @@ class Bookkeeping:
         self.undoable: List[GradientClipper] = []
         self.has_run = self.has_warned_of_peers = False
         self.skipped_at = 0
+        self.unused_state: Optional[dict] = None
+        """The clipper's state when an adapter was first given it."""
+        self.is_taken = False
+        """Whether its history is now that of an adapter's run."""
 
 
 def run(clipper: "GradientClipper", step: Step) -> ClipResult:
     """A whole optimizer step."""
     own = clipper.bookkeeping
+    own.is_taken = own.unused_state is not None
     prepare(clipper, step.layout)
     step.scaling.check_order(clipper)
     own.absence.put_back_refilled(step.parameters)
     with torch.no_grad():
         step.measure(own.reads.norm_types, own.reads.clamps, own.reads.units)
-        own.absence.note(step.parameters, bool(step.measured.present))
+        own.absence.note(step.found, bool(step.measured.present), bool(step.optimizers))
         if step.has_unknown_peers and step.measured.loss.total is not None:
             warn_of_unknown_peers(clipper)
         step.number = clipper.completed_steps = clipper.completed_steps + 1

@@ -2,20 +2,29 @@
 
 from typing import Any
 
-from allennlp_clip.gradients.optim import optimizers, skipping
+from allennlp_clip.gradients.optim import amp, optimizers, skipping
 from allennlp_clip.patching import Patches
+from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.supervision.snapshot import Trained
+from allennlp_clip.supervision.watchdog import Watchdog
 
 
 class Attachment:
     def __init__(self, trained: Trained) -> None:
+        for optimizer in trained.optimizers:
+            refuse_if_attached(optimizer)
         self.trained = trained
         self._patches = Patches()
-        for optimizer in trained.optimizers:
+        for layer in (layer for each in trained.optimizers for layer in optimizers.layers(each)):
             # In advance, since a closure may call the clipper from inside the step.
-            for layer in optimizers.layers(optimizer):
-                if hasattr(layer, "step") and not optimizers.only_delegates(layer):
-                    self._patches.on_removal(skipping.install_gate(layer).remove)
+            if hasattr(layer, "step") and not optimizers.only_delegates(layer):
+                gate = skipping.install_gate(layer)
+                gate.is_attached = True
+                self._patches.on_removal(gate.remove)
+        owned = optimizers.owned(trained.optimizers)
+        self.watchdog = Watchdog(owned, next(iter(trained.optimizers), None), self._patches)
+        self.watchdog.scaler = trained.scaler
+        self._patches.on_removal(lambda: amp.forget(self.watchdog.scaler))
 
     def is_for(self, optimizer: Any) -> bool:
         """A wrapper and what it wraps count as the same optimizer."""
@@ -24,3 +33,17 @@ class Attachment:
 
     def remove(self) -> None:
         self._patches.remove()
+
+
+def refuse_if_attached(optimizer: Any) -> None:
+    gates = (vars(layer).get(skipping.GATE) for layer in optimizers.layers(optimizer))
+    if any(gate and gate.is_attached for gate in gates):
+        raise already_attached(optimizer)
+
+
+def already_attached(owner: Any) -> ConfigurationError:
+    return ConfigurationError(
+        f"This {type(owner).__name__} already has gradient clipping attached, and would be clipped "
+        "twice. Call close() on the first, or attach one block with several rules: "
+        "{type: 'chain', clippers: [...]}."
+    )

@@ -16,6 +16,14 @@ def warn_of_empty_history() -> None:
     )
 
 
+def warn_of_old_state(steps: int) -> None:
+    logger.warning(
+        "The gradient clipper's saved state is from step %d, and older than the optimizer's: the "
+        "run has gone on without the clipper since. Its history lacks those steps.",
+        steps,
+    )
+
+
 def warn_of_changed_block(clipper: GradientClipper, adopted: Adopted) -> None:
     kept = " and ".join(f"the history of '{name}'" for name in adopted.kept)
     logger.warning(

@@ -18,6 +18,7 @@ from allennlp_clip.gradients.step import Step
 from allennlp_clip.patching import Patch, Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.ownership import unshared
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
 from allennlp_clip.runlog.lines import finite
 from allennlp_clip.training import batch_text, checkpoint, config, run_folder
@@ -77,7 +78,8 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             self._precision = Precision(settings, amp_dtype)
         super().__init__(*bound.args[1:], **bound.kwargs)
         if gradient_clipper is not None:
-            self._attach(gradient_clipper)
+            self.gradient_clipper = unshared(gradient_clipper)
+            self._attach(self.gradient_clipper)
 
     @classmethod
     @_extends(vars(GradientDescentTrainer)["from_partial_objects"].__func__)
@@ -232,6 +234,9 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
     def _try_train(self) -> Tuple[Dict[str, Any], int]:
         if self.gradient_clipper is None:
             return super()._try_train()
+        self.clipping_pipeline.start(
+            self._pytorch_model, self.optimizer, self._scaler, process_group=self._process_group
+        )
         self._clip_metrics.write_to(self._callbacks if self._primary else [])
         try:
             outcome = super()._try_train()

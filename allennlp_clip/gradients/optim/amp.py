@@ -38,6 +38,30 @@ def has_scaled(scaler: Any) -> bool:
     return is_enabled(scaler) and scaler._scale is not None
 
 
+def is_unscaled(scaler: Any, optimizer: Any) -> bool:
+    """Whether someone else has had the scaler unscale this step's gradients."""
+    if not has_scaled(scaler) or optimizer is None:
+        return False
+    records = [scaler._per_optimizer_states.get(id(layer)) for layer in layers(optimizer)]
+    return any(each and _stage(each) == "UNSCALED" and _VISIT not in each for each in records)
+
+
+def forget(scaler: Any) -> None:
+    """Drops the last step's records, which refer to its parameters."""
+    if scaler is not None:
+        _previous_records.pop(scaler, None)
+
+
+def scaler_of(optimizer: Any) -> Any:
+    """The scaler that a wrapper steps its optimizer with, as Accelerate's and Fabric's do."""
+    for layer in layers(optimizer):
+        precision = getattr(vars(layer).get("_strategy"), "precision", None)
+        for candidate in (*vars(layer).values(), getattr(precision, "scaler", None)):
+            if hasattr(candidate, "_per_optimizer_states"):
+                return candidate
+    return None
+
+
 class _Visit(NamedTuple):
     """A clipper's call. Another one before `update()` may be a second rule's, or a new step's."""
 

@@ -79,7 +79,8 @@ def come_from_ddp(parameters: Any) -> bool:
 
 def everything_trained(model: Any, optimizer: Any) -> FinalNames:
     """The model's named parameters, and any that the optimizer trains from outside the model."""
-    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+    modules: Any = model.modules() if isinstance(model, torch.nn.Module) else ()
+    for module in modules:
         if hasattr(module, "reshard") and hasattr(module, "unshard"):
             module.reshard()  # After an evaluation, FSDP2's root still holds gathered copies.
     names, tensors, _ = _distinct(model)

@@ -24,6 +24,7 @@ class Gate:
 
     def __init__(self, optimizer: Any) -> None:
         self.closed_on: Optional[GradientVersions] = None
+        self.is_attached = False
         self._optimizer, self._patch = optimizer, Patch(optimizer, "step", self)
         vars(optimizer)[GATE] = self
 

@@ -24,6 +24,10 @@ class GradientVersions:
     def had_gradients(self) -> bool:
         return any(seen for _, seen, _ in self._versions)
 
+    def are_kept(self) -> bool:
+        """Whether anyone still holds one of the noted tensors."""
+        return any(seen and seen() is not None for _, seen, _ in self._versions)
+
     def put_back_if_refilled(self) -> None:
         """Makes the noted tensors the gradients again, if someone has kept and written them."""
         kept = [(p, seen(), version) for p, seen, version in self._versions if seen]

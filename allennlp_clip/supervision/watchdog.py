@@ -1,0 +1,140 @@
+"""
+Notices steps that get past the clipper, whatever wrapper or loop lets them through.
+
+It hooks a few parameters, to count backward passes. Only when more go by than any step has had
+does it read their weights, so an ordinary step costs it nothing.
+"""
+
+import logging
+import math
+import weakref
+from collections import Counter, deque
+from functools import partial
+from typing import Any, Deque, List, Optional, Sequence
+
+import torch
+from torch import Tensor
+
+from allennlp_clip.gradients.optim import amp
+from allennlp_clip.gradients.ranks.sharding import is_distributed
+from allennlp_clip.gradients.tensors.compat import is_capturing_a_graph, outside_compile
+from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.patching import Patches
+
+logger = logging.getLogger(__name__)
+
+_WATCHED = 4
+_MOST_CHANGES = 1  # Sharpness-aware methods move the weights once in the middle of a step.
+_MOST_PASSES = 1024  # More than anyone accumulates.
+_SAME_NORMS = 3
+
+_watchdogs: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
+
+
+class Watchdog:
+    def __init__(self, parameters: Sequence[Tensor], optimizer: Any, patches: Patches) -> None:
+        trained = [p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
+        self._watched = trained[:: -max(1, math.ceil(len(trained) / _WATCHED))]
+        self._optimizer = optimizer
+        self.scaler: Any = None
+        self._passes: Counter = Counter()
+        self._steps = self._usual_passes = self._changes = self._steps_of_others = 0
+        self._sums: Optional[List[float]] = None
+        self._version: Any = None
+        self._round_norms: Deque[float] = deque(maxlen=_SAME_NORMS)
+        self._has_warned = self._has_warned_of_norms = self._was_unscaled_early = False
+        for i, parameter in enumerate(self._watched):
+            after = getattr(parameter, "register_post_accumulate_grad_hook", None)  # torch 2.1
+            hook = partial(_on_backward, weakref.ref(self), i, after is not None)
+            if parameter.is_leaf:
+                patches.on_removal((after or parameter.register_hook)(hook).remove)
+        _watchdogs.add(self)
+        patches.on_removal(lambda: _watchdogs.discard(self))
+
+    def __reduce__(self) -> Any:
+        return Watchdog, ((), None, Patches())
+
+    def note_batch(self) -> None:
+        """For engines whose gradients never reach the parameters' hooks."""
+        self._passes["observed"] += 1
+        if len(self._passes) == 1:
+            self._check(self._passes["observed"])
+
+    def note_backward(self, index: int, has_gradient: bool) -> None:
+        self._passes[index] += 1
+        gradient = self._watched[index].grad if has_gradient else None
+        self._version = None if gradient is None else (index, gradient._version)
+        self._was_unscaled_early |= amp.is_unscaled(self.scaler, self._optimizer)
+        if self._passes[index] == max(n for key, n in self._passes.items() if key != "observed"):
+            self._check(self._passes[index])
+
+    def note_step(self, scaler: Any) -> bool:
+        """Returns whether the caller has written to the gradients since the backward pass."""
+        self._usual_passes = max(self._usual_passes, *self._passes.values(), 1)
+        self._passes.clear()
+        self._steps += 1
+        self._sums, self._changes, self.scaler = None, 0, scaler
+        was_unscaled_early, self._was_unscaled_early = self._was_unscaled_early, False
+        if was_unscaled_early and amp.is_unscaled(scaler, self._optimizer):
+            raise RuntimeError(
+                "A backward pass ran after scaler.unscale_(), so the gradients are part scaled "
+                "and part not. Call unscale_ only after the step's last backward pass, or leave "
+                "it to the gradient clipper."
+            )
+        if self._version is None or amp.is_enabled(scaler) or is_distributed():
+            return False  # A scaler and DDP write to them too.
+        (index, version), self._version = self._version, None
+        gradient = self._watched[index].grad
+        return gradient is not None and gradient._version != version
+
+    def note_written_norm(self, norm: float) -> None:
+        """A norm that keeps landing on one round number has been clipped to it."""
+        rounded = float(f"{norm:.2g}")
+        if self._has_warned_of_norms or not 0 < norm < math.inf or abs(norm / rounded - 1) > 1e-5:
+            return
+        self._round_norms.append(rounded)
+        if self._round_norms.count(rounded) == min(_SAME_NORMS, self._steps):
+            self._has_warned_of_norms = True
+            logger.warning(
+                "The gradients seem to be clipped to a norm of %g before the gradient clipper sees "
+                "them, which hides their spikes from it. Remove clip_grad_norm_, or set your "
+                "trainer's max_grad_norm to 0, or use its adapter in allennlp_clip.frameworks.",
+                rounded,
+            )
+
+    def _check(self, passes: int) -> None:
+        if self._has_warned or passes <= self._usual_passes or is_capturing_a_graph():
+            return
+        sums = [float(local_part(p).detach().abs().sum(dtype=torch.float32)) for p in self._watched]
+        moved = sum(now != then and now == now for now, then in zip(sums, self._sums or sums))
+        self._changes += moved >= min(2, len(sums)) > 0  # One may renormalise itself as it runs.
+        self._sums = sums
+        if self._changes <= _MOST_CHANGES and passes <= _MOST_PASSES:
+            return
+        if self._another_has_stepped():
+            self._passes.clear()
+            self._changes = 0
+            return
+        self._has_warned = True
+        logger.warning(
+            "%s, but the gradient clipper has seen no step, so nothing is being clipped. The "
+            "likely cause is that another optimizer is stepped than the one that it was given: one "
+            "inside a wrapper, a new one, or Lightning's with use_pl_optimizer=False. Attach to "
+            "the one whose step() is called, and pass its scaler if it has one.",
+            "The weights keep changing" if self._changes else f"{passes} backward passes have run",
+        )
+
+    def _another_has_stepped(self) -> bool:
+        """Two optimizers may take turns on the same weights, each with a clipper of its own."""
+        own = set(map(id, self._watched))
+        others = (each for each in _watchdogs if each is not self)
+        steps = sum(each._steps for each in others if not own.isdisjoint(map(id, each._watched)))
+        earlier, self._steps_of_others = self._steps_of_others, steps
+        return steps > earlier
+
+
+@outside_compile
+def _on_backward(watchdog: Any, index: int, has_gradient: bool, _: Tensor) -> None:
+    alive = watchdog()
+    if alive is not None:
+        alive.note_backward(index, has_gradient)
