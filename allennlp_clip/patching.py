@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 
 class Patch:
@@ -69,6 +69,11 @@ class Patches:
     def remove(self) -> None:
         while self._undos:
             self._undos.pop()()
+
+
+def without_patches(state: Dict[str, Any]) -> Dict[str, Any]:
+    """For an object whose `state_dict()` is all its attributes."""
+    return {key: value for key, value in state.items() if not isinstance(value, Patch)}
 
 
 @contextmanager

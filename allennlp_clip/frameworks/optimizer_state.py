@@ -11,9 +11,9 @@ from torch.nn.parameter import is_lazy
 from allennlp_clip.frameworks import distributed_checkpoint
 from allennlp_clip.frameworks.shared import STATE_KEY, state_as_text, state_from_text
 from allennlp_clip.gradients.optim import optimizers
-from allennlp_clip.gradients.optim.skipping import GATE, Gate
+from allennlp_clip.gradients.optim.skipping import GATE
 from allennlp_clip.gradients.ranks.sharding import is_distributed
-from allennlp_clip.patching import Patch
+from allennlp_clip.patching import without_patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.supervision.resuming import warn_of_old_state
 
@@ -63,7 +63,7 @@ class StateInOptimizer:
         distributed_checkpoint.prepare(self._optimizer)
         saved = state_dict(*args, **kwargs)
         # Some wrappers save all their attributes, which would include our patches.
-        saved = {key: v for key, v in saved.items() if not isinstance(v, (Patch, Gate))}
+        saved = {key: value for key, value in without_patches(saved).items() if key != GATE}
         if not saved.get("param_groups"):
             return {**saved, STATE_KEY: self._text()}
         first, *rest = saved["param_groups"]  # A distributed checkpoint drops any other key.

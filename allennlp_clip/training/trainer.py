@@ -24,7 +24,7 @@ from allennlp_clip.runlog.lines import finite
 from allennlp_clip.training import batch_text, checkpoint, config, run_folder
 from allennlp_clip.training.accumulation import LockstepLoader, ScaledBackward
 from allennlp_clip.training.callback import MetricsCallback
-from allennlp_clip.training.patches.schedulers import stepping_before_clipping
+from allennlp_clip.training.patches.schedulers import forget_saved_methods, stepping_before_clipping
 from allennlp_clip.training.precision import Precision
 
 logger = logging.getLogger(__name__)
@@ -254,11 +254,10 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
     def _train_epoch(self, epoch: int) -> Dict[str, float]:
         if self.gradient_clipper is None:
             return super()._train_epoch(epoch)
-        schedulers = list(filter(None, [self._learning_rate_scheduler, self._momentum_scheduler]))
         with ExitStack() as stack:
             stack.enter_context(
                 stepping_before_clipping(
-                    self, schedulers, lambda: self._total_batches_completed + 1
+                    self, self._schedulers(), lambda: self._total_batches_completed + 1
                 )
             )
             if self._distributed and self._num_gradient_accumulation_steps > 1:
@@ -268,6 +267,9 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         if self._epochs_completed < self._start_after_epochs_completed:
             return metrics  # An epoch that is only replayed, on the way to a checkpoint.
         return {**metrics, **self._clip_metrics.finish_epoch()}
+
+    def _schedulers(self) -> List[Any]:
+        return list(filter(None, [self._learning_rate_scheduler, self._momentum_scheduler]))
 
     def _put_own_callbacks_last(self) -> None:
         """AllenNLP restores callbacks by position, and the user's own backward pass comes first."""
@@ -287,6 +289,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         with checkpoint.watching(self._checkpointer) as loaded:
             super()._maybe_restore_checkpoint()
         for saved in loaded:
+            forget_saved_methods(self._schedulers())
             if self.gradient_clipper is None:
                 checkpoint.warn_if_clipped(saved)
             else:

@@ -6,7 +6,7 @@ that of the step before, so the schedulers' turn is moved ahead of the clipping.
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Sequence
 
-from allennlp_clip.patching import patched
+from allennlp_clip.patching import patched, without_patches
 
 
 @contextmanager
@@ -21,9 +21,18 @@ def stepping_before_clipping(
     with ExitStack() as stack:
         for scheduler in schedulers:
             stack.enter_context(patched(scheduler, "step_batch", _OncePerBatch()))
+            stack.enter_context(
+                patched(scheduler, "state_dict", lambda own: without_patches(own()))
+            )
         if schedulers:
             stack.enter_context(patched(trainer, "clip_gradient", clip_gradient))
         yield
+
+
+def forget_saved_methods(schedulers: Sequence[Any]) -> None:
+    """A mid-epoch checkpoint of format 2 has one, which would step a copy of the scheduler."""
+    for scheduler in schedulers:
+        vars(scheduler).pop("step_batch", None)
 
 
 class _OncePerBatch:
