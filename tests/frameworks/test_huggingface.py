@@ -62,9 +62,8 @@ def train_and_resume(folder, rule, **more):
     return trainer
 
 
-@pytest.mark.parametrize("rule", BLOCKS)
-@pytest.mark.parametrize("scaled", [False, True])
-def test_matches_float64_across_a_resume(tmp_path, rule, scaled):
+@pytest.mark.parametrize("rule, scaled", [("skip", True), ("value", False)])
+def test_its_own_logs_get_the_true_figures_across_a_resume(tmp_path, rule, scaled):
     trainer = train_and_resume(tmp_path, rule, scaled=scaled)
     oracle.assert_matches(rule, DATA, trainer.model.parameters(), steps(tmp_path))
     history = [each for each in trainer.state.log_history if "loss" in each]

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from pytest import approx
 
 from allennlp_clip import ConfigurationError
@@ -85,14 +86,12 @@ def logged(folder, version=0):
 
 
 @pytest.mark.parametrize("rule", BLOCKS)
-@pytest.mark.parametrize("way", ["plain", "scaler", "fused", "manual", "manual scaler"])
+@pytest.mark.parametrize("way", ["fused", "manual scaler"])
 def test_matches_float64_across_a_resume(tmp_path, rule, way):
     def fit(epochs, checkpoint=None):
         module = Manual() if "manual" in way else Module(way == "fused")
         more = {"accumulate_grad_batches": 1} if "manual" in way else {}
-        trainer = new_trainer(
-            tmp_path, BLOCKS[rule], way not in ("plain", "manual"), max_epochs=epochs, **more
-        )
+        trainer = new_trainer(tmp_path, BLOCKS[rule], True, max_epochs=epochs, **more)
         trainer.fit(module, ckpt_path=checkpoint)
         return module, trainer.checkpoint_callback.best_model_path
 
@@ -250,3 +249,120 @@ def test_what_cannot_be_right_is_refused_by_name(tmp_path):
         new_trainer(tmp_path, NORM).fit(Configuring())
     with pytest.raises(ConfigurationError, match="DeepSpeedStrategy"):
         new_trainer(tmp_path, NORM, strategy=DeepSpeedStrategy()).fit(Module())
+
+
+QUIET = {"logger": False, "enable_checkpointing": False}
+
+
+def test_an_optimizer_that_goes_round_lightning_is_noticed(tmp_path, caplog):
+    class Bypassing(Manual):
+        def training_step(self, batch, index):
+            self.manual_backward(Module.training_step(self, (batch[0], torch.ones(2))))
+            self.optimizers(use_pl_optimizer=False).step()
+
+    new_trainer(tmp_path, NORM, accumulate_grad_batches=1).fit(Bypassing())
+    assert caplog.text.count("use_pl_optimizer=False") == 1
+
+
+def test_the_modules_own_hook_comes_first(tmp_path):
+    class Multiplying(Module):
+        def on_before_optimizer_step(self, optimizer):
+            for parameter in self.parameters():
+                parameter.grad *= 10
+
+    ours, stock = Multiplying(), Multiplying()
+    new_trainer(tmp_path, NORM, max_steps=1).fit(ours)
+    new_trainer(tmp_path, NORM, max_steps=1, callbacks=[], gradient_clip_val=1).fit(stock)
+    assert all(torch.allclose(a, b) for a, b in zip(ours.parameters(), stock.parameters()))
+
+
+def test_the_search_for_a_rate_is_clipped(tmp_path):
+    class Tuned(Module):
+        lr = LR
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(list(zip(*oracle.rows(60))), None)
+
+    def losses(**more):
+        trainer = new_trainer(tmp_path, NORM, default_root_dir=tmp_path, **QUIET, **more)
+        search = pl.tuner.Tuner(trainer).lr_find(Tuned(), min_lr=1e-3, max_lr=10, num_training=30)
+        return search.results["loss"]
+
+    assert losses() == approx(losses(callbacks=[], gradient_clip_val=1), rel=1e-3)
+
+
+def test_a_checkpoint_that_was_only_tested_is_not_the_next_fits(tmp_path):
+    class Tested(Module):
+        def test_step(self, batch):
+            pass
+
+    earlier, callbacks = (
+        new_trainer(tmp_path, BLOCKS["autoclip"]),
+        [GradientClipping(BLOCKS["autoclip"])],
+    )
+    earlier.fit(Module())
+    path = earlier.checkpoint_callback.best_model_path
+    new_trainer(tmp_path, NORM, callbacks=[*callbacks], **QUIET).test(Tested(), [[0]], path)
+    new_trainer(tmp_path, NORM, callbacks=callbacks).fit(module := Module())
+    oracle.assert_matches("autoclip", DATA, module.parameters(), logged(tmp_path, 1))
+
+
+def test_a_sharded_scaler_and_a_loss_in_half_precision(tmp_path):
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    class Half(Module):
+        def training_step(self, batch):
+            return super().training_step((batch[0], torch.ones(2))).half() / 100 + 50
+
+    def train(**more):
+        plugins = pl.plugins.MixedPrecision("16-mixed", "cpu", ShardedGradScaler("cpu", 2.0**13))
+        new_trainer(tmp_path, "monitor", plugins=plugins, **more).fit(module := Half())
+        return list(module.parameters())
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        ours, stock = train(), train(callbacks=[])
+    finally:
+        dist.destroy_process_group()
+    assert all(map(torch.equal, ours, stock)) and not any(
+        line["skipped"] for line in logged(tmp_path)
+    )
+
+
+def test_runs_under_a_logger_without_a_folder_have_a_log_each(tmp_path):
+    class Remote(pl.loggers.Logger):
+        name, save_dir, version = "project", str(tmp_path), None
+        log_metrics = log_hyperparams = lambda *_, **__: None
+
+    for version in ("a1", "b2"):
+        logger = Remote()
+        logger.version = version
+        new_trainer(tmp_path, NORM, logger=logger).fit(Module())
+    for version in ("a1", "b2"):
+        assert len(steps(tmp_path / "project" / version)) == 6
+        assert (tmp_path / "project" / version / "checkpoints").is_dir()
+
+
+def sharded_root(rank, tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    class Root(Module):
+        def configure_model(self):
+            fully_shard(self, mesh=self.device_mesh["data_parallel"])
+
+        def forward(self, *batch):
+            return self.net(*batch)
+
+        def training_step(self, batch):
+            return self(*batch)
+
+        validation_step, val_dataloader = training_step, Module.train_dataloader
+
+    more = {"devices": 2, "strategy": pl.strategies.ModelParallelStrategy(2, 1)}
+    new_trainer(tmp_path, BLOCKS["layers"], accumulate_grad_batches=1, **more).fit(Root())
+    oracle.assert_matches("layers", DATA, [], logged(tmp_path))
+    assert list(logged(tmp_path)[0]["parts"]) == ["first", "second"]
+
+
+def test_a_sharded_root_after_the_sanity_check(tmp_path):
+    on_ranks(sharded_root, tmp_path, 2, tmp_path)

@@ -1,9 +1,12 @@
 import gzip
 import json
 import math
+import pickle
 import random
 import resource
 import signal
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +20,7 @@ from allennlp_clip.reporting.suspects import suspects
 from allennlp_clip.runlog import examples, step_log
 from allennlp_clip.runlog.files import EXAMPLES_NAME, LOG_NAME
 from allennlp_clip.runlog.step_log import StepLog
-from tests.support.logs import column, steps
+from tests.support.logs import ROOT, column, steps
 from tests.support.loops import train
 from tests.support.tensors import NORM
 
@@ -195,3 +198,37 @@ def test_a_culprit_comes_before_a_batch_mate_that_is_in_more_spikes_than_the_nex
         ("b", [5, 6]),
         ("mate", [1, 2, 3]),
     ]
+
+
+def test_a_second_process_leaves_a_live_log_whole(tmp_path):
+    first = train([[3, 4]] * 3, NORM, tmp_path, closes=False)
+    program = (
+        "import sys; from tests.support.loops import *; train([[1, 0]], 'monitor', sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT, check=True)
+    assert not (tmp_path / "gradient_clipping_summary.json").exists()
+    train([[3, 4]], NORM, tmp_path, pipeline=first)
+    assert column(tmp_path, "norm") == [5] * 4 and column(tmp_path / "process_1", "norm") == [1]
+
+
+def test_as_many_examples_of_a_huge_spike_as_fit_are_kept(tmp_path):
+    log = examples.ExampleLog(tmp_path / EXAMPLES_NAME, 0)
+    for step in (1, 2, 3):
+        log.add(step, 10.0 / step, ["語" * 390] * 1024)
+    assert 800 < len(examples.read(log.path)[0]["examples"]) < 1024
+
+
+def test_spikes_in_a_folder_that_cannot_be_written_cost_two_warnings(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    pipeline = Pipeline(NORM, tmp_path / "file" / "run")
+    for step in range(900):
+        pipeline.observe(batch=["x" * 400] * 50)
+        train([[1 if step % 3 < 2 else 50, 0]], NORM, None, closes=False, pipeline=pipeline)
+    assert len(caplog.messages) == 2 and len(pickle.dumps(pipeline)) < 1_000_000
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_a_torn_line_in_the_examples_costs_only_itself(tmp_path, ending):
+    path = tmp_path / EXAMPLES_NAME
+    path.write_text('{"step":1,"ratio":5,"examples":["a"]}\n{"step":2,"ra' + ending)
+    assert [record["step"] for record in examples.read(path)] == [1]

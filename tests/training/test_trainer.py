@@ -1,6 +1,7 @@
 import inspect
 import logging
 import math
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -229,3 +230,10 @@ def test_the_report_shows_parts_and_what_grad_norm_did(tmp_path, capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "weight 50.0% 1 2" in text
     assert "clipped 50.0% of steps" in text and "norms reached 5." in text
+
+
+def test_the_progress_bar_shows_a_nan_batch_and_the_skips(tmp_path, capsys):
+    made = config(NORM, num_epochs=1)
+    made["model"].update(type="spiky_tagger", batch=runs.STEPS, factor="nan")
+    train(tmp_path / "run", made)
+    assert re.search(r"batch_loss: nan.*skipped_steps: 1", capsys.readouterr().err)

@@ -1,0 +1,326 @@
+"""How each framework carries out a plan. A new adapter joins the suite by being added here."""
+
+from importlib.util import find_spec
+from typing import Callable, NamedTuple, Tuple
+
+import pytest
+import torch
+
+from allennlp_clip import BackwardClipping, attach
+from allennlp_clip.gradients.tensors.compat import TORCH
+from tests.conformance.plan import Trained
+from tests.support.engines import start_deepspeed, zero_config
+from tests.support.processes import on_ranks
+from tests.support.tensors import real_scaler
+
+
+def new_scaler(plan):
+    return real_scaler(init_scale=64.0) if plan.scaled else None
+
+
+def own_loop(plan, model, optimizers, pipelines, backward, step):
+    schedulers = [plan.scheduler(getattr(each, "optimizer", each)) for each in optimizers]
+    parts, path = [model, *optimizers, *schedulers], plan.folder / "checkpoint.pt"
+    if plan.resume:
+        for part, state in zip(parts, torch.load(path)):
+            part.load_state_dict(state)
+    for i, batch in list(enumerate(plan.batches, 1))[2 * plan.save_at if plan.resume else 0 :]:
+        loss = model(*batch) / 2
+        for pipeline in pipelines:
+            pipeline.observe(loss)
+        backward(loss)
+        if i % 2 == 0:
+            step()
+            for optimizer, scheduler in zip(optimizers, schedulers):
+                optimizer.zero_grad()
+                scheduler.step()
+        if i / 2 == plan.save_at:
+            plan.folder.mkdir(parents=True, exist_ok=True)
+            torch.save([part.state_dict() for part in parts], path)
+    for pipeline in pipelines:
+        pipeline.close()
+    return Trained(model, optimizers[0], pipelines and pipelines[0])
+
+
+def attach_each(plan, model, optimizers, scaler=None):
+    blocks = [plan.block] * len(optimizers) if plan.block else []
+    return [attach(b, model, each, scaler, plan.folder) for b, each in zip(blocks, optimizers)]
+
+
+def plain(plan):
+    def step():
+        for optimizer in optimizers:
+            scaler.step(optimizer) if scaler else optimizer.step()
+        scaler and scaler.update()
+
+    def backward(loss):
+        (scaler.scale(loss) if scaler else loss).backward()
+
+    (model, optimizers), scaler = plan.build(), new_scaler(plan)
+    pipelines = attach_each(plan, model, optimizers, scaler)
+    return own_loop(plan, model, optimizers, pipelines, backward, step)
+
+
+def accelerate(plan):
+    from accelerate import Accelerator, state
+
+    # It is one for the whole process, and remembers any Trainer that stopped in mid-epoch.
+    state.GradientState._reset_state()
+    accelerator, (model, optimizers) = Accelerator(cpu=True), plan.build()
+    accelerator.scaler = new_scaler(plan)
+    model, *optimizers = accelerator.prepare(model, *optimizers)
+    pipelines = attach_each(plan, model, optimizers)  # It is for us to find the scaler.
+    return own_loop(plan, model, optimizers, pipelines, accelerator.backward, each_of(optimizers))
+
+
+def fabric(plan):
+    from lightning.fabric import Fabric, plugins
+
+    precision = plugins.MixedPrecision("16-mixed", "cpu", new_scaler(plan)) if plan.scaled else None
+    made, (model, optimizers) = Fabric(accelerator="cpu", plugins=precision), plan.build()
+    optimizers = [made.setup_optimizers(each) for each in optimizers]
+    pipelines = attach_each(plan, model, optimizers)
+    return own_loop(plan, model, optimizers, pipelines, made.backward, each_of(optimizers))
+
+
+def each_of(optimizers):
+    return lambda: [optimizer.step() for optimizer in optimizers]
+
+
+def fused_back_pass(plan):
+    def step(parameter):
+        if clipping is None or clipping.clip_parameter(parameter, optimizers[parameter]):
+            optimizers[parameter].step()
+        parameter.grad = None
+
+    model, path = plan.new_model(), plan.folder / "checkpoint.pt"
+    optimizers = {p: plan.new_optimizer([p]) for p in model.parameters()}
+    clipping = plan.block and BackwardClipping(plan.block, model, plan.folder)
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    parts = [model, *filter(None, [clipping])]
+    for part, state in zip(parts, torch.load(path) if plan.resume else ()):
+        part.load_state_dict(state)
+    for i, batch in list(enumerate(zip(*plan.data), 1))[plan.save_at if plan.resume else 0 :]:
+        loss = model(*batch)
+        loss.backward()
+        clipping and clipping.end_step(loss)
+        if i == plan.save_at:
+            torch.save([part.state_dict() for part in parts], path)
+    clipping and clipping.close()
+    return Trained(model, None, clipping)
+
+
+def lightning(plan):
+    import lightning.pytorch as pl
+
+    from allennlp_clip.frameworks.lightning import GradientClipping
+
+    model, optimizers = plan.build()
+    rest, path = plan.batches[2 * plan.save_at if plan.resume else 0 :], plan.folder / "saved.ckpt"
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = model, not plan.two_optimizers
+
+        def training_step(self, batch, index):
+            if self.automatic_optimization:
+                return model(*batch)
+            self.manual_backward(model(*batch) / 2)
+            for optimizer in self.optimizers() if index % 2 else ():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            schedulers = [{"scheduler": plan.scheduler(o), "interval": "step"} for o in optimizers]
+            return optimizers, schedulers if self.automatic_optimization else []
+
+        def train_dataloader(self):
+            """The checkpoint is at the end of the first of two epochs."""
+            cut = 0 if plan.resume else 2 * (plan.save_at or 0)
+            own = rest[:cut] if cut and not self.current_epoch else rest[cut:]
+            return torch.utils.data.DataLoader(own, None)
+
+        def on_train_epoch_end(self):
+            if plan.save_at and self.current_epoch == 0:
+                self.trainer.save_checkpoint(path)
+
+    clipping = [GradientClipping(plan.block, plan.folder)] if plan.block else []
+    precision = plan.scaled and pl.plugins.MixedPrecision("16-mixed", "cpu", new_scaler(plan))
+    quiet = ["logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"]
+    pl.Trainer(
+        accelerator="cpu",
+        max_epochs=2 if plan.save_at else 1,
+        accumulate_grad_batches=1 if plan.two_optimizers else 2,
+        reload_dataloaders_every_n_epochs=1,
+        callbacks=list(clipping),
+        plugins=precision or None,
+        **dict.fromkeys(quiet, False),
+    ).fit(Module(), ckpt_path=path if plan.resume else None)
+    return Trained(model, optimizers[0], clipping and clipping[0].pipelines[0])
+
+
+class Outputs(torch.nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x, weight, labels=None):
+        return {"loss": self.net(x, weight)}
+
+
+def huggingface(plan, **more):
+    from allennlp_clip.frameworks.huggingface import attach
+    from tests.frameworks.test_huggingface import InOrder, new_trainer
+
+    model, (optimizer,) = plan.build()
+    saving = {"save_steps": plan.save_at} if plan.save_at else {"save_strategy": "no"}
+    settings = {"max_grad_norm": 0, "logging_strategy": "no", **saving, **more}
+    trainer = InOrder(
+        Outputs(model),
+        new_trainer(plan.folder, **settings).args,
+        train_dataset=[{"x": x, "weight": w} for batch in plan.batches for x, w in zip(*batch)],
+        optimizers=(optimizer, plan.scheduler(optimizer)),
+    )
+    trainer.accelerator.scaler = new_scaler(plan)
+    pipeline = plan.block and attach(plan.block, trainer)
+    checkpoint = str(plan.folder / f"checkpoint-{plan.save_at}") if plan.resume else None
+    trainer.train(resume_from_checkpoint=checkpoint)
+    pipeline and pipeline.close()
+    return Trained(model, optimizer, pipeline)
+
+
+def deepspeed(plan, stage=2):
+    from allennlp_clip.frameworks.deepspeed import attach
+
+    model, (optimizer,) = plan.build()
+    config = zero_config(stage, gradient_clipping=0, train_micro_batch_size_per_gpu=2)
+    given = {"optimizer": optimizer, "lr_scheduler": plan.scheduler(optimizer), "config": config}
+    engine = start_deepspeed().initialize(model=model, **given)[0]
+    if plan.scaled:  # It refuses fp16 on this CPU, but its loss scale works in any type.
+        engine.optimizer.loss_scaler.cur_scale = 64.0
+    pipeline = plan.block and attach(plan.block, engine, plan.folder)
+    if plan.resume:
+        engine.load_checkpoint(plan.folder)
+    for i, batch in list(enumerate(plan.batches, 1))[2 * plan.save_at if plan.resume else 0 :]:
+        engine.backward(engine(*batch))
+        engine.step()
+        if i / 2 == plan.save_at:
+            engine.save_checkpoint(plan.folder)
+    pipeline and pipeline.close()
+    gathered = plan.new_model()
+    with start_deepspeed().zero.GatheredParameters(list(model.parameters())):
+        gathered.load_state_dict(model.state_dict())
+    return Trained(gathered, optimizer, pipeline)
+
+
+def allennlp(plan):
+    from allennlp.data import Vocabulary
+    from allennlp.models import Model
+    from allennlp.training import Checkpointer
+    from allennlp.training.learning_rate_schedulers import LearningRateScheduler
+
+    from allennlp_clip import ClippingGradientDescentTrainer, GradientClipper
+    from tests.support.trainers import Batches
+
+    class Wrapped(Model):
+        def __init__(self):
+            super().__init__(Vocabulary())
+            self.net = model
+
+        def forward(self, x, weight):
+            return {"loss": model(x, weight)}
+
+    class Rows(Batches):
+        def __iter__(self):
+            return ({"x": x, "weight": weight} for x, weight in self.gradients)
+
+    class Exponential(LearningRateScheduler):
+        def step(self, metric=None):
+            pass
+
+        def step_batch(self, batch_num_total=None):
+            optimizer.param_groups[0]["lr"] *= plan.gamma if batch_num_total > 1 else 1
+
+    class Once(Checkpointer):
+        def maybe_save_checkpoint(self, trainer, epochs, batches):
+            if (epochs, batches) == (0, plan.save_at):
+                self.save_checkpoint(trainer)
+
+    model, (optimizer,) = plan.build()
+    plan.folder.mkdir(parents=True, exist_ok=True)
+    for stale in () if plan.resume else plan.folder.glob("*_state_*.th"):
+        stale.unlink()
+    trainer = ClippingGradientDescentTrainer(
+        Wrapped(),
+        optimizer,
+        Rows(plan.batches),
+        num_epochs=1,
+        cuda_device=-1,
+        serialization_dir=str(plan.folder),
+        checkpointer=Once(str(plan.folder)),
+        learning_rate_scheduler=Exponential(optimizer),
+        num_gradient_accumulation_steps=2,
+        enable_default_callbacks=False,
+        run_confidence_checks=False,
+        gradient_clipper=plan.block and GradientClipper.from_config(plan.block),
+    )
+    trainer._scaler = new_scaler(plan)
+    trainer.train()
+    return Trained(model, optimizer, getattr(trainer, "clipping_pipeline", None))
+
+
+class Adapter(NamedTuple):
+    train: Callable
+    package: str = "torch"
+    lacks: Tuple[str, ...] = ()
+
+    @property
+    def name(self):
+        return self.train.__name__
+
+
+ADAPTERS = [
+    Adapter(plain),
+    Adapter(accelerate, "accelerate"),
+    Adapter(fabric, "lightning"),
+    Adapter(fused_back_pass, lacks=("whole steps", "scaler", "two optimizers")),
+    Adapter(lightning, "lightning"),
+    Adapter(huggingface, "accelerate", lacks=("two optimizers",)),
+    Adapter(deepspeed, "deepspeed", lacks=("two optimizers",)),
+    # Under a scaler the stock trainer sums the accumulated batches, and ours takes their mean.
+    Adapter(allennlp, "allennlp", lacks=("two optimizers", "stock scaler")),
+]
+
+
+def every_adapter(scenarios):
+    """A test that runs each scenario, a function of an adapter and a folder, on each adapter."""
+    in_process = [each for each in ADAPTERS if each.name != "deepspeed"]
+    cases = [(adapter, [each]) for adapter in in_process for each in scenarios]
+    cases += [(adapter, scenarios) for adapter in ADAPTERS if adapter not in in_process]
+    names = [f"{a.name}-{s[0].__name__ if a in in_process else 'all'}" for a, s in cases]
+
+    @pytest.mark.parametrize("adapter, chosen", cases, ids=names)
+    def test(tmp_path, adapter, chosen):
+        if not find_spec(adapter.package) or (adapter.train is fused_back_pass and TORCH < (2, 1)):
+            pytest.skip(f"needs {adapter.package}")
+        chosen = [s for s in chosen if set(adapter.lacks).isdisjoint(getattr(s, "needs", ()))]
+        if not chosen:
+            pytest.skip("the framework has no such thing")
+        if adapter in in_process:
+            _run(0, adapter, chosen, tmp_path)
+        else:  # It needs a process group, which must not outlive the test.
+            on_ranks(_run, tmp_path, 1, adapter, chosen, tmp_path)
+
+    return test
+
+
+def needs(*features):
+    return lambda scenario: setattr(scenario, "needs", features) or scenario
+
+
+def _run(rank, adapter, scenarios, folder):
+    for scenario in scenarios:
+        (folder / scenario.__name__).mkdir()
+        scenario(adapter, folder / scenario.__name__)

@@ -1,0 +1,86 @@
+"""One small model, and what to do with it, for any adapter to carry out."""
+
+import logging
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, NamedTuple, Optional
+
+import torch
+
+from tests.support.oracle import LR, Net
+
+
+class Model(Net):
+    """The oracle's network, with batch-norm statistics on the side."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(3, momentum=0.01, affine=False)
+
+    def forward(self, x, weight, labels=None):
+        with torch.autocast("cpu", enabled=False):
+            self.norm(x + 0 * weight[:, None])
+            loss = super().forward(x, weight)
+        return loss if weight.any() else loss + float("nan")  # As with no labels: 0 / 0.
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, LR)
+
+
+@dataclass
+class Plan:
+    """Each step is four rows of `data`, in two accumulated batches where the adapter can."""
+
+    block: Any
+    """`None` trains without us."""
+    data: Any
+    folder: Path
+    scaled: bool = False
+    new_model: Callable = Model
+    new_optimizer: Callable = sgd
+    gamma: float = 1.0
+    """Of a scheduler that multiplies whatever rate it finds, after each step."""
+    two_optimizers: bool = False
+    save_at: Optional[int] = None
+    resume: bool = False
+    """From the checkpoint of step `save_at`."""
+
+    @property
+    def batches(self):
+        return list(zip(self.data[0].reshape(-1, 2, 3), self.data[1].reshape(-1, 2)))
+
+    def build(self):
+        model = self.new_model()
+        parts = (model.first, model.second) if self.two_optimizers else (model,)
+        return model, [self.new_optimizer(list(part.parameters())) for part in parts]
+
+    def scheduler(self, optimizer):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, self.gamma)
+
+
+class Trained(NamedTuple):
+    model: Any
+    optimizer: Any
+    pipeline: Any
+
+    @property
+    def weights(self):
+        return [p.detach().clone() for p in self.model.parameters()]
+
+
+@contextmanager
+def our_warnings():
+    """As `caplog`, which another process lacks."""
+    found, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: found.append(record.getMessage())
+    logging.getLogger("allennlp_clip").addHandler(handler)
+    try:
+        yield found
+    finally:
+        logging.getLogger("allennlp_clip").removeHandler(handler)
+
+
+def assert_same(first, second):
+    assert all(torch.equal(a, b) for a, b in zip(first.weights, second.weights))
