@@ -23,7 +23,7 @@ from allennlp_clip.gradients.step import Layout
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.results import ClipResult, Decision, PartResult
+from allennlp_clip.results import ClipResult, Decision, PartResult, Update
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.combinator import Combinator
 from allennlp_clip.rule_api.history import History
@@ -60,6 +60,7 @@ __all__ = [
     "Shards",
     "SkipSpikesClipper",
     "ThresholdClipper",
+    "Update",
     "ValueClipper",
     "ZClipper",
     "__version__",

@@ -1,5 +1,6 @@
 """The life of a run. Each framework translates its own hooks into the ones here."""
 
+import math
 import os
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,9 +18,11 @@ from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.health.verdict import healthy_norms
 from allennlp_clip.patching import Patches
 from allennlp_clip.results import ClipResult
+from allennlp_clip.rule_api import runner
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.adoption import adopt
 from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rule_api.callers import CLIP_LOOP, RATE_SEARCH, Caller
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
 from allennlp_clip.runlog.recorder import Recorder
 from allennlp_clip.runlog.tally import Tally
@@ -28,6 +31,7 @@ from allennlp_clip.supervision.attachment import Attachment
 from allennlp_clip.supervision.binding import Binding
 from allennlp_clip.supervision.observed import Describe, Observed
 from allennlp_clip.supervision.snapshot import Snapshot, Trained
+from allennlp_clip.supervision.stepping import Stepping
 
 Block = Union[Dict[str, Any], str, GradientClipper]
 Folder = Union[str, "os.PathLike[str]", None]
@@ -49,6 +53,8 @@ class Pipeline:
         after a spike or a skip. By default, a batch that is a list of strings describes itself.
     """
 
+    _clip_caller = CLIP_LOOP
+
     def __init__(
         self, block: Block, log_dir: Folder = None, describe_batch: Optional[Describe] = None
     ) -> None:
@@ -64,6 +70,7 @@ class Pipeline:
         self._statistics = buffers.RunningStatistics()
         self._rules_without_history: List[GradientClipper] = []
         self._unwritten: Optional[Tuple[ClipResult, Dict[str, Any], bool]] = None
+        self._stepping = Stepping()
         self._binding = Binding()
         self._attachment: Optional[Attachment] = None
 
@@ -95,7 +102,7 @@ class Pipeline:
         self.bind(model, optimizer, process_group)
         module = model if isinstance(model, torch.nn.Module) else module
         trained = Trained(module, optimizers.as_list(optimizer), scaler, weight_copies)
-        self._attachment = Attachment(trained)
+        self._attachment = Attachment(trained, self._stepping.rate)
         self._observed.clear()
         if self._binding.has_unknown_peers and peers.rank() == 0 and self.log_dir is not None:
             self._recorder.reserve(self.log_dir)  # Every rank logs. The others go to subfolders.
@@ -111,6 +118,7 @@ class Pipeline:
         is_taken = self.clipper.bookkeeping.is_taken
         adopted = adopt(self.clipper, self._unused_state if state is None else state["clipper"])
         self.clipper.bookkeeping.is_taken = is_taken
+        self._stepping.load(saved.pop("stepping", {}))
         self._recorder.start_again(saved)
         self._rules_without_history, self._unwritten = adopted.new, None
         if state is None and steps != 0:
@@ -150,7 +158,11 @@ class Pipeline:
         assert self._attachment is not None
         watchdog = self._attachment.watchdog
         was_written = watchdog.note_step(scaler)
-        result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
+        with runner.called_by(self.clipper, Caller("a pipeline", self._stepping.meter)):
+            result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
+        ceiling = self.clipper.run_settings.max_learning_rate or math.inf
+        asked = optimizers.highest_learning_rate(optimizer)
+        self._stepping.before(result, self._attachment.trained, scaler, asked, ceiling)
         if was_written and "norm_before_grad_norm" not in (log or {}):
             watchdog.note_written_norm(result.norm)
         return result
@@ -160,6 +172,10 @@ class Pipeline:
         """Ends the step, taken or skipped, and returns its result. A second call does nothing."""
         if self._unwritten is None:
             return None
+        result, more, is_spike = self._unwritten
+        self.last_result = result = self._stepping.after(result)
+        update = {key: getattr(result, key) for key in ("update_ratio", "learning_rate_factor")}
+        self._unwritten = result, {**more, **update}, is_spike
         self._write_line()
         return self.last_result
 
@@ -177,7 +193,11 @@ class Pipeline:
 
     def state_dict(self) -> Dict[str, Any]:
         self._write_line()
-        recorder = {**self._recorder.save(), "block": repr(self.clipper)}
+        recorder = {
+            **self._recorder.save(),
+            "block": repr(self.clipper),
+            "stepping": self._stepping.save(),
+        }
         return {
             "format_version": states.FORMAT_VERSION,
             "clipper": self.clipper.state_dict(),
@@ -225,7 +245,8 @@ class Pipeline:
         """Clips, and logs the step at once."""
         if self._attachment is not None:
             self._attachment.watchdog.note_step(scaler)
-        result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
+        with runner.called_by(self.clipper, self._clip_caller):
+            result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
         self._write_line()
         return result
 
@@ -329,5 +350,15 @@ class Pipeline:
         if self._attachment is not None:
             self._attachment.remove()
         self._attachment = None
+        self._stepping.let_go()
         self._binding.let_go()
         self._statistics.watch(None)
+
+
+class RateSearch(Pipeline):
+    """For a sweep of the rate, which must see what each rate does. So it only clips."""
+
+    _clip_caller = RATE_SEARCH
+
+    def before_step(self, *args: Any, **kwargs: Any) -> ClipResult:
+        return self.clip(*args, **kwargs)

@@ -21,6 +21,24 @@ class Decision:
     parts: Dict[str, PartResult] = field(default_factory=dict)
     skipped: bool = False
     reason: Optional[str] = None
+    learning_rate_factor: float = 1.0
+    """At most 1. It lowers the rate for this step alone, and the lowest that is asked for wins."""
+
+
+class Update(NamedTuple):
+    """What one step of the optimizer did to the weights, estimated from a sample of them."""
+
+    step: int
+    ratio: float
+    """How far they moved, as a share of their size."""
+    weight_size: float
+    """The root mean square of a typical tensor before the step."""
+    loss_drop: Optional[float]
+    """The most that the loss could fall for a move that long, going by the unclipped gradient."""
+    learning_rate: Optional[float]
+    """The highest that was in force."""
+    alignment: Optional[float]
+    """The cosine of its angle to the update before. Momentum keeps it near 1."""
 
 
 @dataclass(frozen=True)
@@ -45,3 +63,7 @@ class ClipResult:
     """`norm` after clipping. `None` on a skip, and after a clamp, where it would cost a read."""
     nonfinite_batches: int = 0
     """In a step whose gradient is sound, how many batches had a loss that was not finite."""
+    learning_rate_factor: float = 1.0
+    """The factor on the rate that was asked for."""
+    update_ratio: Optional[float] = None
+    """How far the step moved the weights for their size. It is known only after the step."""

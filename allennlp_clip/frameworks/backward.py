@@ -15,8 +15,9 @@ from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, PartResult
 from allennlp_clip.rule_api.base import type_name
+from allennlp_clip.rule_api.callers import FUSED_BACK_PASS
 from allennlp_clip.rule_api.ownership import unshared
-from allennlp_clip.rule_api.runner import every_rule, judge, prepare, with_norm_after
+from allennlp_clip.rule_api.runner import every_rule, judge, prepare, refuse_keys, with_norm_after
 from allennlp_clip.supervision.observed import Describe
 from allennlp_clip.supervision.watchdog import Watchdog
 
@@ -47,6 +48,7 @@ class BackwardClipping(Pipeline):
                 "A fused back pass cannot be clipped under DistributedDataParallel, whose "
                 "gradients are not yet averaged when a parameter's hook runs."
             )
+        refuse_keys(self.clipper, FUSED_BACK_PASS)
         found = collect(model)
         self._name_of = dict(zip(map(id, found.tensors), found.names))
         prepare(self.clipper, Layout(found.names, True, None, False))
@@ -75,6 +77,8 @@ class BackwardClipping(Pipeline):
             result = judge(self.clipper, step)
             step.write()
             self._results[name] = with_norm_after(result, step, self.clipper.norm_type)
+        if result.learning_rate_factor < 1:
+            FUSED_BACK_PASS.refuse(["A rule's learning_rate_factor"])
         if result.skipped:
             parameter.grad = None
         return not result.skipped

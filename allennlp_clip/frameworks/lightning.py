@@ -10,7 +10,7 @@ from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
 from allennlp_clip.gradients.ranks.sharding import Replicas
 from allennlp_clip.patching import Patches
-from allennlp_clip.pipeline import Pipeline
+from allennlp_clip.pipeline import Pipeline, RateSearch
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.ownership import unshared, unused_copy
 
@@ -147,8 +147,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         where: Any = {"process_group": _processes(trainer), "log": {"epoch": trainer.current_epoch}}
         if self not in trainer.callbacks:  # The tuner has put every callback aside.
             if index not in self._searches:
-                self._searches[index] = Pipeline(unused_copy(self.clipper))
-            self._searches[index].clip(module, optimizer, scaler, **where)
+                self._searches[index] = RateSearch(unused_copy(self.clipper))
+            self._searches[index].before_step(module, optimizer, scaler, **where)
             return
         pipeline = self.pipelines[index]
         for batch in self._batches:

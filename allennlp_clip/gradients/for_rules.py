@@ -23,6 +23,7 @@ from allennlp_clip.gradients.optim.parameters import Names
 from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.gradients.tensors import norms
 from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.results import Update
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -66,6 +67,24 @@ class Gradients:
     def loss(self) -> Optional[float]:
         """The unscaled loss, as the mean over the ranks, if there is one that all ranks know."""
         return None if self._step.has_unknown_peers else self._step.measured.loss.finite
+
+    @property
+    def can_lower_rate(self) -> bool:
+        """Whether the caller measures updates, and applies a `learning_rate_factor`."""
+        return self._step.meter is not None and self._step.meter.rate.is_scalable
+
+    @property
+    def last_update(self) -> Optional[Update]:
+        """What the last step that was taken did to the optimizer's weights, if that is known."""
+        return None if self._step.meter is None else self._step.meter.last
+
+    def review_update(self, review: Callable[[Update], float]) -> None:
+        """
+        Has `review` called as soon as this step is taken. It returns the share of the update to
+        keep. This copies the weights, so ask rarely. Past 2 GB on a rank, nothing is called.
+        """
+        if self._step.meter is not None:
+            self._step.meter.reviews.append(review)
 
     @property
     def names(self) -> Names:

@@ -21,6 +21,7 @@ from allennlp_clip.gradients.tensors.host import Segments
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.units import Units
 from allennlp_clip.gradients.tensors.views import Views
+from allennlp_clip.gradients.update import UpdateMeter
 
 
 class Layout(NamedTuple):
@@ -72,6 +73,8 @@ class Step:
         self.scaling = Scaling(scaler, self.optimizers, found)
         self.is_scaled = self.scaling.active or loss_scale != 1
         self.number = 0
+        self.meter: Optional[UpdateMeter] = None
+        """Only where the caller will say when the step has ended."""
         self._losses, self._loss_scale = losses.as_scalars(loss), loss_scale
         self._factors = Factors(len(self.names))
         self._units: Optional[Units] = None
@@ -87,7 +90,7 @@ class Step:
         """Fetches the norms, the loss and the scaler's figures in one read and one all-reduce."""
         refuse_graph_capture()
         self._look()
-        transfer = Transfer()
+        transfer = self.meter.hand_over() if self.meter else Transfer()
         scale = self.scaling.take_over_unscaling(self.views)
         if scale is not None:
             transfer.add_number(scale, self._receive_scale)
@@ -105,6 +108,14 @@ class Step:
             self.measured.share_loss_with_all_ranks()
         if self.measured.present:
             skipping.open_gates(self.optimizers)
+
+    def sample_weights(self, has_2_norms: bool) -> None:
+        """Comes after `measure`, and before any clipping."""
+        if self.meter is not None:
+            found = list(self.measured.norms(self.everything, 2.0)) if has_2_norms else None
+            self.meter.begin(
+                self.number, self.parameters, self.measured.present, found, self.sharding
+            )
 
     @torch.no_grad()
     def total_norm(self, norm_type: float) -> float:

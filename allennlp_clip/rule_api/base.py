@@ -1,6 +1,6 @@
 """The base of every rule: its settings, its state, and the methods that it may implement."""
 
-from typing import Any, Dict, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 from allennlp_clip import checks
 from allennlp_clip.gradients.for_rules import Gradients
@@ -31,6 +31,8 @@ class GradientClipper(Registrable):
         Whether the text of a batch that spiked is written beside the step log.
     log_parts_every : `int`, optional (default = `None`)
         How often the step log lists every part. `None` lets it choose.
+    max_learning_rate : `float`, optional (default = `None`)
+        A ceiling on the rate in force, whatever a scheduler or a checkpoint says.
     """
 
     norm_type: float = 2.0
@@ -56,9 +58,10 @@ class GradientClipper(Registrable):
         max_consecutive_skips: int = 50,
         log_examples: bool = True,
         log_parts_every: Optional[int] = None,
+        max_learning_rate: Optional[float] = None,
     ) -> None:
         self.run_settings = RunSettings(
-            on_nonfinite, max_consecutive_skips, log_examples, log_parts_every
+            on_nonfinite, max_consecutive_skips, log_examples, log_parts_every, max_learning_rate
         )
         self.completed_steps = 0
         """The one count of steps. Only the outermost clipper keeps it."""
@@ -142,6 +145,10 @@ class GradientClipper(Registrable):
     def check_layout(self, layout: Layout) -> None:
         """Raises a `ConfigurationError` if the rule cannot be right on these parameters."""
         needs.check(self.get_needs(), layout, f"'{type_name(self)}'")
+
+    def rate_keys(self) -> List[str]:
+        """The keys that are set, and that can work only where the rate can be lowered."""
+        return []
 
     def limits_global_norm(self) -> bool:
         """Whether any threshold that it reports is a limit on the global 2-norm."""

@@ -41,7 +41,7 @@ class Combinator(GradientClipper):
     def run(self, turns: Sequence[Tuple[str, Gradients]]) -> Decision:
         """Runs each labelled rule on its gradients, until one skips. Each becomes a part."""
         parts: Dict[str, PartResult] = {}
-        reason = None
+        reason, factor = None, 1.0
         for label, gradients in turns:
             rule = self._inner_rules[label]
             norm = gradients.norm(rule.norm_type)
@@ -51,7 +51,9 @@ class Combinator(GradientClipper):
             parts[label] = PartResult(norm, decision.threshold, decision.clipped)
             parts.update({f"{label}/{name}": part for name, part in decision.parts.items()})
             reason = decision.reason if decision.clipped else reason
-        return Decision(any(part.clipped for part in parts.values()), None, parts, reason=reason)
+            factor = min(factor, decision.learning_rate_factor)
+        clipped = any(part.clipped for part in parts.values())
+        return Decision(clipped, None, parts, reason=reason, learning_rate_factor=factor)
 
     def check_inner(self, label: str, layout: Layout) -> None:
         with blocks.located(label):

@@ -1,7 +1,7 @@
 """The keys that only the outermost block takes, whatever its type."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional
 
 from allennlp_clip import checks
 
@@ -12,6 +12,7 @@ class RunSettings:
     max_consecutive_skips: int = 50
     log_examples: bool = True
     log_parts_every: Optional[int] = None
+    max_learning_rate: Optional[float] = None
 
     def __post_init__(self) -> None:
         checks.choice("on_nonfinite", self.on_nonfinite, ["skip", "error"])
@@ -23,6 +24,13 @@ class RunSettings:
             self.log_parts_every = checks.whole(
                 "log_parts_every", self.log_parts_every, 1, ", or null to keep the log small"
             )
+        if self.max_learning_rate is not None:
+            self.max_learning_rate = checks.positive(
+                "max_learning_rate", self.max_learning_rate, ", or null for no ceiling"
+            )
+
+    def rate_keys(self) -> List[str]:
+        return ["max_learning_rate"] if self.max_learning_rate else []
 
     def changed(self) -> Dict[str, Any]:
         values = ((field, getattr(self, field.name)) for field in fields(self))

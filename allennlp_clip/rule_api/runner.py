@@ -6,6 +6,7 @@ and writes what it decided. Every caller comes through here.
 import copy
 import logging
 import math
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Callable, Dict, Iterator, List, Optional
 
@@ -15,7 +16,7 @@ from allennlp_clip.gradients.absence import AbsenceWatch
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.results import ClipResult, Decision
-from allennlp_clip.rule_api import blocks, collapse, needs, saving
+from allennlp_clip.rule_api import blocks, callers, collapse, needs, saving
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, Skips
 
@@ -32,6 +33,7 @@ class Bookkeeping:
         self.type_name = type_name
         self.saves_itself = saves_itself
         """Whether the rule extends `state_dict`."""
+        self.caller = callers.BARE_CALL
         self.skips = Skips()
         self.absence = AbsenceWatch()
         self.collapse = collapse.CollapseWatch()
@@ -51,6 +53,8 @@ def run(clipper: "GradientClipper", step: Step) -> ClipResult:
     own = clipper.bookkeeping
     own.is_taken = own.unused_state is not None
     prepare(clipper, step.layout)
+    refuse_keys(clipper, own.caller)
+    step.meter = own.caller.meter
     step.scaling.check_order(clipper)
     own.absence.put_back_refilled(step.parameters)
     with torch.no_grad():
@@ -60,7 +64,10 @@ def run(clipper: "GradientClipper", step: Step) -> ClipResult:
             warn_of_unknown_peers(clipper)
         step.number = clipper.completed_steps = clipper.completed_steps + 1
         try:
+            step.sample_weights(2.0 in own.reads.norm_types)
             result = judge(clipper, step)
+            if result.learning_rate_factor < 1:
+                own.caller.refuse(["A rule's learning_rate_factor"])
             if not math.isfinite(result.norm):
                 step.scaling.record_overflow()
             if result.skipped:
@@ -71,6 +78,22 @@ def run(clipper: "GradientClipper", step: Step) -> ClipResult:
     own.skips.count(step.number, result, clipper.run_settings, step.is_scaled)
     step.scaling.record_visit(clipper, result.skipped)
     return result
+
+
+@contextmanager
+def called_by(clipper: "GradientClipper", caller: callers.Caller) -> Iterator[None]:
+    """The call's own arguments are public, and a subclass may override it, so this goes beside."""
+    clipper.bookkeeping.caller = caller
+    try:
+        yield
+    finally:
+        clipper.bookkeeping.caller = callers.BARE_CALL
+
+
+def refuse_keys(clipper: "GradientClipper", caller: callers.Caller) -> None:
+    if caller.meter is None:
+        keys = [key for rule in every_rule(clipper) for key in rule.rate_keys()]
+        caller.refuse(f"'{key}'" for key in [*clipper.run_settings.rate_keys(), *keys])
 
 
 def prepare(clipper: "GradientClipper", layout: Layout) -> None:
@@ -114,6 +137,7 @@ def judge(clipper: "GradientClipper", step: Step) -> ClipResult:
         loss.finite,
         after,
         loss.nonfinite_batches,
+        made.learning_rate_factor,
     )
     if not made.skipped:
         return result
@@ -132,6 +156,11 @@ def apply_rule(rule: "GradientClipper", gradients: Gradients) -> Decision:
     decision = rule.clip(gradients)
     if not isinstance(decision, Decision):
         raise TypeError(f"{type(rule).__name__}.clip() returned {decision!r}, not a Decision.")
+    if not 0 <= decision.learning_rate_factor <= 1:
+        raise ValueError(
+            f"{type(rule).__name__}.clip() returned a learning_rate_factor of "
+            f"{decision.learning_rate_factor!r}, but it must be from 0 to 1."
+        )
     if is_first:
         _check_that_state_is_saved(rule, attributes)
         own.has_run = True

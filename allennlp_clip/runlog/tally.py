@@ -20,6 +20,8 @@ class Tally:
     norm: Optional[float] = None
     norm_max: Optional[float] = None
     threshold: Optional[float] = None
+    update_ratio: Optional[float] = None
+    learning_rate_factor: Optional[float] = None
 
     @property
     def clip_rate(self) -> float:
@@ -32,15 +34,19 @@ class Tally:
             return
         self.clipped += bool(result.clipped)
         self.norm, self.norm_max = result.norm, max(result.norm, self.norm_max or 0.0)
+        if result.update_ratio is not None:
+            self.update_ratio = result.update_ratio
+        if result.update_ratio is not None or result.learning_rate_factor < 1:
+            self.learning_rate_factor = result.learning_rate_factor
         if result.threshold is not None:
             self.threshold = float(result.threshold)
 
     def metrics(self) -> Dict[str, float]:
         if not self.steps:
             return {}
-        keys = ("norm", "norm_max", "threshold", "clip_rate", "skipped_steps")
-        figures = (self.norm, self.norm_max, self.threshold, self.clip_rate, self.skipped)
-        return {key: value for key, value in zip(keys, figures) if value is not None}
+        keys = "norm", "norm_max", "threshold", "clip_rate", "update_ratio", "learning_rate_factor"
+        figures = {**{key: getattr(self, key) for key in keys}, "skipped_steps": self.skipped}
+        return {key: value for key, value in figures.items() if value is not None}
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from typing import Any
 
 from allennlp_clip.gradients.optim import amp, optimizers, skipping
+from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.patching import Patches
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.supervision.snapshot import Trained
@@ -10,7 +11,7 @@ from allennlp_clip.supervision.watchdog import Watchdog
 
 
 class Attachment:
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, trained: Trained, rate: RateFactor) -> None:
         for optimizer in trained.optimizers:
             refuse_if_attached(optimizer)
         self.trained = trained
@@ -21,6 +22,8 @@ class Attachment:
                 gate = skipping.install_gate(layer)
                 gate.is_attached = True
                 self._patches.on_removal(gate.remove)
+                if layer is optimizers.layers(layer)[-1]:
+                    gate.rate = rate
         owned = optimizers.owned(trained.optimizers)
         self.watchdog = Watchdog(owned, next(iter(trained.optimizers), None), self._patches)
         self.watchdog.scaler = trained.scaler

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from allennlp_clip.gradients.optim import amp, optimizers
 from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.views import has_address, stored_values
 from allennlp_clip.rule_api.base import GradientClipper
 
 # The entries of a parameter group that a schedule or the user sets. They are never rewound. Any
@@ -85,15 +86,20 @@ def _tensors(trained: Sequence[Trained]) -> List[Tensor]:
 
 
 def _distinct(tensors: Iterable[Tensor]) -> List[Tensor]:
-    """Without those that are empty, or are the same memory as another."""
-    real = (each for each in tensors if not torch.nn.parameter.is_lazy(each))
-    local = [local_part(each).detach() for each in real]
-    return list({_identity(each): each for each in local if each.numel()}.values())
-
-
-def _identity(tensor: Tensor) -> Any:
-    has_address = tensor.layout == torch.strided and tensor.data_ptr()
-    return (tensor.data_ptr(), tensor.shape, tensor.dtype) if has_address else id(tensor)
+    """Without those that are empty, or lie inside another, as in an engine's flat buffers."""
+    real = {id(each): each for each in tensors if not torch.nn.parameter.is_lazy(each)}
+    local = [stored_values(each.detach()) for each in real.values() if each.layout == torch.strided]
+    spans = sorted(
+        (str(each.device), each.data_ptr(), -each.numel() * each.element_size(), i)
+        for i, each in enumerate(local)
+        if has_address(each) and each.is_contiguous()
+    )
+    inside, reach = set(), ("", 0)
+    for device, start, minus_length, i in spans:
+        if (device, start - minus_length) <= reach:
+            inside.add(i)
+        reach = max(reach, (device, start - minus_length))
+    return [each for i, each in enumerate(local) if i not in inside and each.numel()]
 
 
 def _on_host(tensor: Tensor) -> Tensor:

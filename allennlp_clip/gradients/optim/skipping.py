@@ -6,6 +6,7 @@ others count steps in their parameter groups, or move the weights without a grad
 from typing import Any, Callable, Optional, Sequence
 
 from allennlp_clip.gradients.optim.optimizers import layers, owned
+from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.gradients.tensors.versions import GradientVersions
 from allennlp_clip.patching import Patch
 
@@ -20,11 +21,12 @@ class _Cancelled(Exception):
 
 
 class Gate:
-    """Stands around one optimizer's `step`."""
+    """Stands around one optimizer's `step`, to cancel it or to lower its rate."""
 
     def __init__(self, optimizer: Any) -> None:
         self.closed_on: Optional[GradientVersions] = None
         self.is_attached = False
+        self.rate = RateFactor()
         self._optimizer, self._patch = optimizer, Patch(optimizer, "step", self)
         vars(optimizer)[GATE] = self
 
@@ -42,10 +44,14 @@ class Gate:
             kwargs["closure"] = self._guarded(kwargs["closure"])
         elif self._stops_this_step():
             return None
+        else:
+            self.rate.apply(self._optimizer)
         try:
             return step(*args, **kwargs)
         except _Cancelled as cancelled:
             return cancelled.loss
+        finally:
+            self.rate.after_the_optimizer()
 
     def _guarded(self, closure: Callable) -> Callable:
         """Only a closure's first call comes before the optimizer has changed anything."""
@@ -57,6 +63,9 @@ class Gate:
             calls += 1
             if self._stops_this_step() and calls == 1:
                 raise _Cancelled(loss)
+            if calls > 1 and self.rate.factor < 1:
+                self.rate.cannot_scale("evaluates the loss several times in a step")
+            self.rate.apply(self._optimizer)
             return loss
 
         return guarded

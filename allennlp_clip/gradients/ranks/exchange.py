@@ -1,7 +1,7 @@
 """Gives every rank the same figures, in one all-reduce."""
 
 import math
-from typing import Any, List, Sequence
+from typing import Any, List
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.tensors.host import Segments
 
 
-def gather(group: Any, device: torch.device, *rows: Sequence[float]) -> List[np.ndarray]:
+def gather(group: Any, device: torch.device, *rows: Any) -> List[np.ndarray]:
     """
     For each of this rank's `rows`, a table with one column for each rank.
 

@@ -97,7 +97,7 @@ class Views:
         """Clears the common case in few steps: one kind of view, and no bystanders."""
         count = len(self.tensors)
         is_one_kind = len(self._kinds) == 1 and len(self._kinds[0]) == count
-        if self._bystanders or not (is_one_kind and _has_address(self.tensors[0])):
+        if self._bystanders or not (is_one_kind and has_address(self.tensors[0])):
             return False
         addresses, width = map(Tensor.data_ptr, self.tensors), self.tensors[0].element_size()
         if count <= _FEW:
@@ -114,7 +114,7 @@ class Views:
         repeats: List[int] = []
         for kind in self._kinds:
             first = self.tensors[kind[0]]
-            if not _has_address(first):
+            if not has_address(first):
                 repeats += self._repeats(kind)
                 continue
             width, addresses = first.element_size(), list(map(Tensor.data_ptr, self.at(kind)))
@@ -123,7 +123,7 @@ class Views:
             ends += [start + width * self.sizes[i] for start, i in zip(addresses, kind)]
         for bystander in self._bystanders:
             values = None if bystander.grad is None else stored_values(bystander.grad)
-            if values is not None and values.numel() and _has_address(values):
+            if values is not None and values.numel() and has_address(values):
                 owners.append(None)
                 starts.append(values.data_ptr())
                 ends.append(values.data_ptr() + _reach(values))
@@ -167,7 +167,7 @@ def _intercepts_kernels(tensor: Tensor) -> bool:
     return getattr(type(tensor), name, None) is not getattr(Tensor, name, None)
 
 
-def _has_address(view: Tensor) -> bool:
+def has_address(view: Tensor) -> bool:
     return type(view) is Tensor and not is_traced(view) and not view.is_meta
 
 

@@ -1,0 +1,91 @@
+"""Lowers an optimizer's rates for the length of one step, and then puts them back exactly."""
+
+import logging
+import math
+from typing import Any, Dict, NamedTuple, Optional
+
+from torch import Tensor
+
+from allennlp_clip.gradients.optim import optimizers
+
+logger = logging.getLogger(__name__)
+
+
+class _Lowered(NamedTuple):
+    group: Dict[str, Any]
+    asked: Any
+    written: Any
+
+
+class RateFactor:
+    """The one mechanism behind a rule's factor, `max_learning_rate` and a roll-back's hold."""
+
+    def __init__(self) -> None:
+        self.highest = 0.0
+        """The highest rate asked for so far. A ceiling scales that down, and the rest with it."""
+        self.factor = 1.0
+        self.in_force: Optional[float] = None
+        """The highest rate of the last step, with its factor."""
+        self.is_scalable = True
+        self._wanted, self._ceiling = 1.0, math.inf
+        self._is_planned = False
+        self._lowered: Dict[int, _Lowered] = {}
+
+    def plan(self, asked: Optional[float], wanted: float, ceiling: float) -> None:
+        """Comes before each step that will be taken. `asked` is its highest rate."""
+        self._wanted, self._ceiling, self._is_planned, self.in_force = wanted, ceiling, True, None
+        self._note(asked or 0.0)
+        if asked is None and (wanted < 1 or ceiling < math.inf):
+            self.cannot_scale("has no learning rate in its parameter groups")
+
+    def apply(self, optimizer: Any) -> None:
+        """Call it as late as can be, since a wrapper may set the rate as it steps."""
+        if not self._is_planned:
+            return
+        self.take_off()
+        groups = [group for _, group in optimizers.groups(optimizer) if group.get("lr") is not None]
+        asked = max((optimizers.learning_rate(group) or 0.0 for group in groups), default=None)
+        if asked is None:
+            return
+        self._note(asked)
+        self.in_force = max(self.in_force or 0.0, asked * self.factor)
+        for group in groups if self.factor < 1 else ():
+            rate = group["lr"]
+            if isinstance(rate, Tensor):  # In place, for a compiled step. Groups may share one.
+                if id(rate) not in self._lowered:
+                    self._lowered[id(rate)] = _Lowered(group, rate.clone(), rate.mul_(self.factor))
+            else:
+                # Rounded, so that a rate that is held is one number, and nothing compiles again.
+                group["lr"] = float(f"{rate * self.factor:.12g}")
+                self._lowered[id(group)] = _Lowered(group, rate, group["lr"])
+
+    def take_off(self) -> None:
+        lowered, self._lowered = self._lowered, {}
+        for group, asked, written in lowered.values():
+            if isinstance(written, Tensor):
+                written.copy_(asked)
+            elif group["lr"] == written:
+                group["lr"] = asked
+
+    def after_the_optimizer(self) -> None:
+        if any(each.group["lr"] is not each.written for each in self._lowered.values()):
+            self.cannot_scale("sets its own learning rate as it steps")
+        self.take_off()
+
+    def end_step(self) -> None:
+        self.take_off()
+        self._is_planned = False
+
+    def cannot_scale(self, reason: str) -> None:
+        if self.is_scalable:
+            self.is_scalable = False
+            logger.warning(
+                "The optimizer %s, so the gradient clipper cannot lower the rate. max_update, "
+                "max_learning_rate and any rule's learning_rate_factor have no effect.",
+                reason,
+            )
+
+    def _note(self, asked: float) -> None:
+        self.highest = max(self.highest, asked)
+        under_ceiling = self._ceiling / self.highest if self.highest else 1.0
+        self.factor = min(1.0, self._wanted, under_ceiling)
