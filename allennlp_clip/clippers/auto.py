@@ -1,7 +1,9 @@
 import logging
 import math
-from typing import Any, Dict, List, Sequence
+from typing import Any, Dict, List, Sequence, Union
 
+from allennlp_clip import checks
+from allennlp_clip.clippers.update_bound import UpdateBound
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.results import Decision
 from allennlp_clip.rule_api.base import GradientClipper
@@ -32,23 +34,37 @@ class AdaptiveStepClipper(GradientClipper):
     - `loss`: under SGD, learning rate × norm² may be no more than 7% of the loss. This softens
       Polyak's step size, after [Loizou et al., 2021](https://arxiv.org/abs/2002.10542).
 
+    Under other optimizers the size of the gradient cancels out. There it bounds the update, by
+    lowering a learning rate that would ruin the run.
+
     ```jsonnet
     gradient_clipper: { type: 'auto' }
     ```
+
+    # Parameters
+
+    max_update : `Union[float, str, None]`, optional (default = `"auto"`)
+        The most that a step may move the weights, as a share of their size. `"auto"` leaves a run
+        alone until its steps are far too long. `None` never touches the rate.
     """
 
     may_skip = False
     collapse_advice = "Under SGD, the learning rate is far too high: lower it."
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, max_update: Union[float, str, None] = "auto", **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        if max_update not in (None, "auto"):
+            allowed = "a share between 0 and 1, such as 0.01, or null to leave the rate alone"
+            max_update = checks.number("max_update", max_update, allowed, lambda x: 0 < x <= 1)
+        self.max_update = max_update
         self.state.update(norms=History(_RECENT_NORMS), losses=History(_RECENT_LOSSES))
 
     def clip(self, gradients: Gradients) -> Decision:
         norm, groups = gradients.norm(), gradients.parameter_groups()
+        factor = self._rate_factor(gradients, groups)
         if norm == 0:
-            return Decision()
-        self._announce_fallback(groups)
+            return Decision(learning_rate_factor=factor)
+        self._announce_fallback(gradients, groups)
         self.state["norms"].add(norm)
         limits = {"history": self._history_limit(groups)}
         sgd = [group for group in groups if group.kind == "sgd" and group.learning_rate]
@@ -58,7 +74,15 @@ class AdaptiveStepClipper(GradientClipper):
             limits["loss"] = self._loss_limit(gradients, sgd, excess)
         reason = min(limits, key=limits.__getitem__)
         clipped = gradients.clip_to(limits[reason])
-        return Decision(clipped, limits[reason], reason=reason if clipped else None)
+        cause = reason if clipped else None
+        return Decision(clipped, limits[reason], reason=cause, learning_rate_factor=factor)
+
+    def rate_keys(self) -> List[str]:
+        return ["max_update"] if isinstance(self.max_update, float) else []
+
+    def block_settings(self) -> Dict[str, Any]:
+        settings = super().block_settings()
+        return {k: v for k, v in settings.items() if (k, v) != ("max_update", "auto")}
 
     def limits_global_norm(self) -> bool:
         return True
@@ -66,6 +90,18 @@ class AdaptiveStepClipper(GradientClipper):
     def start_from(self, norms: Sequence[float]) -> bool:
         self.state["norms"] = History(_RECENT_NORMS, norms)
         return True
+
+    def _wants_to_bound(self, groups: List[ParameterGroup]) -> bool:
+        """Under SGD, the limits on the gradient bound the update already."""
+        is_sgd = bool(groups) and all(group.kind == "sgd" for group in groups)
+        return self.max_update is not None and not (is_sgd and self.max_update == "auto")
+
+    def _rate_factor(self, gradients: Gradients, groups: List[ParameterGroup]) -> float:
+        if not (self._wants_to_bound(groups) and gradients.can_lower_rate):
+            return 1.0
+        limit = self.max_update if isinstance(self.max_update, float) else None
+        rate = max((group.learning_rate or 0.0 for group in groups), default=0.0)
+        return UpdateBound(self.state.setdefault("update", {}), limit).factor(gradients, rate)
 
     def _usual_norm(self) -> float:
         """The lower median, so that of two norms the spike never counts."""
@@ -108,15 +144,25 @@ class AdaptiveStepClipper(GradientClipper):
         is_believable = limit > _LEAST_BELIEVABLE * min(gradients.norm(), self._usual_norm())
         return limit if is_believable else math.inf
 
-    def _announce_fallback(self, groups: List[ParameterGroup]) -> None:
-        unknown = [group.optimizer for group in groups if group.kind is None]
-        if (unknown or not groups) and not self.state.get("has_announced"):
-            self.state["has_announced"] = True
-            logger.warning(
-                "'auto' %s, so it falls back to clipping at twice the recent median norm. That "
-                "stops spikes, but not a learning rate that is too high.",
-                f"does not know how {unknown[0]} steps" if unknown else "was given no optimizer=",
-            )
+    def _announce_fallback(self, gradients: Gradients, groups: List[ParameterGroup]) -> None:
+        has_rate = any(group.learning_rate is not None for group in groups)
+        can_bound = gradients.can_lower_rate and has_rate
+        if self.state.get("has_announced") or can_bound or not self._wants_to_bound(groups):
+            return
+        self.state["has_announced"] = True
+        name = groups[0].optimizer if groups else None
+        cause = (
+            "was given no optimizer="
+            if name is None
+            else f"cannot lower the learning rate of {name}"
+            if gradients.can_lower_rate or gradients.last_update
+            else f"is never told when a step of {name} has ended, as it is under attach()"
+        )
+        logger.warning(
+            "'auto' %s, so it is not bounding the update. It clips at no more than twice the "
+            "recent median norm, which stops spikes, but not a learning rate that is too high.",
+            cause,
+        )
 
 
 def _ignores_scale(group: ParameterGroup) -> bool:

@@ -1,0 +1,99 @@
+"""The update's measure and the rate factor, on every adapter."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from pytest import approx
+
+from allennlp_clip import ConfigurationError, Decision, GradientClipper
+from tests.conformance.adapters import every_adapter, needs
+from tests.conformance.plan import Model, Plan, assert_same, our_warnings
+from tests.conformance.test_promises import SOUND, scalings
+from tests.support import oracle
+from tests.support.logs import column
+
+CALM = oracle.rows(steps=40, spike=None)
+
+
+def adam(rate):
+    return lambda parameters: torch.optim.Adam(parameters, rate)
+
+
+def assert_close(first, second):
+    assert all(torch.allclose(a, b, atol=1e-6) for a, b in zip(first.weights, second.weights))
+
+
+class Halving(GradientClipper):
+    def clip(self, gradients):
+        return Decision(learning_rate_factor=0.5)
+
+
+@needs("whole steps")
+def the_update_is_measured(adapter, folder):
+    after = [list(Model().parameters())]
+    for count in (1, 2, 3):
+        plan = Plan("monitor", [each[:count] for each in SOUND], folder, new_optimizer=adam(0.01))
+        after.append(adapter.train(plan).weights)
+    expected = []
+    for old, new in zip(after, after[1:]):
+        sizes = [max(float(w.detach().square().mean()), 0.05**2) for w in old]
+        moves = [float((a - b).detach().square().sum()) for a, b in zip(old, new)]
+        expected.append(math.sqrt(sum(m / size for m, size in zip(moves, sizes)) / 26))
+    assert column(folder, "update_ratio") == approx(expected, rel=1e-3)
+
+
+@needs("whole steps")
+def a_ceiling_scales_the_whole_schedule_and_no_scheduler_sees_it(adapter, folder):
+    for scaled in scalings(adapter):
+        block = {"type": "monitor", "max_learning_rate": 0.01}
+        plan = Plan(block, SOUND, folder / str(scaled), scaled, new_optimizer=adam(0.3), gamma=0.8)
+        lower = replace(plan, block="monitor", new_optimizer=adam(0.01), folder=folder / "lower")
+        for resume in (False, True):
+            assert_close(
+                adapter.train(replace(plan, save_at=3, resume=resume)), adapter.train(lower)
+            )
+        assert column(plan.folder, "learning_rate") == approx([0.3 * 0.8**i for i in range(6)])
+        assert column(plan.folder, "learning_rate_factor") == approx([1 / 30] * 6)
+
+
+def a_rules_own_factor_works_or_is_refused(adapter, folder):
+    if "whole steps" in adapter.lacks:
+        with pytest.raises(ConfigurationError, match=r"max_learning_rate.*fused back pass"):
+            adapter.train(Plan({"type": "monitor", "max_learning_rate": 0.01}, SOUND, folder))
+        return
+    halved = adapter.train(Plan(Halving(), SOUND, folder, new_optimizer=adam(0.02)))
+    assert_close(halved, adapter.train(Plan(None, SOUND, folder, new_optimizer=adam(0.01))))
+
+
+@needs("whole steps")
+def auto_holds_a_ruinous_rate_and_resumes_exactly(adapter, folder):
+    for scaled in scalings(adapter):
+        plan = Plan("auto", CALM, folder / str(scaled), scaled, new_optimizer=adam(10), save_at=9)
+        with our_warnings() as warnings:
+            whole = adapter.train(plan)
+        assert len(warnings) == 1 and "rate of 10 " in warnings[0]
+        assert max(column(plan.folder, "update_ratio")) < 0.25
+        assert max(column(plan.folder, "loss")[-10:]) < 0.2 * column(plan.folder, "loss")[0]
+        assert_same(whole, adapter.train(replace(plan, resume=True)))
+
+
+@needs("whole steps")
+def auto_leaves_a_healthy_rate_exactly_alone(adapter, folder):
+    plan = Plan("auto", CALM, folder, new_optimizer=adam(0.01))
+    with our_warnings() as warnings:
+        bounded = adapter.train(plan)
+    assert not warnings
+    assert_same(bounded, adapter.train(replace(plan, block={"type": "auto", "max_update": None})))
+
+
+test_rate = every_adapter(
+    [
+        the_update_is_measured,
+        a_ceiling_scales_the_whole_schedule_and_no_scheduler_sees_it,
+        a_rules_own_factor_works_or_is_refused,
+        auto_holds_a_ruinous_rate_and_resumes_exactly,
+        auto_leaves_a_healthy_rate_exactly_alone,
+    ]
+)
