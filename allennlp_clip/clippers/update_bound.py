@@ -14,7 +14,7 @@ _HELD_DROP = 0.6  # And it may promise to remove this share of the loss that the
 
 # A run is left alone until its steps are this many times too long.
 _RATIO_TOLERANCE, _DROP_TOLERANCE = 3.6, 2.7
-_FIRST_STEPS = 3.0  # Adaptive optimizers begin with long steps: step n gets 1 + this / n as much.
+_FIRST_STEPS = 3.0  # With no warm-up, the first steps are long: step n gets 1 + this / n.
 
 # A large model's steps promise much and do no harm, so the promise never holds one below this.
 _HARMLESS_RATIO = 0.001
@@ -45,6 +45,7 @@ class UpdateBound:
         self._note_loss(gradients.loss)
         if gradients.last_update is not None:
             self._note_update(gradients.last_update)
+        state["is_warming_up"] = rate > state.get("highest", math.inf)
         state["highest"] = max(state.get("highest", 0.0), rate)
         if "ratio" not in state:
             if rate > (0 if self._limit else _LEAST_RATE_TO_REVIEW) and not state.get("reviewed"):
@@ -84,7 +85,7 @@ class UpdateBound:
     def _tolerated_rate(self) -> float:
         if self._limit is not None:
             return self._strict_rate(self._limit)
-        allowance = 1 + _FIRST_STEPS / self._state["updates"]
+        allowance = 1 if self._state["is_warming_up"] else 1 + _FIRST_STEPS / self._state["updates"]
         by_ratio = _RATIO_TOLERANCE * allowance * _HELD_RATIO / self._unit_ratio()
         return min(by_ratio, _DROP_TOLERANCE * self._rate_by_drop())
 
