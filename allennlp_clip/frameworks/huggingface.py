@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, List, Optional
 
 from transformers import TrainerCallback
 
-from allennlp_clip.frameworks import deepspeed
+from allennlp_clip.frameworks import deepspeed, token_text
 from allennlp_clip.frameworks.shared import (
     STATE_KEY,
     check_own_clipping,
@@ -60,11 +60,13 @@ class _Clipping(TrainerCallback):
         self._pipeline, self._trainer = pipeline, trainer
         self._log_dir = pipeline.log_dir
         self._during_training = Patches()
+        self._batch: Any = None
 
     def patch_trainer(self) -> None:
         trainer, patches = self._trainer, self._pipeline.patches
         patches.add(trainer, "train", self.around_train)
-        patches.add(trainer, "training_step", self.around_training_step)
+        patches.add(trainer, "training_step", self.around_batch)
+        patches.add(trainer, "compute_loss", self.around_batch)
         patches.add(trainer, "log", self.around_log)
         patches.add(trainer, "_save_checkpoint", self.around_saving)
         patches.add(trainer, "push_to_hub", self.around_pushing)
@@ -101,18 +103,20 @@ class _Clipping(TrainerCallback):
         else:
             where: Any = {"process_group": _processes(), "log_dir": folder}
             pipeline.start(trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where)
-            self._during_training.add(trainer.accelerator, "backward", self.around_backward)
+        self._during_training.add(trainer.accelerator, "backward", self.around_backward)
         pipeline.resume(state_from_text(state.stateful_callbacks.get(STATE_KEY)), state.global_step)
 
-    def around_training_step(
-        self, step: Callable, model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        self._pipeline.observe(batch=copy.copy(inputs))  # Computing the loss takes the labels out.
-        return step(model, inputs, *args, **kwargs)
+    def around_batch(self, stock: Callable, model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
+        """The last to see the batch wins: a subclass may make another of it before the loss."""
+        self._batch = copy.copy(inputs)  # Computing the loss takes the labels out.
+        return stock(model, inputs, *args, **kw)
 
     def around_backward(self, backward: Callable, loss: Any, **kwargs: Any) -> Any:
-        batches = self._trainer.accelerator.gradient_accumulation_steps
-        self._pipeline.observe(loss.detach() / batches)
+        batch, self._batch = self._batch, None
+        self._pipeline.observe(batch=batch)
+        if not self._trainer.is_deepspeed_enabled:
+            batches = self._trainer.accelerator.gradient_accumulation_steps
+            self._pipeline.observe(loss.detach() / batches)
         return backward(loss, **kwargs)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
@@ -189,11 +193,8 @@ def _check_supported(trainer: Any) -> None:
 
 
 def _decode(trainer: Any, batch: Any) -> List[str]:
-    tokenizer: Any = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds one.
-    if not hasattr(tokenizer, "decode") or "input_ids" not in batch:
-        return []
-    ids, mask = batch["input_ids"], batch.get("attention_mask")
-    has_mask = mask is not None and mask.shape == ids.shape
-    rows = (row[mask[i].bool()] if has_mask else row.flatten() for i, row in enumerate(ids))
-    return [tokenizer.decode(row.tolist(), skip_special_tokens=True) for row in rows]
+    holders = trainer.data_collator, trainer.model
+    tokenizer = trainer.processing_class or next(
+        filter(None, (getattr(each, "tokenizer", None) for each in holders)), None
+    )
+    return token_text.decode(getattr(tokenizer, "tokenizer", tokenizer), batch)  # A processor's.
