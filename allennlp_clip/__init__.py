@@ -23,6 +23,7 @@ from allennlp_clip.gradients.step import Layout
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP
 from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.reporting.report import Report, report
 from allennlp_clip.results import ClipResult, Decision, PartResult, Update
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.combinator import Combinator
@@ -30,6 +31,7 @@ from allennlp_clip.rule_api.history import History
 from allennlp_clip.rule_api.needs import Needs
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
 from allennlp_clip.rule_api.threshold import ThresholdClipper
+from allennlp_clip.runlog.files import ReportError
 from allennlp_clip.version import __version__
 
 __all__ = [
@@ -56,6 +58,8 @@ __all__ = [
     "PartResult",
     "Pipeline",
     "Replicas",
+    "Report",
+    "ReportError",
     "ScheduleClipper",
     "Shards",
     "SkipSpikesClipper",
@@ -66,6 +70,7 @@ __all__ = [
     "__version__",
     "attach",
     "checks",
+    "report",
 ]
 
 if _HAS_ALLENNLP:

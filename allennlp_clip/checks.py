@@ -66,3 +66,9 @@ def norm_type(value: Any) -> float:
     if isinstance(value, (str, float)) and value in ("inf", math.inf):
         return math.inf
     return number("norm_type", value, 'a number of at least 1, or "inf"', lambda x: x >= 1)
+
+
+def signed_name(key: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) < 2 or value[0] not in "+-":
+        refuse(key, value, 'a name after + if higher is better or - if lower is, as in "+reward"')
+    return value

@@ -158,6 +158,8 @@ class Pipeline:
         assert self._attachment is not None
         watchdog = self._attachment.watchdog
         was_written = watchdog.note_step(scaler)
+        if not self._recorder.is_open:  # The report's advice depends on it.
+            log = {**(log or {}), "optimizer_kind": optimizers.kind_of_all(optimizer)}
         with runner.called_by(self.clipper, Caller("a pipeline", self._stepping.meter)):
             result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
         ceiling = self.clipper.run_settings.max_learning_rate or math.inf
@@ -328,9 +330,9 @@ class Pipeline:
         ratio, is_spike = self._recorder.compare_with_usual(result)
         self._unwritten = result, more, is_spike
         if is_spike and self.clipper.run_settings.log_examples:
-            by_rank = self._binding.from_each_peer(self._observed.texts())
-            texts = [text for each in by_rank for text in each]
-            self._recorder.write_examples(self.clipper.completed_steps, ratio, texts)
+            by_rank = self._binding.from_each_peer(self._observed.examples())
+            found = [example for each in by_rank for example in each]
+            self._recorder.write_examples(self.clipper.completed_steps, ratio, found)
         self._observed.clear()
 
     def _write_line(self) -> None:

@@ -22,7 +22,7 @@ class ChainClipper(Combinator):
     ```
     """
 
-    may_skip = False
+    may_skip = may_clip = False
 
     def __init__(self, clippers: List[GradientClipper], **kwargs: Any) -> None:
         if not isinstance(clippers, (list, tuple)) or not clippers:

@@ -29,7 +29,7 @@ class GroupsClipper(Combinator):
     ```
     """
 
-    may_skip = False
+    may_skip = may_clip = False
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ class MonitorClipper(GradientClipper):
     ```
     """
 
-    may_skip = False
+    may_skip = may_clip = False
     collapse_advice = None
 
     def get_needs(self) -> Needs:

@@ -23,7 +23,7 @@ class ScheduleClipper(Combinator):
     ```
     """
 
-    may_skip = False
+    may_skip = may_clip = False
 
     def __init__(self, phases: List[Tuple[int, GradientClipper]], **kwargs: Any) -> None:
         if not isinstance(phases, (list, tuple)) or not phases:

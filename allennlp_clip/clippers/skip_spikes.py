@@ -28,6 +28,7 @@ class SkipSpikesClipper(GradientClipper):
         How many norms it records before it skips any step.
     """
 
+    may_clip = False
     collapse_advice = None
 
     def __init__(

@@ -18,6 +18,7 @@ class ValueClipper(GradientClipper):
     """
 
     may_skip = False
+    limits_elements = True
     collapse_advice = None
 
     def __init__(self, clip_value: float, **kwargs: Any) -> None:

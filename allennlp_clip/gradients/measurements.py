@@ -79,8 +79,9 @@ class Measurements:
         if not self.present:
             return None
         known = self._up_to_date(self._everything, norm_type)
-        if math.isnan(sum(known)):
-            return next(i for i, norm in enumerate(known) if not math.isfinite(norm))
+        if not math.isfinite(sum(known)) and not all(map(math.isfinite, known)):
+            # It spreads backwards from where it arose, so the last one is nearest to the cause.
+            return max(i for i, norm in enumerate(known) if not math.isfinite(norm))
         most = max(known)
         return known.index(most) if most else self.present[0]
 

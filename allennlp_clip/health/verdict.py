@@ -1,16 +1,20 @@
-"""Tells whether a run went wrong for good, and at which step."""
+"""Tells whether a recorded run has failed, and since which step."""
 
 import math
-from typing import List, NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.runlog.outcome import Epoch, Outcome
+from allennlp_clip.health import criteria, norms
+from allennlp_clip.health.judge import Judge, Trend
+from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.health.validation import Scores, scores_of
+from allennlp_clip.runlog.outcome import Series
 from allennlp_clip.runlog.run import Run
 
-HARMFUL_SPIKE = 10
-"""A norm this many times the usual one can do damage."""
-
+_STUCK = 10  # So many non-finite steps at the end are no longer bad luck.
+_EXPLOSION = 3  # Times the first loss.
+_RUINOUS_UPDATE = 0.1
 _MOST_NORMS = 100_000
 
 
@@ -22,202 +26,224 @@ class Trouble(NamedTuple):
     evidence: str
 
 
-def find_trouble(run: Run) -> Optional[Trouble]:
-    """The losses decide where the log has them. Otherwise the epochs' metrics and the norms do."""
-    has_losses = not np.isnan(run.loss).all()
-    by_steps = _loss_diverged(run) if has_losses else _norms_exploded(run)
-    found = [each for each in (by_steps, _dead(run)) if each is not None]
-    by_epochs = _epochs_diverged(run) if not (has_losses and found) else None
-    return min([*found, by_epochs] if by_epochs else found, default=None)
+class Verdict:
+    """Judges by the validation metric first, then by the reward or the loss, then by the norms."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, signal = run, run.outcome.signal
+        self.name = signal.name if signal else "loss"
+        self._sign = -1 if signal and signal.higher_is_better else 1
+        self.series = signal.costs if signal else _losses(run)
+        self.trend = trend_of(self.series, run.outcome.error is not None)
+        self.jump = self._find_jump()
+        """The step at which a resume seems to have lost the weights."""
+        if self.jump is not None:
+            self.series = self.series.between(self.jump)
+            self.trend = trend_of(self.series, run.outcome.error is not None)
+        self.says_nothing = not signal and bool(self.trend and criteria.says_nothing(self.trend))
+        if self.says_nothing:
+            self.trend = None
+        validation = run.outcome.validation
+        if validation is not None and self.jump is not None:
+            validation = validation._replace(series=validation.series.between(self.jump))
+        self.scores: Optional[Scores] = scores_of(validation)
+        stuck = self._stuck()
+        found = [self._diverged(), stuck, self._dead()]
+        self.trouble = min(filter(None, found), default=None, key=lambda each: each.step)
+        self.is_stuck_on_gradients = (
+            bool(stuck) and self.trouble is stuck and run.loss[-1] < math.inf
+        )
+        """Whether the loss is finite, and the gradients no longer are."""
+
+    @property
+    def has_learnt(self) -> bool:
+        by_validation = self.scores is not None and self.scores.has_improved
+        return by_validation or bool(self.trend and criteria.has_learnt(self.trend))
+
+    @property
+    def has_a_setback(self) -> bool:
+        return (
+            bool(self.trend and criteria.has_a_setback(self.trend)) and not self._is_vouched_for()
+        )
+
+    def shown(self, cost: float) -> str:
+        return f"{self._sign * cost + 0:.3g}"
+
+    def onset(self) -> int:
+        """The step at which the figure left its best for good."""
+        trend, run = self.trend, self.run
+        assert trend is not None
+        calm = trend.last_calm_index
+        after = trend.windows[min(calm + 1, len(trend.windows) - 1)]
+        steps, values = self.series.between(trend.windows[max(calm, 0)].first_step, after.last_step)
+        is_bad = values > trend.above(trend.best, criteria.SURE)
+        is_abrupt = is_bad[-1] or after.size == 1
+        step = int(steps[norms.start_of_ending(is_bad)]) if is_abrupt else after.first_step
+        before = self.series.between(0, step - 1).steps
+        if len(before) and before[-1] < step - 1:  # A mean over the steps since the record before.
+            return int(before[-1]) + 1
+        index, limit = int(run.step.searchsorted(step)), HARMFUL_SPIKE * norms.usual_norm(run)
+        if is_abrupt and run.unit == "step" and self.series.between(step).values[0] < math.inf:
+            index = max(
+                0, index - 1
+            )  # A loss is measured on the weights that the step before left.
+        index = min(index, len(run.step) - 1)
+        while index and run.raw_norm[index - 1] > limit:
+            index -= 1
+        return int(run.step[index])
+
+    def first_explosion(self) -> Optional[int]:
+        """The index of the first two losses in a row that are far above the first."""
+        if self.trend is None or self.trend.first <= 0:
+            return None
+        limit = max(_EXPLOSION * self.trend.first, self.trend.above(self.trend.first, 4))
+        is_high = (self.series.values > limit) & (self.series.values < math.inf)
+        found = np.flatnonzero(is_high[:-1] & is_high[1:] if self.run.is_ours else is_high)
+        return int(found[0]) if len(found) else None
+
+    def _is_vouched_for(self) -> bool:
+        """Whether validation, since the training figure rose, is as good as it has ever been."""
+        scores = self.scores
+        if scores is None or self.trend is None or self.trend.now == math.inf:
+            return False
+        steps = scores.metric.series.steps
+        is_recent = steps[-1] >= self.trend.windows[-1].first_step
+        is_sound = scores.is_at_its_best and not scores.is_near_chance
+        return is_recent and is_sound and steps[0] < self.onset()
+
+    def _diverged(self) -> Optional[Trouble]:
+        trend, scores, run = self.trend, self.scores, self.run
+        if trend is not None and criteria.has_diverged(trend) and not self._is_vouched_for():
+            ending = "stopped being finite" if trend.now == math.inf else "ended at "
+            ending += self.shown(trend.now) if trend.now < math.inf else ""
+            step = self.onset()
+            if scores is not None and scores.best_step > scores.metric.series.steps[0]:
+                step = step if scores.is_at_its_best else max(step, scores.best_step + 1)
+            evidence = f"The {self.name} had been {self.shown(trend.best)}, and {ending}."
+            return Trouble(step, "diverged", evidence)
+        if scores is not None and scores.has_collapsed(self.has_a_setback):
+            step = scores.last_good_step + 1
+            ending = f"{scores.last:.3g}" if scores.last < math.inf else "not finite"
+            evidence = (
+                f"Validation {scores.metric.name} had been {scores.best:.3g}, and is {ending}."
+            )
+            return Trouble(step, "diverged", evidence)
+        start = None if run.series(run.loss) else norms.start_of_explosion(run)
+        if start is not None:
+            return Trouble(start, "diverged", "The gradients exploded, and did not come back.")
+        return None
+
+    def _stuck(self) -> Optional[Trouble]:
+        run = self.run
+        sound = np.flatnonzero(~np.isnan(run.norm) & (run.loss < math.inf))
+        sound = sound if len(sound) else np.flatnonzero(~run.skipped & (run.loss != math.inf))
+        start = int(sound[-1]) + 1 if len(sound) else 0
+        is_nonfinite = (run.skipped & np.isnan(run.norm))[start:] | (run.loss[start:] == math.inf)
+        if is_nonfinite.sum() < (_STUCK if run.is_ours else 3) or not is_nonfinite.all():
+            return None
+        if (run.loss[start:] == math.inf).all():
+            code = "diverged" if start else "dead"
+            return Trouble(int(run.step[start]), code, "No loss has been finite since.")
+        name = run.words[run.largest[start]]
+        where = f" It first shows in '{name}'." if name else ""
+        loss = ", though the loss is" if (run.loss[start:] < math.inf).all() else ""
+        return Trouble(int(run.step[start]), "dead", f"No gradient since is finite{loss}.{where}")
+
+    def _dead(self) -> Optional[Trouble]:
+        """A run whose loss has stayed near its start, with a sign that this is no good."""
+        trend, scores, run = self.trend, self.scores, self.run
+        if trend is None or self._sign < 0 or not criteria.has_stalled_near_its_start(trend):
+            return None
+        if trend.late == math.inf or not (run.outcome.finished or scores or len(trend.levels) > 9):
+            return None
+        explosion, updates = self.first_explosion(), run.series(run.update_ratio).values
+        is_flat = trend.late_fall_errors < criteria.SURE
+        course = f"The loss began at {trend.first:.3g}, and stays at {trend.late:.3g}."
+        if scores is not None and scores.is_near_chance:
+            if not run.outcome.finished and not (is_flat and len(scores.metric.series.steps) > 1):
+                return None
+            evidence = f"Validation {scores.metric.name} is {scores.last:.3g}. {course}"
+        elif scores is not None and scores.has_improved:
+            return None
+        elif explosion is not None and self._never_recovered(explosion):
+            peak = self.series.values[self.series.values < math.inf].max()
+            evidence = f"{course} In between it exploded, to {peak:.3g}."
+        elif is_flat and len(updates) and updates[: norms.tenth(updates)].max() > _RUINOUS_UPDATE:
+            evidence = f"{course} A step moved the weights by {updates.max():.0%} of their size."
+        else:
+            return None
+        return Trouble(int(self.series.steps[max(0, (explosion or 0) - 1)]), "dead", evidence)
+
+    def _never_recovered(self, index: int) -> bool:
+        assert self.trend is not None
+        later = [w.level for w in self.trend.windows if w.last_step > self.series.steps[index]]
+        return min(later, default=math.inf) > self.trend.first / 2
+
+    def _find_jump(self) -> Optional[int]:
+        if self.trend is None:
+            return None
+        trend, size = self.trend, min(self.trend.windows[0].size, 3)
+        for step in sorted({*self.run.outcome.resumes, *self.run.blocks}, reverse=True):
+            before = self.series.between(0, step - 1).values[-max(size, trend.windows[0].size) :]
+            after = self.series.between(step).values[:size]
+            if len(before) and len(after) and after[0] < math.inf:
+                then, now = lower_median(before), lower_median(after)
+                is_back = (now - then) / 2 > abs(now - trend.first) and after[0] > (now + then) / 2
+                if is_back and now > trend.above(then, criteria.SURE):
+                    return step
+        return None
 
 
-def healthy_norms(run: Run, steps: int) -> List[float]:
-    if any(block.get("norm_type", 2) != 2 for block in run.blocks.values()):
-        return []
-    trouble = find_trouble(run)
-    last = min(steps, trouble.step - 1) if trouble else steps
-    norms = run.norm[(run.step <= last) & (run.norm > 0)]
-    if not len(norms):  # Even a run that failed at once began with a sound gradient.
-        norms = run.norm[(run.step <= steps) & (run.norm > 0)][:1]
-    return (
-        norms[norms <= HARMFUL_SPIKE * lower_median(norms)][-_MOST_NORMS:].tolist()
-        if len(norms)
-        else []
-    )
-
-
-def usual_norm(run: Run) -> float:
-    """The median, unless the norms spent most of the run far above where they began."""
-    norms = run.raw_norm[run.raw_norm > 0]
-    if not len(norms):
-        return math.nan
-    usual = min(lower_median(norms), lower_median(norms[: max(5, tenth(norms))]))
-    opening = lower_median(norms[:5])
-    return opening if usual > HARMFUL_SPIKE**4 * opening else usual
-
-
-def first_bad_epoch(outcome: Outcome) -> Optional[Epoch]:
-    """The first of the epochs at the end that are far worse than an earlier one."""
-    epochs, bad = outcome.epochs, None
-    for i in reversed(range(len(epochs))):
-        if not _is_bad(epochs[i], epochs[:i], outcome):
-            break
-        bad = epochs[i]
-    return bad
-
-
-def has_learnt_nothing(outcome: Outcome, first_loss: float, last_loss: float) -> bool:
-    """Whether an accuracy, or the like, never reached 25%, and the loss has hardly fallen."""
-    scores = [epoch.score for epoch in outcome.epochs if epoch.score is not None]
-    is_low = outcome.higher_is_better and bool(scores) and all(0 <= each < 0.25 for each in scores)
-    return is_low and not last_loss < 0.75 * first_loss
-
-
-def lower_median(values: np.ndarray) -> float:
-    return float(np.partition(values, (len(values) - 1) // 2)[(len(values) - 1) // 2])
-
-
-def tenth(values: np.ndarray) -> int:
-    return max(1, len(values) // 10)
+def trend_of(series: Series, was_cut_short: bool = False) -> Optional[Trend]:
+    """Feeds a recorded figure to the judge, in windows that suit its length."""
+    count = len(series.steps)
+    judge = Judge(1 if count < 18 else max(3, min(count // 15, 20), count // 200))
+    tail = min(3, judge.window) if was_cut_short else 0  # The last steps may be all that shows.
+    whole = count - tail - (count - tail) % judge.window
+    for start in range(0, count, judge.window):
+        own = slice(start, start + judge.window)
+        for i, (step, value) in enumerate(zip(*(each[own].tolist() for each in series)), start):
+            if i == count - tail:
+                judge.end_window()
+            judge.add(step, value)
+    if tail or count - whole > judge.window / 2:
+        judge.end_window()
+    return judge.trend()
 
 
 def final_loss(run: Run) -> Optional[float]:
     """The median over the last stretch of steps, or else the last epoch's."""
     losses = run.loss[~np.isnan(run.loss)]
-    if len(losses):
-        return lower_median(losses[-_stretch(losses) :])
+    if len(losses) and run.unit == "step":
+        stretch = max(min(25, norms.tenth(losses)), min(3, len(losses)), len(losses) // 200)
+        return lower_median(losses[-stretch:])
     return run.outcome.epochs[-1].loss if run.outcome.epochs else None
 
 
-def _stretch(values: np.ndarray) -> int:
-    """Enough steps for a median to see through the noise between batches."""
-    return max(min(25, tenth(values)), min(3, len(values)), len(values) // 200)
+def healthy_norms(run: Run, steps: int) -> List[float]:
+    if any(block.get("norm_type", 2) != 2 for block in run.blocks.values()):
+        return []
+    trouble = Verdict(run).trouble
+    last = min(steps, trouble.step - 1) if trouble else steps
+    found = run.norm[(run.step <= last) & (run.norm > 0)]
+    if not len(found):  # Even a run that failed at once began with a sound gradient.
+        found = run.norm[(run.step <= steps) & (run.norm > 0)][:1]
+    if not len(found):
+        return []
+    return found[found <= HARMFUL_SPIKE * lower_median(found)][-_MOST_NORMS:].tolist()
 
 
-def _stretches(losses: np.ndarray) -> np.ndarray:
-    """One sorted row for each stretch, counted from the end."""
-    size = _stretch(losses)
-    return np.sort(losses[len(losses) % size :].reshape(-1, size), axis=1)
-
-
-def _levels(stretches: np.ndarray) -> np.ndarray:
-    return stretches[:, (stretches.shape[1] - 1) // 2]
-
-
-def _lowest_level(run: Run, start: int) -> float:
-    losses = run.loss[start:]
-    return float(_levels(_stretches(losses[~np.isnan(losses)])).min())
-
-
-def _loss_diverged(run: Run) -> Optional[Trouble]:
-    known = np.flatnonzero(~np.isnan(run.loss))
-    losses = run.loss[known]
-    stretches = _stretches(losses)
-    levels = _levels(stretches)
-    first, last = lower_median(losses[:3]), float(levels[-1])
-    best = min(first, float(levels.min()))
-    if run.outcome.error is not None:  # The last few steps may be all that shows.
-        stopped_by_it = "NonFinite" in run.outcome.error and losses[-1] == math.inf
-        last = math.inf if stopped_by_it else max(last, lower_median(losses[-3:]))
-    if best == math.inf:
-        return Trouble(int(run.step[known[0]]), "diverged", "The loss was never finite.")
-    calm = stretches[levels.argmin()]
-    noise = lower_median(np.abs(calm - best)) if levels.min() == best else 0.0
-    margin = max(0.5 * (first - best), 0.5 * abs(best), 4 * noise)
-    if not last - best > margin or (last < math.inf and len(losses) < 4):
-        return None
-
-    # The trouble is the ending in which bad losses most outnumber good ones.
-    is_bad = losses > best + max(margin, 0.7 * (min(last, first) - best))
-    surplus = np.cumsum(np.where(is_bad, 1.0, -1.01)[::-1])
-    index = known[len(losses) - 1 - int(surplus.argmax())]
-    usual = usual_norm(run)
-    if run.loss[index] < math.inf or (index and run.raw_norm[index - 1] > HARMFUL_SPIKE * usual):
-        index = max(0, index - 1)  # A loss is measured on the weights that the step before left.
-    while index and run.raw_norm[index - 1] > HARMFUL_SPIKE * usual:
-        index -= 1
-    ending = f"rose to {last:.3g}" if last < math.inf else "stopped being finite"
-    return Trouble(int(run.step[index]), "diverged", f"The loss had been {best:.3g}, and {ending}.")
-
-
-def _norms_exploded(run: Run) -> Optional[Trouble]:
-    usual, live = usual_norm(run), np.flatnonzero(run.skipped | (run.raw_norm > 0))
-    if not len(live):
-        return None
-    is_bad = ~(run.raw_norm[live] <= HARMFUL_SPIKE * usual)
-    if run.outcome.error is None:  # A rule that holds the norms down may keep such a run healthy.
-        late = live[-max(3, tenth(live)) :]
-        has_grown = len(live) > 3 and np.mean(~(run.norm[late] <= HARMFUL_SPIKE**2 * usual)) > 0.5
-        if not has_grown or run.outcome.epochs:
-            return None
-    elif not is_bad[-5:].any():
-        return None
-    is_bad = is_bad[: np.flatnonzero(is_bad)[-1] + 1]
-    surplus = np.cumsum(np.where(is_bad, 1.0, -0.26)[::-1])
-    step = int(run.step[live[len(is_bad) - 1 - int(surplus.argmax())]])
-    return Trouble(step, "diverged", "The gradients exploded, and did not come back.")
-
-
-def _epochs_diverged(run: Run) -> Optional[Trouble]:
-    epoch = first_bad_epoch(run.outcome)
-    if epoch is None:
-        return None
-    inside = np.flatnonzero(run.epoch >= epoch.number)
-    spikes = inside[~(run.raw_norm[inside] <= HARMFUL_SPIKE * usual_norm(run))]
-    step = int(run.step[(spikes if len(spikes) else inside)[0]] if len(inside) else run.step[0])
-    if len(spikes) and run.epoch[spikes[0]] > epoch.number:
-        step = int(run.step[inside[0]])
-    return Trouble(step, "diverged", describe(epoch, run.outcome))
-
-
-def describe(epoch: Epoch, outcome: Outcome) -> str:
-    figures = [("training loss", epoch.loss), (f"validation {outcome.metric}", epoch.score)]
-    shown = " and ".join(
-        f"a {name} of {value:,.6g}" for name, value in figures if value is not None
+def _losses(run: Run) -> Series:
+    """A batch that was skipped for its loss says nothing of the weights, unless all since were."""
+    is_known = ~np.isnan(run.loss)
+    if not is_known.any():
+        return run.outcome.epoch_losses
+    finite = np.flatnonzero(run.loss < math.inf)
+    end = int(finite[-1]) + 1 if len(finite) else 0
+    is_lasting = run.outcome.error is not None or is_known[end:].sum() > 2
+    is_known[: end if is_lasting else None] &= run.loss[: end if is_lasting else None] < math.inf
+    return (
+        Series(run.step, run.loss)
+        if is_known.all()
+        else Series(run.step[is_known], run.loss[is_known])
     )
-    return f"Epoch {epoch.number} ended with {shown}, far worse than before."
-
-
-def _is_bad(epoch: Epoch, earlier: Sequence[Epoch], outcome: Outcome) -> bool:
-    if epoch.loss == math.inf or epoch.score == math.inf:
-        return True
-    losses = [each.loss for each in earlier if each.loss is not None]
-    scores = [each.score for each in earlier if each.score is not None]
-    loss_rose = False
-    if losses and epoch.loss is not None:
-        best = min(losses)
-        loss_rose = epoch.loss - best > max(0.5 * (losses[0] - best), 0.5 * abs(best))
-    if not scores or epoch.score is None:
-        return loss_rose
-    if outcome.higher_is_better:
-        return 0 <= epoch.score < 0.5 * max(scores) or (
-            loss_rose and epoch.score < 0.9 * max(scores)
-        )
-    # A validation loss that rises while the training loss falls is only overfitting.
-    return epoch.score > (1.5 if loss_rose else 100) * min(scores) > 0
-
-
-def _dead(run: Run) -> Optional[Trouble]:
-    """A run whose loss is back near its start, having exploded or with nothing to show for it."""
-    losses, last = run.loss[~np.isnan(run.loss)], final_loss(run)
-    epoch_losses = [epoch.loss for epoch in run.outcome.epochs if epoch.loss is not None]
-    first = float(losses[0]) if len(losses) else min(epoch_losses[:2], default=math.nan)
-    if last is None or not first > 0 or not (run.outcome.finished or run.outcome.epochs):
-        return None
-    is_high = run.loss > 3 * first
-    explosions = np.flatnonzero(is_high[:-1] & is_high[1:] & ~run.skipped[:-1])
-    spikes = np.flatnonzero(
-        (run.norm > HARMFUL_SPIKE * usual_norm(run)) & ~run.clipped & ~run.skipped
-    )
-    outcome = run.outcome
-    if has_learnt_nothing(outcome, first, last) and (outcome.finished or len(spikes)):
-        evidence = (
-            f"Validation {outcome.metric} is {outcome.score:.3g}, and the loss is {last:.3g}."
-        )
-    elif len(explosions) and last < math.inf and _lowest_level(run, explosions[0]) > 0.75 * first:
-        peak = run.loss[np.isfinite(run.loss)].max()
-        evidence = f"The loss began at {first:.3g}, exploded to {peak:.3g} and stays at {last:.3g}."
-    else:
-        return None
-    start = min([*spikes[:1], *np.maximum(explosions[:1] - 1, 0)], default=0)
-    return Trouble(int(run.step[start]), "dead", evidence)

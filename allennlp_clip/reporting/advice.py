@@ -1,37 +1,55 @@
 """The one thing to do about a run, given its findings."""
 
-import shlex
-from typing import Any, Collection, Dict, NamedTuple, Optional
+from inspect import signature
+from typing import Any, Collection, Dict, List, NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.health.checkpoints import healthy_checkpoints
-from allennlp_clip.health.verdict import HARMFUL_SPIKE, Trouble, lower_median
-from allennlp_clip.reporting.findings import rate_excess
+from allennlp_clip.health import causes
+from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.reporting import recipes
+from allennlp_clip.reporting.clipping_findings import has_many_skips, rate_excess
+from allennlp_clip.reporting.findings import overfitting, when
+from allennlp_clip.runlog.outcome import Checkpoint
 from allennlp_clip.runlog.run import Run, rules_in
 
 Block = Dict[str, Any]
 
 _AUTO = {"type": "auto"}
+_KEPT_KEYS = "log_examples", "divergence_metric"
+
+# A rate that a run bore for a few steps on its way up is too high to stay at.
+_SHARE_OF_LAST_HEALTHY, _SHARE_OF_FATAL = 1 / 3, 1 / 30
+
+# Where no block is the cure, the finding's code and what is. The first that applies wins.
+_WITHOUT_A_BLOCK = {
+    "jump_on_resume": "Resume again, and load the model's weights along with the optimizer.",
+    "suspects": "Look at the suspects above, and mend or remove those that are bad.",
+    "not_learning": "No block can cure this. Look for the cause among those named above.",
+}
 
 
 class Recommendation(NamedTuple):
     text: str
     block: Optional[Block] = None
     command: Optional[str] = None
+    checkpoint: Optional[str] = None
+    """A path that the run's own framework can resume from."""
+    python: Optional[str] = None
+    """Outside AllenNLP, the lines that use the block and the checkpoint."""
 
 
-def recommend(run: Run, trouble: Optional[Trouble], codes: Collection[str]) -> Recommendation:
-    types = [rule["type"] for rule in rules_in(run.block)]
-    if trouble is not None and "auto" in types and run.clipped.any():
-        return Recommendation(
-            "Lower the learning rate, and look for the cause in the loss or the data: the run "
-            "failed although 'auto' was clipping it."
-        )
-    if trouble is not None:
-        return _start_over(run)
-    if "suspects" in codes:
-        return Recommendation("Look at the suspects above, and mend or remove those that are bad.")
+def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
+    run, trouble = verdict.run, verdict.trouble
+    if "not_learning" in codes:
+        return Recommendation(_WITHOUT_A_BLOCK["not_learning"])
+    if trouble is not None or causes.too_high_a_rate(verdict):
+        return _go_back(verdict)
+    for code in filter(codes.__contains__, _WITHOUT_A_BLOCK):
+        return Recommendation(_WITHOUT_A_BLOCK[code])
+    if "overfitting" in codes:
+        return _stop_earlier(verdict)
     if "learning_rate_too_high" in codes:
         return Recommendation(
             f"Divide the learning rate by about {rate_excess(run):.2g}. The block makes up for it "
@@ -43,20 +61,96 @@ def recommend(run: Run, trouble: Optional[Trouble], codes: Collection[str]) -> R
             f"Raise max_norm to about {usual:.2g}, unless you mean to normalise every gradient."
         )
     if "collapsed" in codes or "part_collapsed" in codes:
-        return _after_collapse(run)
-    if "nonfinite_loss" in codes:
-        return Recommendation("Look for the cause of the non-finite loss in those steps' batches.")
-    if (
-        "auto" not in types
-        and {"loss_exploded", "unclipped_spikes"} & set(codes)
-        and _spikes_did_harm(run, codes)
-    ):
+        return _with_python(run, _after_collapse(run))
+    if "clipped_upstream" in codes:
+        return Recommendation("Remove the other clipping, such as clip_grad_norm_.")
+    if "nonfinite_loss" in codes or ("skips" in codes and has_many_skips(run)):
         return Recommendation(
-            "The run survived its spikes. To keep them from the next one, use:", _AUTO
+            "Look for the cause of the non-finite values in those steps' batches."
         )
+    if not _has_auto(run) and _spikes_did_harm(verdict, codes):
+        text = "The run survived its spikes. To keep them from the next one, use:"
+        return _with_python(run, Recommendation(text, _AUTO))
     if "stopped" in codes:
         return Recommendation("The gradients do not explain the stop. Mend its cause, and resume.")
+    if "setback" in codes:
+        return Recommendation("Look at what changed there. If nothing did, lower the rate.")
+    if not verdict.has_learnt:
+        return Recommendation(
+            "Log a loss or a figure that measures progress, and name it, as in --metric +reward."
+            if verdict.says_nothing or not verdict.series
+            else "Train for longer, or log a validation figure, and ask again."
+        )
     return Recommendation("Change nothing.")
+
+
+def healthy_checkpoints(verdict: Verdict) -> List[Checkpoint]:
+    """Those from before any trouble, newest first."""
+    trouble = verdict.trouble
+    end = trouble.step if trouble else verdict.onset() if verdict.has_a_setback else np.inf
+    return [each for each in reversed(verdict.run.outcome.checkpoints) if each.step < end]
+
+
+def block_for(verdict: Verdict) -> Optional[Block]:
+    """A block under which the run should not fail again, or `None` if it had that already."""
+    run, cause = verdict.run, causes.too_high_a_rate(verdict)
+    block: Block = {**_AUTO, **{key: run.block[key] for key in _KEPT_KEYS if key in run.block}}
+    # Under SGD, the limits of 'auto' on the gradient hold the rate by themselves.
+    if cause is not None and (run.optimizer_kind != "sgd" or _has_auto(run)):
+        last, fatal = cause.last_healthy, cause.fatal
+        ceiling = fatal * _SHARE_OF_FATAL if last is None else last * _SHARE_OF_LAST_HEALTHY
+        return {**block, "max_learning_rate": float(f"{ceiling:.2g}")}
+    is_abrupt = cause is None and bool(run.rate_in_force) and run.optimizer_kind != "sgd"
+    if (is_abrupt or _has_auto(run)) and run.block.get("on_divergence") != "rollback":
+        return {**block, "on_divergence": "rollback"}
+    return None if _has_auto(run) else block
+
+
+def _go_back(verdict: Verdict) -> Recommendation:
+    run, block, healthy = verdict.run, block_for(verdict), healthy_checkpoints(verdict)
+    path = str(healthy[0].path) if healthy else None
+    if block is None or verdict.is_stuck_on_gradients:
+        text = (
+            "No block can cure this. Look in that part of the model for an operation whose "
+            "derivative is not finite, such as a root or a logarithm of 0."
+            if verdict.is_stuck_on_gradients
+            else "No block can cure this. Look for the cause in the data or the loss at that step."
+        )
+        return Recommendation(text, checkpoint=path)
+    if healthy:
+        text = f"Continue from the checkpoint at {when(run, healthy[0].step)}, with this block."
+    elif run.outcome.framework == "torch":
+        text = "Go back to before that step, and train with this block."
+    else:
+        text = "No healthy checkpoint is left. Start again with this block."
+    if healthy and "max_learning_rate" in block:
+        text += " It holds the rate, which a checkpoint or a scheduler would otherwise set again."
+    command = recipes.rescue_command(run) if healthy else None
+    return _with_python(run, Recommendation(text, block, command, path))
+
+
+def _stop_earlier(verdict: Verdict) -> Recommendation:
+    run, scores = verdict.run, overfitting(verdict)
+    assert scores is not None
+    steps, costs = scores.metric.costs
+    cost_at = dict(zip(steps.tolist(), costs.tolist()))
+    kept = [each for each in run.outcome.checkpoints if cost_at.get(each.step, np.inf) < costs[-1]]
+    best: Any = min(kept, key=lambda each: cost_at[each.step]).path if kept else None
+    if run.outcome.framework == "allennlp" and (run.folder / "best.th").is_file():
+        best = run.folder / "best.th"
+    use = f"Use {best}. " if best else ""
+    text = f"Next time stop at {when(run, scores.best_step)}, or add data or regularisation."
+    return Recommendation(use + text, checkpoint=best and str(best))
+
+
+def _with_python(run: Run, advice: Recommendation) -> Recommendation:
+    if advice.block is None:
+        return advice
+    return advice._replace(python=recipes.python(run, advice.block, advice.checkpoint))
+
+
+def _has_auto(run: Run) -> bool:
+    return any(rule["type"] == _AUTO["type"] for rule in rules_in(run.block))
 
 
 def fixed_limit(run: Run) -> Optional[Dict[str, Any]]:
@@ -78,28 +172,12 @@ def fixed_limit(run: Run) -> Optional[Dict[str, Any]]:
     }
 
 
-def _start_over(run: Run) -> Recommendation:
-    checkpoints = healthy_checkpoints(run.folder, run, run.outcome)
-    if checkpoints:
-        folder = run.folder if run.folder.name not in ("", "..") else run.folder.resolve()
-        paths = (
-            shlex.quote(f"./{path}" if path.startswith("-") else path)
-            for path in (str(folder), f"{folder}-rescued")
-        )
-        command = "allennlp clip-rescue {} -s {}".format(*paths)
-        step = checkpoints[0].steps(run)
-        return Recommendation(
-            f"Continue from the checkpoint at step {step}, with this block:", _AUTO, command
-        )
-    if (run.folder / "config.json").is_file() and "trainer.optimizer.type" in run.outcome.settings:
-        return Recommendation("No healthy checkpoint is left. Start again with this block:", _AUTO)
-    return Recommendation("Go back to before that step, and train with this block:", _AUTO)
-
-
-def _spikes_did_harm(run: Run, codes: Collection[str]) -> bool:
-    """Norms that are merely above the late, small ones of a converged run are no spikes."""
-    norms = run.norm[run.norm > 0]
-    return "loss_exploded" in codes or norms.max() > HARMFUL_SPIKE * lower_median(norms[:5])
+def _spikes_did_harm(verdict: Verdict, codes: Collection[str]) -> bool:
+    """A spike in the norms that left no mark on a loss that we can see did none."""
+    if "unclipped_spikes" not in codes or verdict.series:
+        return "loss_exploded" in codes or {"unclipped_spikes", "recovered"} <= set(codes)
+    norms = verdict.run.norm[verdict.run.norm > 0]
+    return norms.max() > HARMFUL_SPIKE * lower_median(norms[:5])
 
 
 def _after_collapse(run: Run) -> Recommendation:
@@ -107,13 +185,14 @@ def _after_collapse(run: Run) -> Recommendation:
     rules = list(rules_in(run.block))
     if any(rule.get("as_published") for rule in rules):
         return Recommendation("Remove as_published, so that 'zclip' follows the rise in the norms.")
-    if run.rule == "autoclip" and not run.block.get("min_norm") and not run.parts:
+    has_floor = any("min_norm" in signature(rule).parameters for rule in run.rule_classes[:1])
+    if has_floor and not run.block.get("min_norm") and not run.parts:
         norms = run.norm[run.norm > 0]
         floor = lower_median(norms[-max(20, len(norms) // 10) :]) / 100
         if np.mean(norms[len(norms) // 2 :] < floor) > 0.05:
             block = {**run.block, "min_norm": float(f"{floor:.1g}")}
             return Recommendation("Keep the tiny norms out of the history, with this block:", block)
-    if any(rule["type"] == "auto" for rule in rules):
+    if _has_auto(run):
         return Recommendation(
             "Most norms are near 0 and a few are not. Look for the cause in the loss."
         )

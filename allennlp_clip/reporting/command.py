@@ -3,18 +3,22 @@
 import argparse
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
 from typing import Any, List, Tuple
 
+from allennlp_clip import checks
+from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.reporting import plot
+from allennlp_clip.reporting.sources import Source, find_runs
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import as_text, printable
 from allennlp_clip.runlog.files import ReportError
-from allennlp_clip.runlog.run import NoStepsError, Run, RunReader
+from allennlp_clip.runlog.run import NoStepsError, Run
 
-ABOUT = "Show what gradient clipping did in one or more runs, and what to do next."
+ABOUT = "Say whether each run has learnt or failed, and why, and what to do next."
 REPORT_VERSION = 1
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -23,13 +27,21 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 def main() -> None:
     parser = argparse.ArgumentParser("clip-report", description=ABOUT)
     add_arguments(parser)
-    run(parser.parse_args())
+    # argparse would take the -NAME of `--metric -NAME` for an option.
+    words = re.sub("(?<=\0--metric)\0", "=", "\0".join(sys.argv)).split("\0")[1:]
+    run(parser.parse_args(words))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its step log")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its log")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="save a figure, as .png, .svg or .pdf"
+    )
+    parser.add_argument(
+        "--metric",
+        type=_signed,
+        metavar="+NAME",
+        help="the figure to judge by: +NAME if higher is better, and --metric=-NAME if lower is",
     )
     parser.add_argument("--json", action="store_true", help="print JSON and not text")
     parser.add_argument(
@@ -42,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Reports on the runs that can be read, and then fails if any could not."""
-    readers = list(map(RunReader, args.runs))
+    readers = [Source(run, args.metric) for given in args.runs for run in find_runs(given)]
     problems: List[ReportError] = []
     try:
         if args.plot is not None:
@@ -64,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
         raise SystemExit(1)
 
 
-def _read(readers: List[RunReader]) -> Tuple[List[Run], List[ReportError]]:
+def _read(readers: List[Source]) -> Tuple[List[Run], List[ReportError]]:
     runs, problems = [], []
     for reader in readers:
         try:
@@ -74,7 +86,7 @@ def _read(readers: List[RunReader]) -> Tuple[List[Run], List[ReportError]]:
     return runs, problems
 
 
-def _watch(readers: List[RunReader], args: argparse.Namespace) -> List[ReportError]:
+def _watch(readers: List[Source], args: argparse.Namespace) -> List[ReportError]:
     shown: Any = None
     while True:
         runs, problems = _read(readers)
@@ -112,6 +124,13 @@ def _laid_out(runs: List[Run], args: argparse.Namespace) -> str:
         return json.dumps(report, indent=None if args.watch else 2, allow_nan=False)
     encoding = sys.stdout.encoding or "utf-8"
     return as_text(summaries).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _signed(given: str) -> str:
+    try:
+        return checks.signed_name("--metric", given)
+    except ConfigurationError as error:
+        raise argparse.ArgumentTypeError(error.message) from None
 
 
 def _seconds(given: str) -> float:

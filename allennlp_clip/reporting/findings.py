@@ -1,222 +1,161 @@
 """Says in plain words what a run's figures show. What to do about it is `advice`'s job."""
 
-import math
-from typing import Any, Iterator, List, Optional, Tuple
+from typing import Iterator, Optional
 
 import numpy as np
 
-from allennlp_clip.health.verdict import HARMFUL_SPIKE, Trouble, lower_median, tenth, usual_norm
-from allennlp_clip.rule_api.collapse import COLLAPSE_FACTOR
-from allennlp_clip.runlog.run import Run, rules_in
+from allennlp_clip.health import causes, criteria
+from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.health.validation import Scores, scores_of
+from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.reporting.clipping_findings import (
+    Finding,
+    clipping_findings,
+    percent,
+    rate_excess,
+)
+from allennlp_clip.runlog import files, step_log
+from allennlp_clip.runlog.outcome import Metric
+from allennlp_clip.runlog.run import Run
 
-Finding = Tuple[str, str]
-
-_RULES_WITH_NO_LIMIT = ("monitor", "skip_spikes", "chain", "groups", "schedule")
+_OPENING = 9  # So many steps give the loss that a run began with.
 
 
-def findings(run: Run, trouble: Optional[Trouble]) -> Iterator[Finding]:
+def findings(verdict: Verdict) -> Iterator[Finding]:
     """Yields (a stable code, a sentence or two), the most urgent first."""
+    run, trouble = verdict.run, verdict.trouble
     yield from _ending(run)
     if trouble is not None:
-        verdict = "diverged" if trouble.code == "diverged" else "has been dead"
-        word = "at" if trouble.code == "diverged" else "since"
-        yield trouble.code, f"The run {verdict} {word} step {trouble.step}. {trouble.evidence}"
-    for check in (_epoch_losses, _growth, _skips, _rate):
-        yield from check(run)
-    # After the trouble, any threshold is far below the norms, which says nothing about it.
-    yield from _collapse(run, run.step < (trouble.step if trouble else math.inf))
-    yield from _firing(run)
-    yield from _parts(run, trouble)
-    for check in (_spikes, _vanishing, _context):
-        yield from check(run)
+        what = "diverged at" if trouble.code == "diverged" else "has been dead since"
+        yield trouble.code, f"The run {what} {when(run, trouble.step)}. {trouble.evidence}"
+    for check in (_jump, _rate, _learning, _overfitting, _explosions, _rollbacks):
+        yield from check(verdict)
+    yield from clipping_findings(run, trouble)
+    yield from _context(run) if run.is_ours else ()
+    yield from (("unreadable", problem) for problem in run.outcome.unreadable)
 
 
-def percent(share: float) -> str:
-    """Never rounds to 0% or 100% what is not."""
-    if 0 < share < 0.0005:
-        return "<0.1%"
-    return ">99.9%" if 0.9995 <= share < 1 else f"{100 * share:.1f}%"
+def when(run: Run, step: int) -> str:
+    """AllenNLP numbers its epochs from 0."""
+    return f"step {step}" if run.unit == "step" else f"epoch {step - 1}"
 
 
-def never_clips(run: Run) -> bool:
-    if run.block:
-        return all(rule["type"] in _RULES_WITH_NO_LIMIT for rule in rules_in(run.block))
-    return not run.clipped.any() and bool(np.isnan(run.threshold).all())
-
-
-def rate_excess(run: Run) -> float:
-    """By what factor 'auto' usually had to shorten the steps, for the learning rate's sake."""
-    steps = np.flatnonzero(run.norm > 0)[-max(100, len(run.norm) // 2) :]
-    is_bound = run.because("step_length", "loss")[steps] & (run.norm_after[steps] > 0)
-    with np.errstate(all="ignore"):
-        factors = np.where(is_bound, run.norm[steps] / run.norm_after[steps], 1.0)
-    return lower_median(factors) if len(steps) else 1.0
-
-
-def _name(run: Run, index: Any) -> str:
-    name = run.words[run.largest[index]]
-    return "an unnamed parameter" if name is None else f"'{name}'"
+def overfitting(verdict: Verdict) -> Optional[Scores]:
+    """The validation figure that has got worse while the training loss fell, if any has."""
+    run = verdict.run
+    if verdict.trouble or verdict.has_a_setback or run.outcome.signal:
+        return None
+    losses = scores_of(Metric("loss", False, run.outcome.validation_loss))
+    for scores in filter(None, [losses, verdict.scores]):
+        later = verdict.series.between(scores.best_step).values
+        early, late = later[: len(later) // 2], later[len(later) // 2 :]
+        has_fallen = len(early) and lower_median(late) < lower_median(early)
+        if has_fallen and scores.loss_since_best > 2 * scores.margin:
+            return scores
+    return None
 
 
 def _ending(run: Run) -> Iterator[Finding]:
+    last = when(run, run.step[-1])
     if run.outcome.error is not None:
         reason = run.outcome.error.partition("\n")[0]
-        yield "stopped", f"Training stopped after step {run.step[-1]}. {reason}"
-    elif not run.outcome.finished:
-        yield "unfinished", f"The log ends at step {run.step[-1]}, with no sign of a finished run."
+        yield "stopped", f"Training stopped after {last}. {reason}"
+    elif not run.outcome.finished and run.is_ours:
+        yield "unfinished", f"The log ends at {last}, with no sign of a finished run."
 
 
-def _epoch_losses(run: Run) -> Iterator[Finding]:
-    epochs = [(each.number, each.loss) for each in run.outcome.epochs if each.loss is not None]
-    finite = run.loss[np.isfinite(run.loss)]
-    for i, (number, loss) in enumerate(epochs):
-        earlier = [*finite[:1].tolist(), *(each for _, each in epochs[:i])]
-        # With nothing to start from, only an absurd figure can be told from fast learning.
-        usual = (
-            min(earlier[:2])
-            if earlier
-            else max(100.0, 100 * min(each for _, each in epochs[1:] or [(0, 1)]))
-        )
-        if loss > HARMFUL_SPIKE * usual > 0:
-            shown = f"{loss:,.0f}" if 100 <= loss < 1e9 else f"{loss:.3g}"
-            yield "loss_exploded", f"The training loss of epoch {number} exploded, to {shown}."
-            return
-
-
-def _growth(run: Run) -> Iterator[Finding]:
-    live = np.flatnonzero(run.raw_norm > 0)
-    if len(live) < 2:
-        return
-    norms, usual = run.raw_norm[live], usual_norm(run)
-    if run.outcome.finished:
-        late = lower_median(norms[-tenth(norms) :])
-        if late > HARMFUL_SPIKE * usual:
-            yield "growth", f"The norms grew over the run, from about {usual:.3g} to {late:.3g}."
-        return
-    peak = live[-5:][np.argmax(norms[-5:])]
-    if run.raw_norm[peak] > HARMFUL_SPIKE * usual:
+def _jump(verdict: Verdict) -> Iterator[Finding]:
+    if verdict.jump is not None:
         yield (
-            "growth",
-            f"The norms grew before {'the crash' if run.outcome.error else 'the log ends'}, from "
-            f"about {usual:.3g} to {run.raw_norm[peak]:.3g} at step {run.step[peak]}, most of all "
-            f"in {_name(run, peak)}.",
+            "jump_on_resume",
+            f"When the run was resumed at step {verdict.jump}, the {verdict.name} went back to "
+            "about its first value. The weights seem not to have been loaded.",
         )
 
 
-def _skips(run: Run) -> Iterator[Finding]:
-    total = len(run.step)
-    for_loss = run.skipped & run.because("nonfinite_loss")
-    by_rule = run.skipped & (run.norm >= 0) & ~for_loss
-    for_gradient = np.flatnonzero(run.skipped & ~by_rule & ~for_loss)
-    if len(for_gradient):
-        culprits = run.largest[for_gradient]
-        commonest = for_gradient[np.argmax(culprits == np.bincount(culprits).argmax())]
-        yield (
-            "skips",
-            f"{len(for_gradient)} of {total} steps had a non-finite gradient and were skipped, "
-            f"first at step {run.step[for_gradient[0]]}, most often in {_name(run, commonest)}. "
-            "Under mixed precision a few are normal.",
-        )
-    for code, which, cause in [
-        ("nonfinite_loss", for_loss, "for a non-finite loss"),
-        ("spikes_skipped", by_rule, "by the rule"),
-    ]:
-        if which.any():
-            first = run.step[which][0]
-            yield (
-                code,
-                f"{which.sum()} of {total} steps were skipped {cause}, first at step {first}.",
-            )
-
-
-def _rate(run: Run) -> Iterator[Finding]:
-    excess = rate_excess(run)
-    if excess >= 2:
+def _rate(verdict: Verdict) -> Iterator[Finding]:
+    cause, excess, trend = causes.too_high_a_rate(verdict), rate_excess(verdict.run), verdict.trend
+    setback = ""
+    if verdict.has_a_setback and not verdict.trouble and trend is not None:
+        best, now = verdict.shown(trend.best), verdict.shown(trend.now)
+        since = when(verdict.run, verdict.onset())
+        setback = f"The {verdict.name} had been {best} before {since}, and ends at {now}. "
+    if cause is not None:
+        yield "learning_rate_too_high", f"{setback}The learning rate is too high. {cause.evidence}"
+    elif excess >= 2:
         yield (
             "learning_rate_too_high",
             f"The learning rate is too high: 'auto' shortened a typical step {excess:.2g}-fold.",
         )
+    if setback and cause is None:
+        yield "setback", f"{setback}A change in the data does that, and so does too high a rate."
 
 
-def _collapse(run: Run, is_healthy: np.ndarray) -> Iterator[Finding]:
-    for_rate = run.because("step_length", "loss")
-    both = np.flatnonzero(
-        is_healthy & (run.norm > 0) & (run.threshold >= 0) & ~for_rate & ~run.skipped
-    )
-    if not run.limits_norm or len(both) < 3:
-        return
-    recent = both[-max(3, tenth(both)) :]
-    limit, usual = lower_median(run.threshold[recent]), lower_median(run.norm[recent])
-    if limit * COLLAPSE_FACTOR >= usual:
-        return
-    figures = f"{limit:.3g}, against a usual norm of {usual:.3g}"
-    is_fixed = any(rule.get("max_norm") == limit for rule in rules_in(run.block))
-    if is_fixed or np.ptp(run.threshold[both]) == 0:
-        yield "too_low", f"The threshold is far below the norms: {figures}."
-    else:
-        yield "collapsed", f"The threshold has collapsed: it is {figures}."
-
-
-def _firing(run: Run) -> Iterator[Finding]:
-    if never_clips(run) or run.skipped.all():
-        return
-    rate = float(run.clipped.mean())
-    if rate == 0:
-        largest = np.max(run.norm[run.norm >= 0], initial=0)
-        yield "never_fires", f"No step was clipped. The largest norm was {largest:.3g}."
-    elif rate < 0.1 and run.outcome.error is not None:
-        yield "rarely_fires", f"Only {percent(rate)} of steps were clipped."
-
-
-def _parts(run: Run, trouble: Optional[Trouble]) -> Iterator[Finding]:
-    collapsed, idle = [], []
-    for name, part in run.parts.items():
-        if part.moved and np.median(part.recent_ratios or [0]) > COLLAPSE_FACTOR:
-            collapsed.append(name)
-        if part.threshold is not None and not part.clipped:
-            idle.append(name)
-    if collapsed and trouble is None and rate_excess(run) < 2:
-        yield (
-            "part_collapsed",
-            f"The threshold has collapsed to far below the norms in {_some(collapsed)}.",
+def _learning(verdict: Verdict) -> Iterator[Finding]:
+    evidence, trouble = causes.not_learning(verdict), verdict.trouble
+    if evidence is None and trouble and trouble.code == "dead" and causes.is_too_slow(verdict):
+        evidence = "The loss is falling, but slowly. The rate may be too low, or the run too short."
+    if evidence is not None:
+        yield "not_learning", f"The run is not learning. {evidence}"
+    elif not (trouble or verdict.has_learnt or verdict.has_a_setback):
+        reason = (
+            "The loss does not measure progress here, as in reinforcement or adversarial learning."
+            if verdict.says_nothing
+            else f"The {verdict.name} has too few or too noisy values to show a trend."
+            if verdict.series
+            else "The log has no loss."
         )
-    is_complete = not np.isnan(run.part_threshold[run.clipped]).any()
-    if idle and run.clipped.any() and is_complete:
-        yield "part_never_fires", f"The threshold never fired in {_some(idle)}."
+        yield "cannot_judge", f"The figures cannot tell whether the run has learnt. {reason}"
 
 
-def _some(names: List[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(f"'{name}'" for name in names[:3]) + more
-
-
-def _spikes(run: Run) -> Iterator[Finding]:
-    norms = run.norm[run.norm > 0]
-    if not len(norms):
-        return
-    usual = lower_median(norms)
-    passed = np.flatnonzero((run.norm > HARMFUL_SPIKE * usual) & ~run.clipped & ~run.skipped)
-    if len(passed):
-        first = passed[0]
+def _overfitting(verdict: Verdict) -> Iterator[Finding]:
+    scores = overfitting(verdict)
+    if scores is not None:
         yield (
-            "unclipped_spikes",
-            f"Spikes of over {HARMFUL_SPIKE} times the median norm went unclipped: "
-            f"{len(passed)} in all, "
-            f"first at step {run.step[first]} in {_name(run, first)}.",
+            "overfitting",
+            f"The run is overfitting. Validation {scores.metric.name} was {scores.best:.3g} at "
+            f"{when(verdict.run, scores.best_step)} and ends at {scores.last:.3g}, while the "
+            "training loss went on falling.",
         )
 
 
-def _vanishing(run: Run) -> Iterator[Finding]:
-    norms = run.norm[run.norm >= 0]
-    if not len(norms):
-        return
-    early, late = lower_median(norms[: tenth(norms)]), lower_median(norms[-tenth(norms) :])
-    if late <= early * 1e-4:
-        yield (
-            "vanishing",
-            f"The gradients have all but vanished: the usual norm began at {early:.3g} and ended "
-            f"at {late:.3g}. The model has either fitted the data or stopped learning.",
-        )
+def _explosions(verdict: Verdict) -> Iterator[Finding]:
+    """An epoch's mean shows even one huge loss. A stretch of high ones shows in the windows."""
+    run, trend = verdict.run, verdict.trend
+    epochs = [(each.number, each.loss) for each in run.outcome.epochs if each.loss is not None]
+    opening = run.loss[np.isfinite(run.loss)][:_OPENING] if run.unit == "step" else np.zeros(0)
+    start = [lower_median(opening)] if len(opening) else []
+    for i, (number, loss) in enumerate(epochs):
+        earlier = [*start, *(each for _, each in epochs[:i])][:2]
+        # With nothing to start from, only an absurd figure can be told from fast learning.
+        usual = min(earlier) if earlier else 100 * max(1.0, min(each for _, each in epochs))
+        if loss > HARMFUL_SPIKE * usual > 0:
+            shown = f"{loss:,.0f}" if 100 <= loss < 1e9 else f"{loss:.3g}"
+            yield "loss_exploded", f"The training loss of epoch {number} exploded, to {shown}."
+            return
+    if trend is not None and not (
+        verdict.trouble or verdict.has_a_setback or run.noted("rollback")
+    ):
+        spike = criteria.worst_spike(trend)
+        if spike is not None:
+            yield (
+                "recovered",
+                f"The {verdict.name} spiked to {verdict.shown(spike.level)} at about "
+                f"{when(run, spike.first_step)}, and the run recovered.",
+            )
+
+
+def _rollbacks(verdict: Verdict) -> Iterator[Finding]:
+    for step, event in verdict.run.noted("rollback").items():
+        if isinstance(event, dict):
+            yield (
+                "rolled_back",
+                f"At step {step} the run went back to its state of step {event.get('to_step')}, "
+                f"which cost {event.get('steps_lost')} steps. {event.get('cause')}",
+            )
+    sat_out = int(verdict.run.because("sat_out").sum())
+    if sat_out:
+        yield "sat_out", f"{sat_out} steps were skipped after a roll-back, for their high loss."
 
 
 def _context(run: Run) -> Iterator[Finding]:
@@ -227,6 +166,17 @@ def _context(run: Run) -> Iterator[Finding]:
             f"The trainer's grad_norm acted first, and clipped {percent(share)} of steps. The "
             f"table shows what it left. Before it, norms reached {np.nanmax(run.raw_norm):.3g}.",
         )
+    batches = run.noted("nonfinite_batches")
+    if batches:
+        yield (
+            "nonfinite_batches",
+            f"{len(batches)} steps had a batch whose loss was not finite, as with no labels. "
+            f"Their gradients were sound, so they were taken. The first was step {min(batches)}.",
+        )
+    abandoned = step_log.set_aside(run.folder / files.LOG_NAME)
+    if abandoned:
+        names = ", ".join(path.name for path in abandoned[-3:])
+        yield "abandoned_steps", f"A resume abandoned some steps, which are kept in {names}."
     first = int(run.step[0])
     was_added = first > 1 and first in run.blocks and not run.holes
     if was_added:

@@ -1,12 +1,13 @@
-"""Draws runs, one to a row. matplotlib is imported late, since training loads this module too."""
+"""Draws runs, side by side. matplotlib is imported late, since training loads this module too."""
 
+import math
 from pathlib import Path
-from typing import Any, Dict, Sequence, Tuple
+from typing import Any, Callable, Dict, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from allennlp_clip.health.verdict import find_trouble
-from allennlp_clip.reporting.findings import percent
+from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.reporting.clipping_findings import percent
 from allennlp_clip.reporting.text import printable
 from allennlp_clip.runlog.files import ReportError
 from allennlp_clip.runlog.run import Run
@@ -16,7 +17,8 @@ FORMATS = (".png", ".svg", ".pdf")
 _BINS = 1000
 # From the palette of Okabe and Ito, which readers with colour blindness can tell apart.
 _NORM, _CLIPPED, _SKIPPED, _THRESHOLD = "#0072B2", "#E69F00", "#D55E00", "#000000"
-_LOSS = "#009E73"
+_LOSS, _VALIDATION, _GREY = "#009E73", "#CC79A7", "0.55"
+_MOST_PARTS = 12
 _STYLE: Dict[Any, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 9,
@@ -46,36 +48,32 @@ def save(runs: Sequence[Run], path: Path) -> None:
 
 
 def draw(runs: Sequence[Run]) -> Any:
+    """A column for each run, whose panels share one axis of steps."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    has_loss = any(np.isfinite(run.loss).any() for run in runs)
-    widths = [5, 1, 3.5] if has_loss else [5, 1]
-    figure = Figure(figsize=(9 if has_loss else 7, 0.65 + 1.9 * len(runs)), layout="constrained")
-    grid = figure.subplots(len(runs), len(widths), squeeze=False, width_ratios=widths)
-    ranges = [_range(run) for run in runs]
-    low, high = min(r[0] for r in ranges), max(r[1] for r in ranges)
-    if high / low < 1e5:  # One scale is easier to compare, unless one run would flatten the rest.
-        ranges = [(low, high)] * len(runs)
-
-    legend: Dict[str, Any] = {}
-    for run, limits, (series, spread, *rest) in zip(runs, ranges, grid):
-        spread.sharey(series)
-        series.set(yscale="log", ylim=limits, ylabel="Gradient norm")
-        _draw_series(series, run)
-        _draw_spread(spread, run, limits)
-        for axes in rest:
-            _draw_loss(axes, run)
-        handles, labels = series.get_legend_handles_labels()
-        legend.update(zip(labels, handles))
-    for axes, label in zip(grid[-1], ["Optimizer step", "Steps", "Optimizer step"]):
-        axes.set_xlabel(label)
-    figure.legend(
-        legend.values(),
-        legend,
-        loc="outside upper center",
-        ncols=min(5, len(legend)),
-        frameon=False,
-    )
+    panels = [panel for panel in _PANELS if any(map(panel.is_in, runs))] or _PANELS[:1]
+    heights = [panel.height for panel in panels]
+    with rc_context(_STYLE):
+        figure = Figure((2.5 + 4.5 * len(runs), 1.1 + 1.1 * sum(heights)), layout="constrained")
+        shape = {"squeeze": False, "sharex": "col", "height_ratios": heights}
+        grid = figure.subplots(len(panels), len(runs), **shape)  # type: ignore[call-overload]
+        for run, column in zip(runs, grid.T):
+            verdict = Verdict(run)
+            for panel, axes in zip(panels, column):
+                axes.set_ylabel(panel.label)
+                axes.grid(axis="y", color="0.9", lw=0.5)
+                if panel.is_in(run):
+                    panel.draw(axes, run)
+                else:
+                    axes.set_yticks([])
+                _mark_events(axes, verdict)
+            _label(column, verdict)
+        legend: Dict[str, Any] = {}
+        for axes in figure.axes:
+            legend.update(zip(*axes.get_legend_handles_labels()[::-1]))
+        place = {"loc": "outside lower center", "ncols": 2 + 2 * len(runs), "frameon": False}
+        figure.legend(legend.values(), legend, **place)  # type: ignore[call-overload]
     return figure
 
 
@@ -91,13 +89,134 @@ def thinned(values: np.ndarray) -> np.ndarray:
     return np.unique(chosen)
 
 
-def _range(run: Run) -> Tuple[float, float]:
-    values = np.concatenate([run.norm, _threshold(run)[0]])
-    values = np.log10(values[values > 0]).clip(-100, 100)
-    if not len(values):
-        return 0.1, 10.0
-    span = max(float(np.ptp(values)), 1.0)
-    return 10 ** (values.min() - 0.08 * span), 10 ** (values.max() + 0.2 * span)
+def _line(axes: Any, steps: np.ndarray, values: np.ndarray, **style: Any) -> None:
+    """On a logarithmic axis."""
+    values = np.where(values < math.inf, values.astype(float).clip(max=1e100), np.nan)
+    kept = thinned(np.where(values > 0, values.clip(min=1e-100), np.nan))
+    if len(kept):
+        few = {"marker": "." if len(kept) < 50 else None}
+        axes.plot(steps[kept], values[kept].clip(min=1e-100), **{"lw": 0.8, **few, **style})
+
+
+def _draw_loss(axes: Any, run: Run) -> None:
+    outcome, signal = run.outcome, run.outcome.signal
+    steps, values = signal.series if signal else run.series(run.loss) or outcome.epoch_losses
+    steps, values = steps[values < math.inf], values[values < math.inf].clip(-1e100, 1e100)
+    axes.set_ylabel(printable(signal.name) if signal else "Loss", parse_math=False)
+    if len(values):
+        kept = thinned(values if values.min() > 0 else values - 2 * values.min() + 1)
+        axes.plot(steps[kept], values[kept], color=_LOSS, lw=0.5, alpha=0.35)
+        size = max(1, min(len(values) // 30, 20), len(values) // 300)
+        whole = len(values) // size * size
+        smooth = (np.median(each[-whole:].reshape(-1, size), axis=1) for each in (steps, values))
+        few = {"marker": "." if whole < 20 else None}
+        axes.plot(*smooth, color=_LOSS, lw=1.4, label="Training, smoothed", **few)
+        if values.min() > 0 and values.max() > 30 * values.min():
+            # An explosion to 1e30 would flatten all that led up to it.
+            top = min(values.max(), 1000 * values[:3].max())
+            axes.set(yscale="log", ylim=(values.min() / 1.3, 1.3 * top))
+    style = {"color": _VALIDATION, "marker": "o", "ms": 3, "lw": 1}
+    if outcome.validation_loss and not signal:
+        steps, values = outcome.validation_loss
+        axes.plot(steps, values.clip(-1e100, 1e100), label="Validation", **style)
+
+
+def _draw_score(axes: Any, run: Run) -> None:
+    assert run.outcome.validation is not None
+    name, _, (steps, values) = run.outcome.validation
+    values = np.where(values < 1e100, values, np.nan)
+    axes.plot(steps, values, color=_VALIDATION, marker="o", ms=3, lw=1, label="Validation")
+    axes.set_ylabel(printable(name)[-20:], parse_math=False)
+
+
+def _draw_norms(axes: Any, run: Run) -> None:
+    threshold, label, dashes = _threshold(run)
+    values = np.concatenate([run.norm, threshold])
+    powers = np.log10(values[values > 0]).clip(-100, 100) if (values > 0).any() else np.zeros(1)
+    span = max(float(np.ptp(powers)), 1.0)
+    limits = 10 ** (powers.min() - 0.08 * span), 10 ** (powers.max() + 0.2 * span)
+    axes.set(yscale="log", ylim=limits)
+    _line(axes, run.step, run.norm, color=_NORM, lw=0.7, label="Norm")
+    _line(
+        axes, run.step, threshold, color=_THRESHOLD, ls=dashes, label=label, zorder=4, marker=None
+    )
+    dots = {"ls": "", "marker": "o", "ms": 2.5, "mew": 0, "zorder": 3}
+    _line(
+        axes,
+        run.step,
+        np.where(run.clipped, run.norm, np.nan),
+        color=_CLIPPED,
+        label="Clipped",
+        **dots,
+    )
+    kept = thinned(run.skipped.astype(float))
+    if len(kept):  # These may have no norm, so they go along the top.
+        style = {"color": _SKIPPED, "ms": 4, "transform": axes.get_xaxis_transform()}
+        axes.plot(run.step[kept], np.full(len(kept), 0.96), "x", label="Skipped", **style)
+    _name_worst_spike(axes, run)
+
+
+def _draw_rate(axes: Any, run: Run) -> None:
+    axes.set_yscale("log")
+    _line(axes, run.step, run.learning_rate, color=_GREY, lw=1.2, label="Rate asked for")
+    if (run.learning_rate_factor < 1).any():
+        _line(axes, *run.rate_in_force, color=_THRESHOLD, ls="--", label="Rate in force")
+    highest = np.nanmax(run.learning_rate[run.learning_rate < math.inf])
+    in_force = run.rate_in_force.values
+    axes.set_ylim(bottom=max(axes.get_ylim()[0], min(highest, np.median(in_force)) / 300))
+
+
+def _draw_update(axes: Any, run: Run) -> None:
+    axes.set_yscale("log")
+    _line(axes, run.step, run.update_ratio, color=_NORM, lw=0.7)
+
+
+def _draw_parts(axes: Any, run: Run) -> None:
+    from matplotlib.colors import LogNorm
+
+    largest = sorted(run.parts, key=lambda name: -run.parts[name].norm_max)[:_MOST_PARTS]
+    names = [name for name in run.parts if name in largest and run.parts[name].course]
+    every = [norm for name in names for _, norm in run.parts[name].course]
+    colours = LogNorm(max(min(every), 1e-100), min(2 * max(every), 1e100))
+    for row, name in enumerate(names):
+        steps, norms = zip(*run.parts[name].course)
+        edges = [steps[0] - 1, *steps[1:], max(run.step[-1], steps[-1] + 1)]
+        mesh = axes.pcolormesh(
+            edges, [row - 0.5, row + 0.5], [norms], norm=colours, rasterized=True
+        )
+    labels = [printable(name)[-24:] for name in names]
+    axes.set_yticks(range(len(names)), labels, fontsize=6, parse_math=False)
+    axes.invert_yaxis()
+    axes.figure.colorbar(mesh, ax=axes, pad=0.01, aspect=12).ax.tick_params(labelsize=6)
+
+
+def _mark_events(axes: Any, verdict: Verdict) -> None:
+    run = verdict.run
+    if verdict.trouble is not None:
+        span = verdict.trouble.step, run.step[-1] + 1
+        axes.axvspan(*span, color="0.93", lw=0, zorder=0, label="In trouble")
+    if run.outcome.error is not None:
+        axes.axvline(run.step[-1] + 1, color=_SKIPPED, lw=1, ls="--", label="Training stopped")
+    for step, event in run.noted("rollback").items():
+        start = event.get("to_step", step) if isinstance(event, dict) else step
+        axes.axvspan(start, step, color=_CLIPPED, alpha=0.2, lw=0, label="Rolled back")
+
+
+def _label(column: Sequence[Any], verdict: Verdict) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    run, top, bottom = verdict.run, column[0], column[-1]
+    saved = [each.step for each in run.outcome.checkpoints]
+    if saved:
+        style = {"color": "0.2", "ms": 4, "transform": top.get_xaxis_transform(), "clip_on": False}
+        top.plot(saved, np.zeros(len(saved)), "^", label="Checkpoint", **style)
+    name = run.name if len(run.name) <= 40 else f"…{run.name[-39:]}"
+    rule = f" ({run.rule}, {percent(float(run.clipped.mean()))} clipped)" if run.rule else ""
+    outcome = f": {verdict.trouble.code}" if verdict.trouble else ""
+    top.set_title(printable(name + rule + outcome), loc="left", parse_math=False)
+    bottom.set_xlabel("Optimizer step" if run.unit == "step" else "Epochs completed")
+    bottom.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+    bottom.xaxis.set_major_formatter("{x:,.0f}")
 
 
 def _threshold(run: Run) -> Tuple[np.ndarray, str, str]:
@@ -113,75 +232,6 @@ def _threshold(run: Run) -> Tuple[np.ndarray, str, str]:
     if (run.part_threshold > 0).any():
         return run.part_threshold, "Threshold (highest of the parts)", "--"
     return np.where(run.clipped, run.norm_after, np.nan), "Norm after clipping", "-."
-
-
-def _draw_loss(axes: Any, run: Run) -> None:
-    from matplotlib.ticker import MaxNLocator
-
-    losses = np.where(np.isfinite(run.loss), run.loss, np.nan).clip(-1e100, 1e100)
-    known = losses[~np.isnan(losses)]
-    axes.set_title("Loss" if len(known) else "Loss (not logged)", loc="left")
-    if not len(known):
-        axes.set(xticks=[], yticks=[])
-        return
-    kept = thinned(losses if known.min() > 0 else losses - known.min() + 1 + abs(known.min()))
-    axes.plot(
-        run.step[kept], losses[kept], color=_LOSS, lw=0.7, marker="." if len(kept) < 50 else None
-    )
-    if known.min() >= 0 and known.max() > 30 * known.min() and known.max() > 0:
-        axes.set_yscale("log")
-    axes.set_xlim(run.step[0] - 1, run.step[-1] + 1)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.grid(axis="y", color="0.9", lw=0.5)
-
-
-def _draw_series(axes: Any, run: Run) -> None:
-    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
-
-    kept = thinned(run.norm)
-    marker = "." if len(kept) < 50 else None
-    axes.plot(run.step[kept], run.norm[kept], color=_NORM, lw=0.7, marker=marker, label="Norm")
-    threshold, label, dashes = _threshold(run)
-    kept = thinned(threshold)
-    if len(kept):
-        style = {
-            "color": _THRESHOLD,
-            "lw": 0.9,
-            "ls": dashes,
-            "marker": "_" if len(kept) < 20 else None,
-        }
-        axes.plot(run.step[kept], threshold[kept], label=label, zorder=4, **style)
-    kept = thinned(np.where(run.clipped, run.norm, np.nan))
-    if len(kept):
-        style = {"color": _CLIPPED, "ms": 2.5 if len(kept) > 100 else 4, "mew": 0}
-        axes.plot(run.step[kept], run.norm[kept], "o", label="Clipped", zorder=3, **style)
-    kept = thinned(run.skipped.astype(float))
-    if len(kept):  # These have no norm, so they go along the top.
-        style = {"color": _SKIPPED, "ms": 4, "transform": axes.get_xaxis_transform()}
-        axes.plot(run.step[kept], np.full(len(kept), 0.97), "x", label="Skipped", **style)
-    trouble = find_trouble(run)
-    if trouble is not None:
-        axes.axvspan(
-            trouble.step, run.step[-1] + 1, color="0.93", lw=0, zorder=0, label="In trouble"
-        )
-    if run.outcome.error is not None:
-        axes.axvline(run.step[-1] + 1, color=_SKIPPED, lw=1, ls="--", label="Training stopped")
-
-    name = run.name if len(run.name) <= 40 else f"…{run.name[-39:]}"
-    rule = f"{run.rule}, " if run.rule else ""
-    title = f"{name} ({rule}{percent(float(run.clipped.mean()))} clipped)"
-    axes.set_title(printable(title), loc="left", parse_math=False)
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.yaxis.set_minor_formatter(NullFormatter())
-    low, high = axes.get_ylim()
-    if low > 1e-4 and high < min(1e5, 300 * low):  # Powers of ten alone would give few labels.
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.yaxis.set_major_formatter("{x:g}")
-    axes.margins(x=0.02)
-    axes.grid(axis="y", color="0.9", lw=0.5)
-    _name_worst_spike(axes, run)
 
 
 def _name_worst_spike(axes: Any, run: Run) -> None:
@@ -201,16 +251,30 @@ def _name_worst_spike(axes: Any, run: Run) -> None:
     ).set_in_layout(False)
 
 
-def _draw_spread(axes: Any, run: Run, limits: Tuple[float, float]) -> None:
-    from matplotlib.ticker import EngFormatter, MaxNLocator
+class _Panel(NamedTuple):
+    label: str
+    height: float
+    is_in: Callable[[Run], bool]
+    draw: Callable[[Any, Run], None]
 
-    edges = np.geomspace(*limits, 41)
-    drawn = run.norm > 0
-    everything = np.histogram(run.norm[drawn], edges)[0]
-    clipped = np.histogram(run.norm[drawn & run.clipped], edges)[0]
-    for counts, color in ((everything, _NORM), (clipped, _CLIPPED)):
-        axes.stairs(counts, edges, orientation="horizontal", fill=True, color=color)
-    axes.xaxis.set_major_locator(MaxNLocator(2, integer=True))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.tick_params(axis="y", which="both", left=False, labelleft=False)
-    axes.set_title("Distribution", loc="left")
+
+def _has_loss(run: Run) -> bool:
+    return bool(np.isfinite(run.loss).any() or run.outcome.epoch_losses or run.outcome.signal)
+
+
+def _has_score(run: Run) -> bool:
+    return run.outcome.validation is not None and run.outcome.validation.name != "loss"
+
+
+def _any_positive(values: np.ndarray) -> bool:
+    return bool(((values > 0) & (values < math.inf)).any())
+
+
+_PANELS = [
+    _Panel("Loss", 1.5, _has_loss, _draw_loss),
+    _Panel("Validation", 0.8, _has_score, _draw_score),
+    _Panel("Gradient norm", 1.5, lambda r: r.is_ours or _any_positive(r.norm), _draw_norms),
+    _Panel("Learning rate", 0.8, lambda r: _any_positive(r.learning_rate), _draw_rate),
+    _Panel("Update ratio", 0.8, lambda r: _any_positive(r.update_ratio), _draw_update),
+    _Panel("Norm by part", 1.2, lambda r: any(p.course for p in r.parts.values()), _draw_parts),
+]

@@ -4,10 +4,11 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
 
-from allennlp_clip.health import verdict
-from allennlp_clip.reporting import advice
-from allennlp_clip.reporting.findings import findings, never_clips
-from allennlp_clip.reporting.suspects import suspects as rank_suspects
+from allennlp_clip.health.norms import lower_median
+from allennlp_clip.health.verdict import Trouble, Verdict, final_loss
+from allennlp_clip.reporting import advice, suspects
+from allennlp_clip.reporting.clipping_findings import never_clips
+from allennlp_clip.reporting.findings import findings
 from allennlp_clip.runlog import examples, files
 from allennlp_clip.runlog.lines import finite
 from allennlp_clip.runlog.outcome import flattened
@@ -18,37 +19,42 @@ Summary = Dict[str, Any]
 PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 _MOST_SPIKES = 3
+_SEVERE = 50  # Times the usual norm. Even one such spike gets its examples listed.
 _BLOCK = "gradient_clipper"
 
 
 def summarise(run: Run) -> Summary:
     norms, thresholds = run.norm[run.norm >= 0], run.threshold[run.threshold >= 0]
     levels = np.percentile(norms, list(PERCENTILES.values())).tolist() if len(norms) else None
-    trouble = verdict.find_trouble(run)
-    suspects = _suspects(run, trouble)
-    found = list(findings(run, trouble))
-    strong = sum(each["stands_out"] for each in suspects)
+    verdict = Verdict(run)
+    trouble, found = verdict.trouble, list(findings(verdict))
+    suspected = _suspects(run, trouble)
+    strong = sum(each["stands_out"] for each in suspected.examples)
     if strong:
-        which = "One example recurs" if strong == 1 else f"{strong} examples recur"
-        found.append(("suspects", f"{which} in batches that spiked or were skipped."))
-    recommendation = advice.recommend(run, trouble, [code for code, _ in found])
+        which = "One example is" if strong == 1 else f"{strong} examples are"
+        common = f" They all contain '{suspected.word}'." if suspected.word and strong > 1 else ""
+        found.append(("suspects", f"{which} in more spikes or skips than chance explains.{common}"))
+    recommendation = advice.recommend(verdict, [code for code, _ in found])
+    rollbacks = run.noted("rollback").items()
     has_grown = any(code == "growth" for code, _ in found) and np.isnan(run.loss).all()
     needs_limit = never_clips(run) and (recommendation.block is not None or has_grown)
     return {
         "run": run.name,
         "type": run.rule,
-        "steps": len(run.step),
+        "framework": run.outcome.framework,
+        "steps": len(run.step) if run.is_ours else int(run.step[-1]) * (run.unit == "step"),
         "clipped_steps": int(run.clipped.sum()),
         "clip_rate": float(run.clipped.mean()),
         "skipped_steps": int(run.skipped.sum()),
         "threshold": float(thresholds[-1]) if len(thresholds) else None,
         "norm": dict(zip(PERCENTILES, levels)) if levels else dict.fromkeys(PERCENTILES),
         "outcome": _outcome(run, trouble),
-        "trouble_step": trouble.step if trouble else None,
-        "loss": finite(verdict.final_loss(run)),
+        "trouble_step": trouble.step if trouble and run.unit == "step" else None,
+        "loss": finite(final_loss(run)),
         "validation": _validation(run),
         "spikes": _spikes(run),
-        "suspects": suspects,
+        "suspects": suspected.examples,
+        "rollbacks": [{"step": step, **each} for step, each in rollbacks if isinstance(each, dict)],
         "parts": {
             name: {
                 "clip_rate": part.clipped / part.steps,
@@ -93,7 +99,7 @@ def _strict(value: Any) -> Any:
     return value
 
 
-def _outcome(run: Run, trouble: Optional[verdict.Trouble]) -> str:
+def _outcome(run: Run, trouble: Optional[Trouble]) -> str:
     if trouble is not None:
         return trouble.code
     return "finished" if run.outcome.finished else "stopped" if run.outcome.error else "unfinished"
@@ -106,7 +112,7 @@ def _validation(run: Run) -> Optional[Dict[str, Any]]:
 
 def _spikes(run: Run) -> List[Dict[str, Any]]:
     norms = run.norm[run.norm > 0]
-    high = np.flatnonzero(run.norm > 2 * verdict.lower_median(norms)) if len(norms) else norms
+    high = np.flatnonzero(run.norm > 2 * lower_median(norms)) if len(norms) else norms
     return [
         {
             "step": int(run.step[i]),
@@ -119,7 +125,7 @@ def _spikes(run: Run) -> List[Dict[str, Any]]:
     ]
 
 
-def _suspects(run: Run, trouble: Optional[verdict.Trouble]) -> List[Dict[str, Any]]:
+def _suspects(run: Run, trouble: Optional[Trouble]) -> suspects.Suspects:
     path = files.find_examples(run.folder)
     try:
         records = examples.read(path) if path else []
@@ -127,4 +133,8 @@ def _suspects(run: Run, trouble: Optional[verdict.Trouble]) -> List[Dict[str, An
         raise files.ReportError(f"Cannot read {path}: {error.strerror}.") from None
     # Once the weights have blown up every batch spikes, through no fault of its own.
     last = trouble.step if trouble else run.step[-1]
-    return rank_suspects(record for record in records if record["step"] <= last)
+    records = [record for record in records if record["step"] <= last]
+    severe = {record["step"] for record in records if (record["ratio"] or 0) >= _SEVERE}
+    severe.update(run.step[run.because("nonfinite_loss")].tolist(), run.noted("nonfinite_batches"))
+    epochs = len(np.unique(run.epoch[run.step <= last]))
+    return suspects.find(records, max(1, int(last)), epochs, severe)

@@ -1,18 +1,56 @@
-"""Ranks the examples in the batches that spiked."""
+"""
+Names the examples that are in more spikes than chance explains.
+
+There are two kinds of evidence. A word may be in nearly every strong spike, though it is too rare
+for that. Or one example may be in one in nearly every epoch, unlike others of its length.
+"""
 
 import math
-import statistics
-from typing import Any, Dict, Iterable, List, Set
+import re
+from collections import Counter
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
 
 from allennlp_clip.runlog.examples import severity
 
-_STRONG = 5  # Times the usual norm.
+Record = Dict[str, Any]
+
+MOST = 50
+_STRONG = 5  # Times the usual norm. Short or odd examples cause milder spikes in any healthy run.
+_SURE = 3.5  # Standard deviations, which allows for the many words that are tried.
+_LEAST_COVERAGE = 0.6
+_FALSE_ALARMS = 0.05  # How many innocent examples of a run may be named, on average.
+_SIMILAR_LENGTH = 1.5
 
 
-def suspects(records: Iterable[Dict[str, Any]], most: int = 50) -> List[Dict[str, Any]]:
+class Suspects(NamedTuple):
+    examples: List[Dict[str, Any]]
+    """Likeliest first."""
+    word: Optional[str]
+    """What those that stand out have in common, if anything."""
+
+
+def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -> Suspects:
+    """Examples of the `severe` steps are listed too, though one step cannot tell them apart."""
+    strong = [each for each in records if each["ratio"] is None or each["ratio"] >= _STRONG]
+    batches = [list(map(str, each["examples"])) for each in strong]
+    word = _common_word(batches)
+    carriers = {text for batch in batches for text in batch if word in _words(text)}
+    if word is not None:  # A spike that the word explains is no evidence against its batch-mates.
+        strong = [each for each, batch in zip(strong, batches) if carriers.isdisjoint(batch)]
+    named = carriers | _recurring(strong, records, steps, epochs)
+    ids = {str(t): i for each in records for t, i in zip(each["examples"], each.get("ids") or ())}
+    listed = [
+        {**each, "stands_out": each["text"] in named, "id": ids.get(each["text"])}
+        for each in ranked(records)
+        if each["text"] in named or not (named or severe.isdisjoint(each["steps"]))
+    ]
+    return Suspects(listed[:MOST], word)
+
+
+def ranked(records: Sequence[Record]) -> List[Dict[str, Any]]:
     """
-    Likeliest first. The example that accounts for most of the spikes leads, and those spikes then
-    count for nothing else. So its batch-mates fall behind the other examples that recur.
+    The example that accounts for most of the spikes leads, and those spikes then count for nothing
+    else. So its batch-mates fall behind the other examples that recur.
     """
     severities: Dict[int, float] = {}
     steps_of: Dict[str, Set[int]] = {}
@@ -25,24 +63,79 @@ def suspects(records: Iterable[Dict[str, Any]], most: int = 50) -> List[Dict[str
         return sum(severities[step] for step in steps)
 
     # One spike cannot tell a batch's examples apart, so recurring comes before anything else.
-    ranked = sorted(steps_of, key=lambda text: (len(steps_of[text]) < 2, -evidence(steps_of[text])))
-    candidates, unexplained = ranked[: 40 * most], set(severities)
+    in_order = sorted(
+        steps_of, key=lambda text: (len(steps_of[text]) < 2, -evidence(steps_of[text]))
+    )
+    candidates, unexplained = in_order[: 40 * MOST], set(severities)
     leaders: List[str] = []
-    while len(leaders) < most:
+    while len(leaders) < MOST:
         recurring = [text for text in candidates if len(steps_of[text] & unexplained) > 1]
         if not recurring:
             break
         leaders.append(max(recurring, key=lambda text: evidence(steps_of[text] & unexplained)))
         unexplained -= steps_of[leaders[-1]]
-    rest = [text for text in ranked if text not in leaders]
+    rest = [text for text in in_order if text not in leaders]
     rest.sort(key=lambda text: -evidence(steps_of[text] & unexplained))
 
-    def stands_out(text: str) -> bool:
-        """Short or odd examples cause mild spikes in any healthy run."""
-        usual = statistics.median_low(severities[step] for step in steps_of[text])
-        return text in leaders and usual >= math.log(_STRONG)
+    return [{"text": text, "steps": sorted(steps_of[text])} for text in leaders + rest]
 
-    return [
-        {"text": text, "steps": sorted(steps_of[text]), "stands_out": stands_out(text)}
-        for text in (leaders + rest)[:most]
-    ]
+
+def _words(text: str) -> Set[str]:
+    return set(re.findall(r"\w+|[^\w\s]", text.lower()))
+
+
+def _common_word(batches: List[List[str]]) -> Optional[str]:
+    """One that is spread over the spikes far more evenly than if it had fallen there by chance."""
+    examples: Counter = Counter()
+    spikes: Counter = Counter()
+    for batch in batches:
+        words = list(map(_words, batch))
+        examples.update(word for each in words for word in each)
+        spikes.update(set().union(*words))
+    slots, count = sum(map(len, batches)), len(batches)
+    sizes = Counter(map(len, batches))
+
+    def surprise(word: str) -> float:
+        share = examples[word] / slots
+        expected = sum(n * (1 - (1 - share) ** size) for size, n in sizes.items())
+        empty, rate = 1 - expected / count, examples[word] / count
+        variance = count * empty * (1 - empty - rate * empty)  # Of an occupancy count.
+        return (spikes[word] - expected) / math.sqrt(max(variance, 0.25))
+
+    candidates = sorted(word for word, n in spikes.items() if n >= _LEAST_COVERAGE * count)
+    best = max(candidates, key=lambda word: (round(surprise(word), 1), len(word)), default=None)
+    return best if best is not None and surprise(best) > _SURE else None
+
+
+def _recurring(
+    strong: Sequence[Record], records: Sequence[Record], steps: int, epochs: int
+) -> Set[str]:
+    counts = Counter(str(text) for each in strong for text in set(map(str, each["examples"])))
+    everywhere = Counter(str(text) for each in records for text in each["examples"])
+    named: Set[str] = set()
+    for each in ranked(strong)[:MOST]:
+        text, count = each["text"], counts[each["text"]]
+        others = [r for r in strong if text in r["examples"] and named.isdisjoint(r["examples"])]
+        if len(others) < max(3, count / 2):
+            continue
+        # A sampler that sorts by length keeps like examples together, so they recur together.
+        peers = [n for other, n in counts.items() if other != text and _is_as_long(other, text)]
+        chances = max(everywhere[text], epochs)
+        by_length = sum(n * (n - 1) for n in peers) / (sum(peers) * (chances - 1)) if peers else 0
+        chance = min(1.0, max(len(strong) / steps, by_length))
+        # One that is in more spikes than there are epochs is frequent, and had more chances.
+        chances = chances if chances == epochs or epochs == 1 else round(chances / chance)
+        if len(counts) * _tail(len(others) - 1, chances - 1, chance) < _FALSE_ALARMS:
+            named.add(text)
+    return named
+
+
+def _is_as_long(first: str, second: str) -> bool:
+    short, long = sorted((len(first.split()) + 1, len(second.split()) + 1))
+    return long <= _SIMILAR_LENGTH * short
+
+
+def _tail(least: int, trials: int, chance: float) -> float:
+    """A bound on the chance of at least so many successes, which is close where it is small."""
+    ways = math.lgamma(trials + 1) - math.lgamma(least + 1) - math.lgamma(trials - least + 1)
+    return math.exp(min(0.0, ways + least * math.log(chance)))

@@ -5,14 +5,13 @@ import re
 import textwrap
 from typing import Any, List, Optional, Sequence
 
-from allennlp_clip.reporting.findings import percent
+from allennlp_clip.reporting.clipping_findings import percent
 from allennlp_clip.reporting.summary import Summary
 
 _WIDTH = 96
 _MOST_PARTS = 10
 _MOST_SUSPECTS = 8
 _MOST_SETTINGS = 15
-_ABOUT_BATCHES = ("nonfinite_loss", "spikes_skipped", "unclipped_spikes", "loss_exploded")
 
 
 def as_text(summaries: Sequence[Summary]) -> str:
@@ -48,8 +47,8 @@ def _side_by_side(summaries: Sequence[Summary]) -> List[str]:
         row("outcome", lambda s: s["outcome"]),
         row("training loss", lambda s: _number(s["loss"])),
         *(row(f"validation {m}", lambda s, m=m: validation(s, m)) for m in metrics),
-        row("steps", lambda s: str(s["steps"])),
-        row("clip rate", lambda s: percent(s["clip_rate"])),
+        row("steps", lambda s: str(s["steps"] or "-")),
+        row("clip rate", lambda s: percent(s["clip_rate"]) if s["type"] else "-"),
         row("skips", lambda s: str(s["skipped_steps"])),
         row("threshold", lambda s: _number(s["threshold"])),
         *(
@@ -57,6 +56,7 @@ def _side_by_side(summaries: Sequence[Summary]) -> List[str]:
             for level in levels
         ),
     ]
+    rows = [each for each in rows if set(each[1:]) != {"-"}]
     return [
         *_table(rows, "<" + ">" * len(summaries)),
         *_more(len(keys) - _MOST_SETTINGS, "settings"),
@@ -65,7 +65,7 @@ def _side_by_side(summaries: Sequence[Summary]) -> List[str]:
 
 def _details(summary: Summary) -> List[str]:
     lines = []
-    if summary["spikes"]:
+    if summary["spikes"] and summary["type"]:
         rows = [["worst spikes", "norm", "clipped", "largest gradient"]]
         for spike in summary["spikes"]:
             fate = "skipped" if spike["skipped"] else "yes" if spike["clipped"] else "no"
@@ -87,7 +87,9 @@ def _details(summary: Summary) -> List[str]:
         lines += _wrapped(f"- {text}")
     advice = summary["recommendation"]
     lines += ["", *_wrapped(f"Recommendation: {advice['text']}")]
-    if advice["block"] is not None:
+    if advice["python"] is not None:
+        lines += ["", *(f"    {line}" for line in advice["python"].splitlines())]
+    elif advice["block"] is not None:
         lines += ["", f"    gradient_clipper: {_jsonnet(advice['block'])},"]
     if advice["command"] is not None:
         lines += ["", "This command does so:", "", f"    {advice['command']}"]
@@ -95,22 +97,20 @@ def _details(summary: Summary) -> List[str]:
 
 
 def _suspects(summary: Summary) -> List[str]:
-    """Those that stand out, or else a few from the steps that a finding is about."""
     suspects = summary["suspects"]
-    named = {summary["trouble_step"]}
-    if named == {None} and any(each["code"] in _ABOUT_BATCHES for each in summary["findings"]):
-        named = {step for each in suspects for step in each["steps"]}
-    shown = [each for each in suspects if each["stands_out"]][:_MOST_SUSPECTS]
-    shown = shown or [each for each in suspects if named & set(each["steps"])][:3]
-    if not shown:
+    if not suspects:
         return []
-    rows = [
-        ["spikes", "first", "suspects" if shown[0]["stands_out"] else "suspects (none stands out)"]
-    ]
+    stands_out = suspects[0]["stands_out"]
+    shown = suspects[: _MOST_SUSPECTS if stands_out else 3]
+    rows = [["spikes", "first", "id", "suspects" if stands_out else "suspects (none stands out)"]]
     for each in shown:
         text = each["text"] if len(each["text"]) <= 76 else f"{each['text'][:75]}…"
-        rows.append([str(len(each["steps"])), f"step {each['steps'][0]}", text])
-    return [*_table(rows, "><<"), *_more(len(suspects) - len(shown), "examples"), ""]
+        rows.append(
+            [str(len(each["steps"])), f"step {each['steps'][0]}", _setting(each["id"]), text]
+        )
+    if all(each["id"] is None for each in shown):
+        rows = [[*row[:2], row[3]] for row in rows]
+    return [*_table(rows, "><<<"), *_more(len(suspects) - len(shown), "examples"), ""]
 
 
 def _jsonnet(block: Summary) -> str:

@@ -8,8 +8,6 @@ from allennlp_clip.rule_api.base import GradientClipper, type_name
 from allennlp_clip.rule_api.runner import every_rule
 from allennlp_clip.rule_api.state import MismatchError
 
-_NEVER_CLIP = ("monitor", "skip_spikes")
-
 Place = Tuple[str, ...]
 """What decides which gradients a rule sees: its groups, and the rules that act before it."""
 
@@ -60,5 +58,12 @@ def _leaves(state_dict: Dict[str, Any], place: Place = ()) -> Iterator[Tuple[Pla
     for label, inner in saved.inner_rules.items():
         own = (json.dumps(saved.identity), label) if saved.identity else before
         yield from _leaves(inner, place + own)
-        inner_type = saving.read(inner).type
-        before += () if inner_type in _NEVER_CLIP else (inner_type,)
+        link = saving.read(inner)
+        before += (link.type,) if link.inner_rules or _may_clip(link.type) else ()
+
+
+def _may_clip(name: str) -> bool:
+    known: Any = name in GradientClipper.list_available() and GradientClipper.resolve_class_name(
+        name
+    )
+    return not known or known[0].may_clip

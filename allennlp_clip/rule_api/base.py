@@ -43,6 +43,12 @@ class GradientClipper(Registrable):
     collapse_advice: Optional[str] = "Check how the rule sets its threshold."
     """The fix for when the rule keeps almost nothing of most gradients. `None` never warns."""
 
+    may_clip = True
+    """Whether the rule itself ever reduces a gradient. The report asks."""
+
+    limits_elements = False
+    """Whether its threshold is on single elements, and not on a norm. The report asks."""
+
     norms_for_a_part = 32
     """How many of the whole model's norms start off a part, whose own they only bound."""
 
@@ -50,6 +56,8 @@ class GradientClipper(Registrable):
         super().__init_subclass__(**kwargs)
         if "clip" in vars(cls) and "may_skip" not in vars(cls):
             cls.may_skip = True  # A parent's promise was about the parent's `clip`.
+        if "clip" in vars(cls) and "may_clip" not in vars(cls):
+            cls.may_clip = True
 
     def __init__(
         self,

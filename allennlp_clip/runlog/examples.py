@@ -16,7 +16,7 @@ MOST_EXAMPLES = 1024
 
 _LONGEST_TEXT = 400
 _MOST_BYTES = 4_000_000
-_MOST_BYTES_A_STEP = _MOST_BYTES // 2 - 1000  # So that the worst spike always stays.
+_MOST_BYTES_A_STEP = _MOST_BYTES // 2 - 100_000  # So that the worst spike always stays.
 _WORST = 10.0  # The severity of a non-finite step.
 
 
@@ -25,11 +25,14 @@ class ExampleLog(StepLog):
 
     most_held_back = 4
 
-    def add(self, step: int, ratio: Optional[float], texts: Sequence[str]) -> None:
+    def add(
+        self, step: int, ratio: Optional[float], texts: Sequence[str], ids: Sequence[Any] = ()
+    ) -> None:
         """`ratio` is the norm over the usual one, and `None` where the step was not finite."""
         sizes = accumulate(len(files.encode(text)) + 1 for text in texts[:MOST_EXAMPLES])
         kept = [text for text, size in zip(texts, sizes) if size < _MOST_BYTES_A_STEP]
-        self.write({"step": step, "ratio": ratio, "examples": kept})
+        known = {"ids": list(ids[: len(kept)])} if any(each is not None for each in ids) else {}
+        self.write({"step": step, "ratio": ratio, "examples": kept, **known})
         with suppress(OSError, files.ReportError):  # Writing has warned of it.
             if self.path.stat().st_size > _MOST_BYTES:
                 self._keep_worst()
@@ -63,8 +66,9 @@ def read(path: Path) -> List[Dict[str, Any]]:
         for record in records
         if isinstance(record, dict)
         and isinstance(record.get("step"), (int, float))
-        and isinstance(record.get("ratio"), (int, float, type(None)))
+        and isinstance(record.setdefault("ratio"), (int, float, type(None)))
         and isinstance(record.get("examples"), list)
+        and isinstance(record.get("ids") or [], list)
     ]
 
 

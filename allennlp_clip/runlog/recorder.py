@@ -96,9 +96,10 @@ class Recorder:
         self._log.write(record)
         self._lease.note_write()
 
-    def write_examples(self, step: int, ratio: float, texts: Sequence[str]) -> None:
-        if self._examples is not None and texts:
-            self._examples.add(step, lines.finite(ratio), texts)
+    def write_examples(self, step: int, ratio: float, found: Sequence[Tuple[str, Any]]) -> None:
+        """Each example is its text, and its id or `None`."""
+        if self._examples is not None and found:
+            self._examples.add(step, lines.finite(ratio), *zip(*found))
 
     def readable_run(self, folder: Path) -> Optional[Run]:
         """The log so far, from `folder` or from where it was before a resume."""

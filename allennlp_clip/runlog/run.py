@@ -6,13 +6,14 @@ from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Deque, Dict, Iterable, Iterator, List, Optional
+from typing import Any, Deque, Dict, Iterable, Iterator, List, Optional, Tuple, Type
 
 import numpy as np
 
+from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.runlog import files
 from allennlp_clip.runlog.files import LOG_NAME, LOG_VERSION, ReportError
-from allennlp_clip.runlog.outcome import Outcome, read_outcome
+from allennlp_clip.runlog.outcome import Outcome, Series, read_outcome
 
 _NUMBERS = (
     "norm",
@@ -25,8 +26,13 @@ _NUMBERS = (
 )
 _COLUMNS = {
     **dict.fromkeys(_NUMBERS, "d"),
+    **dict.fromkeys(["update_ratio", "learning_rate_factor"], "f"),
     **{"step": "q", "epoch": "i", "largest": "i", "reason": "i", "clipped": "b", "skipped": "b"},
 }
+
+_OPTIONAL_SIZES = "threshold", "norm_after", "learning_rate", "learning_rate_factor", "update_ratio"
+_LONGEST_COURSE = 256
+_EVENTS = {"optimizer_kind", "rollback", "metric", "nonfinite_batches"}
 
 
 class NoStepsError(ReportError):
@@ -43,6 +49,15 @@ class PartTotals:
     """Whether the threshold has ever changed."""
     recent_ratios: Deque[float] = field(default_factory=lambda: deque(maxlen=50))
     """Norm over threshold, on the last steps that had both."""
+    course: List[Tuple[int, float]] = field(default_factory=list)
+    """The norm on evenly spaced steps, for the figure."""
+    spacing: int = 1
+
+    def note(self, step: int, norm: float) -> None:
+        if norm > 0 and (self.steps - 1) % self.spacing == 0:
+            self.course.append((step, norm))
+            if len(self.course) == _LONGEST_COURSE:
+                self.course, self.spacing = self.course[::2], 2 * self.spacing
 
 
 @dataclass
@@ -63,6 +78,8 @@ class Run:
     loss: np.ndarray
     """Infinite where it was not finite."""
     learning_rate: np.ndarray
+    learning_rate_factor: np.ndarray
+    update_ratio: np.ndarray
     clipped: np.ndarray
     skipped: np.ndarray
     largest: np.ndarray
@@ -75,6 +92,49 @@ class Run:
     holes: List[int]
     """The lines on which a crash left NUL bytes."""
     outcome: Outcome
+    events: Dict[int, Dict[str, Any]] = field(default_factory=dict)
+    """The rare keys of a line, by step: its optimizer, roll-back, metric or non-finite batches."""
+    unit: str = "step"
+    """`"epoch"` where the run's own files know no steps."""
+    is_ours: bool = True
+    """False where the figures are the framework's, which are sparse and know of no clipping."""
+
+    @classmethod
+    def of_series(
+        cls, name: str, folder: Path, outcome: Outcome, unit: str, **given: Series
+    ) -> "Run":
+        steps = np.unique(np.concatenate([series.steps for series in given.values()]))
+        columns: Dict[str, Any] = {
+            key: np.full(len(steps), math.nan) if code in "df" else np.zeros(len(steps), code)
+            for key, code in _COLUMNS.items()
+        }
+        for key in columns.keys() & given.keys():
+            columns[key][steps.searchsorted(given[key].steps)] = given[key].values
+        skipped = columns["norm"] == math.inf
+        columns["norm"][skipped | (columns["norm"] < 0)] = math.nan
+        columns.update(step=steps, raw_norm=columns["norm"], skipped=skipped, clipped=steps < -1)
+        nothing: Any = {"words": [None], "parts": {}, "blocks": {}, "holes": []}
+        return cls(name, folder, outcome=outcome, unit=unit, is_ours=False, **columns, **nothing)
+
+    def series(self, values: np.ndarray) -> Series:
+        """One of the columns, without the steps that lack it."""
+        known = ~np.isnan(values)
+        return Series(self.step, values) if known.all() else Series(self.step[known], values[known])
+
+    @property
+    def rate_in_force(self) -> Series:
+        factors = np.where(np.isnan(self.learning_rate_factor), 1, self.learning_rate_factor)
+        return self.series(self.learning_rate * factors)
+
+    def noted(self, key: str) -> Dict[int, Any]:
+        return {step: event[key] for step, event in self.events.items() if key in event}
+
+    @property
+    def optimizer_kind(self) -> Optional[str]:
+        """As in a rule's `parameter_groups()`, where the log or the run's config tells."""
+        kinds = list(self.noted("optimizer_kind").values())
+        named = self.outcome.settings.get("trainer.optimizer.type")
+        return kinds[-1] if kinds else "sgd" if named == "sgd" else None
 
     @property
     def block(self) -> Dict[str, Any]:
@@ -87,7 +147,14 @@ class Run:
     @property
     def limits_norm(self) -> bool:
         """Whether `threshold` is a limit on `norm`, and not on single elements."""
-        return all(rule.get("type") != "value" for rule in rules_in(self.block))
+        return not any(rule.limits_elements for rule in self.rule_classes)
+
+    @property
+    def rule_classes(self) -> List[Type[GradientClipper]]:
+        """Those of the block's rules. One that is not installed here says nothing of itself."""
+        known, names = GradientClipper.list_available(), (r["type"] for r in rules_in(self.block))
+        resolve: Any = GradientClipper.resolve_class_name
+        return [resolve(name)[0] if name in known else GradientClipper for name in names]
 
     def because(self, *reasons: str) -> np.ndarray:
         return np.isin(self.reason, [i for i, word in enumerate(self.words) if word in reasons])
@@ -137,7 +204,12 @@ class RunReader:
             key: np.array(values, dtype=bool if values.typecode == "b" else None)
             for key, values in self._columns.items()
         }
-        found: Any = {"words": list(self._words), "parts": self._parts, "blocks": self._blocks}
+        found: Any = {
+            "words": list(self._words),
+            "parts": self._parts,
+            "blocks": self._blocks,
+            "events": self._events,
+        }
         return Run(self._given, log.parent, holes=self._holes, outcome=outcome, **columns, **found)
 
     def _start_over(self) -> None:
@@ -146,6 +218,7 @@ class RunReader:
         self._parts: Dict[str, PartTotals] = {}
         self._blocks: Dict[int, Dict[str, Any]] = {}
         self._holes: List[int] = []
+        self._events: Dict[int, Dict[str, Any]] = {}
         self._offset, self._lines, self._last_line = 0, 0, b""
 
     def _new_lines(self, log: Path) -> Iterator[str]:
@@ -192,7 +265,7 @@ class RunReader:
         before = _size(record.get("norm_before_grad_norm"), "norm_before_grad_norm")
         columns["norm"].append(norm)
         columns["raw_norm"].append(norm if math.isnan(before) else before)
-        for key in ("threshold", "norm_after", "learning_rate"):
+        for key in _OPTIONAL_SIZES:
             columns[key].append(_size(record.get(key), key))
         for key in ("clipped", "skipped"):
             columns[key].append(_typed(record[key], key, bool))
@@ -202,12 +275,14 @@ class RunReader:
         loss = record.get("loss")
         unknown = math.inf if record.get("reason") == "nonfinite_loss" else math.nan
         columns["loss"].append(unknown if loss is None else _typed(loss, "loss", float, int))
+        if not _EVENTS.isdisjoint(record):
+            self._events[step] = {k: record[k] for k in _EVENTS if _is_given(record.get(k))}
         if _is_given(record.get("clipper")):
             self._blocks[step] = _typed(record["clipper"], "clipper", dict)
         parts = _typed(record["parts"], "parts", dict) if _is_given(record.get("parts")) else {}
-        columns["part_threshold"].append(self._add_parts(parts) if parts else math.nan)
+        columns["part_threshold"].append(self._add_parts(step, parts) if parts else math.nan)
 
-    def _add_parts(self, parts: Dict[str, Any]) -> float:
+    def _add_parts(self, step: int, parts: Dict[str, Any]) -> float:
         thresholds = []
         for name, figures in parts.items():
             _typed(figures, name, dict)
@@ -216,6 +291,7 @@ class RunReader:
             totals.clipped += _typed(figures["clipped"], "clipped", bool)
             norm, threshold = (_size(figures.get(key), key) for key in ("norm", "threshold"))
             totals.norm_max = max(totals.norm_max, norm)
+            totals.note(step, norm)
             if threshold > 0:
                 totals.moved |= totals.threshold not in (None, threshold)
                 totals.threshold = threshold
@@ -227,12 +303,12 @@ class RunReader:
 
 def _find_log(path: Path) -> Path:
     if not path.exists():
-        raise NoStepsError(f"{path} does not exist. Give the folder that holds {LOG_NAME}.")
+        raise NoStepsError(f"{path} does not exist. Give the folder that a run wrote to.")
     log = files.find(path / LOG_NAME) if path.is_dir() else path
     if log is None:
         raise NoStepsError(
-            f"{path} has no {LOG_NAME}. A run writes one from its first step if it has a "
-            "gradient_clipper. To measure without clipping, use {type: 'monitor'}."
+            f"{path} has no {LOG_NAME}, and no trainer_state.json, metrics.csv, TensorBoard events "
+            "or AllenNLP metrics. Give the folder that a run wrote to."
         )
     return log
 

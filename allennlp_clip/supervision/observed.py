@@ -4,18 +4,20 @@ import logging
 import random
 from collections import deque
 from contextlib import contextmanager
-from typing import Any, Callable, Deque, Iterable, Iterator, List, Optional
+from typing import Any, Callable, Deque, Iterable, Iterator, List, Mapping, Optional, Tuple
 
 import numpy as np
 import torch
 
 from allennlp_clip.gradients.losses import BatchLosses
-from allennlp_clip.runlog import examples
+from allennlp_clip.runlog.examples import MOST_EXAMPLES, shortened
 
 logger = logging.getLogger(__name__)
 
 Describe = Callable[[Any], Iterable[str]]
 
+_ID_KEYS = "id", "ids", "idx", "index", "example_id", "sample_id", "sent_id", "uid"
+_LONGEST_ID = 64
 _MOST_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
 
 
@@ -44,22 +46,24 @@ class Observed:
         self.take_losses()
         self._batches.clear()
 
-    def texts(self) -> List[str]:
-        """Describing a batch is never worth a run, nor a change to its random numbers."""
+    def examples(self) -> List[Tuple[str, Any]]:
+        """Each one's text and id. That is never worth a run, nor a change to its random numbers."""
         if not self._batches:
             return []
         try:
             with _random_state_kept():
-                found = [self.describe_batch(batch) for batch in self._batches]
-                texts = [
-                    text for each in found for text in ([each] if isinstance(each, str) else each)
-                ]
-                return [examples.shortened(str(text)) for text in texts[: examples.MOST_EXAMPLES]]
+                found = [pair for batch in self._batches for pair in self._described(batch)]
+                return [(shortened(str(text)), key) for text, key in found[:MOST_EXAMPLES]]
         except Exception as error:
             if not self._describe_has_failed:
                 logger.warning("Cannot turn a batch into text (%r), so it is not kept.", error)
             self._describe_has_failed = True
             return []
+
+    def _described(self, batch: Any) -> Iterable[Tuple[Any, Any]]:
+        found = self.describe_batch(batch)
+        texts = [found] if isinstance(found, str) else list(found)
+        return zip(texts, _ids(batch, len(texts)))
 
 
 @contextmanager
@@ -77,3 +81,18 @@ def _random_state_kept() -> Iterator[None]:
 def _strings(batch: Any) -> Iterable[str]:
     is_text = isinstance(batch, (list, tuple)) and all(isinstance(each, str) for each in batch)
     return batch if is_text else []
+
+
+def _ids(batch: Any, count: int) -> List[Any]:
+    """From a column of the batch, or from a list of dicts such as AllenNLP's metadata."""
+    table = batch if isinstance(batch, Mapping) else {"rows": batch}
+    columns = [table[key] for key in _ID_KEYS if key in table]
+    for rows in table.values():
+        if isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
+            columns += [[row.get(key) for row in rows] for key in _ID_KEYS if key in rows[0]]
+    for column in columns:
+        values = column.tolist() if hasattr(column, "tolist") else column
+        is_whole = isinstance(values, (list, tuple)) and len(values) == count
+        if is_whole and all(type(value) in (int, str) for value in values):
+            return [value if isinstance(value, int) else value[:_LONGEST_ID] for value in values]
+    return [None] * count

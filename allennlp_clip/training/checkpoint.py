@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Set
 
 from allennlp_clip.gradients.optim import amp
-from allennlp_clip.health.checkpoints import healthy_checkpoints
-from allennlp_clip.health.verdict import find_trouble
+from allennlp_clip.health.verdict import Verdict
 from allennlp_clip.patching import Patch, patched
 from allennlp_clip.pipeline import Pipeline
+from allennlp_clip.reporting.advice import healthy_checkpoints
+from allennlp_clip.reporting.readers.allennlp import Position
+from allennlp_clip.reporting.sources import Source
 from allennlp_clip.rule_api import state as states
 from allennlp_clip.rule_api.history import History
-from allennlp_clip.runlog.run import RunReader
 from allennlp_clip.runlog.tally import EpochTally
 
 logger = logging.getLogger(__name__)
@@ -74,13 +75,14 @@ def watching(checkpointer: Any) -> Iterator[List[Dict[str, Any]]]:
 
 def spare_last_healthy(checkpointer: Any, folder: Path) -> None:
     """A run that has blown up goes on saving, which would push out the one to rescue it from."""
-    reader = RunReader(str(folder))
+    source = Source(str(folder))
     spared: Set[Any] = set()
 
     def remove(stock: Callable, *checkpoint: int) -> None:
         try:
-            run = reader.read()
-            healthy = healthy_checkpoints(folder, run, run.outcome) if find_trouble(run) else []
+            verdict = Verdict(source.read())
+            has_failed = verdict.trouble is not None or verdict.has_a_setback
+            healthy = list(map(Position.of, healthy_checkpoints(verdict))) if has_failed else []
         except Exception as error:  # Judging a run must never be what stops it.
             logger.debug("Cannot tell whether the run is healthy: %r", error)
             healthy = []
@@ -89,7 +91,7 @@ def spare_last_healthy(checkpointer: Any, folder: Path) -> None:
         elif checkpoint not in spared:
             spared.add(checkpoint)
             logger.warning(
-                "The run seems to have blown up, so its last healthy checkpoint is kept. To see "
+                "The run seems to be going wrong, so its last healthy checkpoint is kept. To see "
                 "why, run: allennlp clip-report %s",
                 shlex.quote(str(folder)),
             )

@@ -34,9 +34,11 @@ class ClipRescue(Subcommand):
         )
         command.add_argument(
             "--block",
-            default="{type: 'auto'}",
             metavar="JSONNET",
-            help="a block, or a file with one",
+            help="a block, or a file with one, in place of the one that the report recommends",
+        )
+        command.add_argument(
+            "-o", "--overrides", default="", metavar="JSONNET", help="as in `allennlp train`"
         )
         command.add_argument(
             "--file-friendly-logging", action="store_true", help="as in `allennlp train`"

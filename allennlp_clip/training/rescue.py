@@ -6,20 +6,26 @@ import os
 import shlex
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Dict, Optional
+from typing import Any, Dict, Iterator, Optional
 
 import torch
 from allennlp.commands import train
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
+from allennlp.common.params import parse_overrides, with_overrides
 
-from allennlp_clip.health import verdict
-from allennlp_clip.health.checkpoints import Checkpoint, find_checkpoints, healthy_checkpoints
+from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.reporting import advice
+from allennlp_clip.reporting.findings import when
+from allennlp_clip.reporting.readers.allennlp import Position, positions
+from allennlp_clip.reporting.report import report
+from allennlp_clip.reporting.sources import Source
 from allennlp_clip.runlog import files
 from allennlp_clip.runlog.files import ReportError
-from allennlp_clip.runlog.outcome import Outcome, read_outcome
-from allennlp_clip.runlog.run import NoStepsError, Run, read_run
+from allennlp_clip.runlog.outcome import Outcome, flattened
+from allennlp_clip.runlog.run import Run
 from allennlp_clip.runlog.step_log import keep_until
 from allennlp_clip.training.config import after_grad_clipping
 from allennlp_clip.training.patches import compatibility, guards
@@ -29,26 +35,53 @@ def run(args: argparse.Namespace) -> None:
     source, target = args.run, args.serialization_dir
     try:
         _check_folders(source, target)
-        config = _new_config(source, _parse_block(args.block))
-        log, outcome = _read_log(source), read_outcome(source)
-        checkpoint = _choose(source, log, outcome)
+        given = None if args.block is None else _parse_block(args.block)
+        verdict = Verdict(Source(str(source)).read())
+        config = _new_config(source, given or advice.block_for(verdict), args.overrides)
+        checkpoint = _choose(source, verdict)
     except (ReportError, ConfigurationError) as problem:
         raise SystemExit(f"clip-rescue: {problem}") from None
 
     block = json.dumps(config["trainer"]["gradient_clipper"])
-    print(
-        f"Continuing {source} in {target}, from its checkpoint {checkpoint}, with {block}.",
-        flush=True,
-    )
-    _copy_run(source, target, checkpoint, log, outcome)
+    print(f"Continuing {source} in {target}, from its checkpoint {checkpoint}, with {block}.")
+    print(*_changes(files.read_json(source / "config.json"), config), sep="\n", flush=True)
+    log = verdict.run if verdict.run.is_ours else None
+    _copy_run(source, target, checkpoint, log, verdict.run.outcome)
     (target / "config.json").write_text(json.dumps(config, indent=4), encoding="utf-8")
-    train.train_model(
-        Params(config),
-        str(target),
-        recover=True,
-        include_package=args.include_package,
-        file_friendly_logging=args.file_friendly_logging,
-    )
+    try:
+        train.train_model(
+            Params(config),
+            str(target),
+            recover=True,
+            include_package=args.include_package,
+            file_friendly_logging=args.file_friendly_logging,
+        )
+    finally:
+        with suppress(ReportError):
+            print(_health(target), flush=True)
+
+
+def _changes(old: Dict[str, Any], new: Dict[str, Any]) -> Iterator[str]:
+    before, after = flattened(old), flattened(new)
+    for key in {**before, **after}:
+        if before.get(key) != after.get(key):
+            was, now = (
+                json.dumps(each[key]) if key in each else "unset" for each in (before, after)
+            )
+            yield f"  {key}: {was} -> {now}"
+            if key.startswith("trainer.optimizer."):
+                yield "    The checkpoint sets that again. For the rate, use max_learning_rate."
+
+
+def _health(folder: Path) -> str:
+    found = report(folder)
+    score = found.validation and found.validation["value"]
+    figure = f" Validation {found.validation['metric']} is {score:.3g}." if score else ""
+    codes = {each["code"] for each in found.findings}
+    if found.outcome == "finished" and codes.isdisjoint(["not_learning", "cannot_judge"]):
+        return f"The rescued run is healthy.{figure}"
+    command = shlex.join(["allennlp", "clip-report", str(folder)])
+    return f"The rescued run does not look healthy.{figure} To see why, run: {command}"
 
 
 def _check_folders(source: Path, target: Path) -> None:
@@ -87,10 +120,15 @@ def _parse_block(given: str) -> Any:
     return block
 
 
-def _new_config(source: Path, block: Any) -> Dict[str, Any]:
+def _new_config(source: Path, block: Any, overrides: str) -> Dict[str, Any]:
     config = files.read_json(source / "config.json")
     if not isinstance(config, dict) or not isinstance(config.get("trainer"), dict):
         raise ReportError(f"{source / 'config.json'} is not the config of an AllenNLP run.")
+    if block is None:
+        raise ReportError(
+            f"{source} failed under the block that would be advised. Look for the cause in its "
+            "data or its loss, or give a block of your own with --block."
+        )
     trainer = config["trainer"]
     earlier = trainer.get("gradient_clipper")
     if isinstance(earlier, dict) and isinstance(block, dict) and "log_examples" in earlier:
@@ -98,32 +136,29 @@ def _new_config(source: Path, block: Any) -> Dict[str, Any]:
     if trainer.get("grad_clipping") is not None:  # It may not stand beside a block.
         block = after_grad_clipping(trainer.pop("grad_clipping"), block)
     trainer["gradient_clipper"] = block
+    try:
+        config = with_overrides(config, parse_overrides(overrides))
+    except (RuntimeError, ValueError) as error:
+        raise ReportError(f"--overrides cannot be applied: {error}") from None
     guards.check_config(config)
     return config
 
 
-def _read_log(source: Path) -> Optional[Run]:
-    try:
-        return read_run(str(source))
-    except NoStepsError:
-        return None
-
-
-def _choose(source: Path, log: Optional[Run], outcome: Outcome) -> Checkpoint:
-    trouble, bad_epoch = log and verdict.find_trouble(log), verdict.first_bad_epoch(outcome)
-    healthy = healthy_checkpoints(source, log, outcome)
-    if outcome.finished and not trouble and not bad_epoch and healthy:
+def _choose(source: Path, verdict: Verdict) -> Position:
+    trouble = verdict.trouble
+    if verdict.run.outcome.finished and not trouble and not verdict.has_a_setback:
         raise ReportError(
             f"{source} finished with no sign of trouble, so there is nothing to rescue."
         )
     if trouble:
-        print(f"The trouble began at step {trouble.step}. {trouble.evidence}")
-    elif bad_epoch:
-        print(verdict.describe(bad_epoch, outcome))
+        print(f"The trouble began at {when(verdict.run, trouble.step)}. {trouble.evidence}")
+    healthy = list(map(Position.of, advice.healthy_checkpoints(verdict)))
+    if not verdict.run.is_ours:  # Only whole epochs have metrics to vouch for them.
+        healthy.sort(key=lambda each: each.batches > 0)
     for checkpoint in healthy:
         if _is_sound(source, checkpoint):
             return checkpoint
-    count = len(find_checkpoints(source))
+    count = len(positions(source))
     cause = (
         f"all {count} that it has are damaged or from after the trouble began"
         if count
@@ -131,8 +166,8 @@ def _choose(source: Path, log: Optional[Run], outcome: Outcome) -> Checkpoint:
     )
     raise ReportError(
         f"No healthy checkpoint is left in {source}: {cause}. Start again with "
-        "gradient_clipper: { type: 'auto' }. To keep more checkpoints, set the checkpointer's "
-        "save_every_num_batches or keep_most_recent_by_count."
+        f"gradient_clipper: {json.dumps(advice.block_for(verdict))}. To keep more checkpoints, set "
+        "the checkpointer's save_every_num_batches or keep_most_recent_by_count."
     )
 
 
@@ -141,7 +176,7 @@ def _load(path: Path) -> Dict[str, Any]:
     return torch.load(path, map_location="cpu")
 
 
-def _is_sound(source: Path, checkpoint: Checkpoint) -> bool:
+def _is_sound(source: Path, checkpoint: Position) -> bool:
     """Whether it was written whole, and no weight is NaN. A mask may well hold infinities."""
     try:
         for path in checkpoint.paths(source, "training"):
@@ -155,7 +190,7 @@ def _is_sound(source: Path, checkpoint: Checkpoint) -> bool:
 
 
 def _copy_run(
-    source: Path, target: Path, checkpoint: Checkpoint, log: Optional[Run], outcome: Outcome
+    source: Path, target: Path, checkpoint: Position, log: Optional[Run], outcome: Outcome
 ) -> None:
     """Leaves in `target` the run as it was at the checkpoint. Links would tie it to `source`."""
     target.mkdir(parents=True, exist_ok=True)

@@ -46,11 +46,11 @@ def test_names_are_plain_text(tmp_path):
     assert "_$a^$" in text and "$\\nope$<b>?" in text
 
 
-def test_a_scoped_rule_shows_a_threshold_and_the_loss_stands_beside_it(tmp_path):
+def test_a_scoped_rule_shows_a_threshold_and_the_loss_stands_above_it(tmp_path):
     train(
         [{"a": [3], "b": [4]}] * 3, {"type": "norm", "max_norm": 2, "scope": "parameter"}, tmp_path
     )
-    norms, _, loss = plot.draw([read_run(str(tmp_path))]).axes
+    loss, norms, *_ = plot.draw([read_run(str(tmp_path))]).axes
     (line,) = [line for line in norms.lines if line.get_label().startswith("Threshold")]
     assert line.get_ydata().tolist() == [2, 2, 2] and loss.lines[0].get_ydata().tolist() == [
         1,

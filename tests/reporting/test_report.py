@@ -12,15 +12,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
+from allennlp_clip.reporting.sources import Source
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import as_text
-from allennlp_clip.runlog.run import read_run
 from tests.support.logs import FORMAT_1, clip_report, write_log
 from tests.support.loops import train
 from tests.support.tensors import NORM
 
 STEADY = [1.0, 1.2, 0.8, 0.9, 1.1] * 20
 FALLING = [3 * 0.97**step * noise for step, noise in enumerate(STEADY)]
+
+
+def codes_of(found, *but):
+    return [finding["code"] for finding in found["findings"] if finding["code"] not in but]
 
 
 @pytest.fixture
@@ -59,7 +63,7 @@ def test_the_figures_match_numpy(tmp_path, report):
         ({"norms": [*STEADY, None], "thresholds": 1.0}, ["skips"]),
         ({"norms": [None] * 3, "rule": "monitor"}, ["skips"]),
         ({"norms": STEADY, "losses": FALLING, "rule": "monitor"}, []),
-        ({"norms": STEADY, "losses": STEADY, "rule": "monitor"}, []),
+        ({"norms": STEADY, "losses": STEADY, "rule": "monitor"}, ["not_learning"]),
         ({"norms": STEADY, "losses": [x - 1 for x in FALLING], "rule": "monitor"}, []),
         ({"norms": STEADY, "losses": [*FALLING[:50], 900, *FALLING[51:]], "rule": "monitor"}, []),
         ({"norms": STEADY, "losses": FALLING[:70] + [2.5] * 30, "rule": "monitor"}, ["diverged"]),
@@ -77,7 +81,12 @@ def test_the_figures_match_numpy(tmp_path, report):
 def test_findings(tmp_path, report, log, codes):
     run = write_log(tmp_path / "run", **log)
     (found,) = report(run, "--json")
-    assert [finding["code"] for finding in found["findings"]] == codes
+    # Without a loss, or any trouble, there is no telling whether the run has learnt.
+    is_unknown = "losses" not in log and found["trouble_step"] is None
+    assert (codes_of(found).count("cannot_judge"), codes_of(found, "cannot_judge")) == (
+        is_unknown,
+        codes,
+    )
     text = " ".join(report(run).split())
     assert all(finding["text"] in text for finding in found["findings"])
 
@@ -236,7 +245,8 @@ def test_runs_stand_side_by_side_with_what_differs(tmp_path, report):
             "Change nothing",
             "gradient_clipper|worst",
         ),
-        ({"norms": STEADY, "thresholds": 50.0}, "Change nothing", "warm"),
+        ({"norms": STEADY, "thresholds": 50.0, "losses": FALLING}, "Change nothing", "warm"),
+        ({"norms": STEADY, "thresholds": 50.0}, "Log a loss", "Change nothing"),
         ({"norms": STEADY, "thresholds": 0.001}, "Raise max_norm", "auto"),
         (
             {"norms": STEADY + [1e6] * 50, "thresholds": 50.0, "losses": FALLING + [1e9] * 50},
@@ -271,7 +281,8 @@ def test_there_is_one_recommendation_and_it_fits(tmp_path, report, log, said, un
 
 def test_a_block_added_on_resume_is_no_damage(tmp_path, report):
     train([[1, 0]] * 3, NORM, tmp_path, after=10)
-    assert [finding["code"] for finding in report(tmp_path, "--json")[0]["findings"]] == [
+    assert codes_of(report(tmp_path, "--json")[0]) == [
+        "cannot_judge",
         "never_fires",
         "block_added",
     ]
@@ -327,6 +338,6 @@ def test_any_log_gets_a_report_in_strict_json(lines, epochs, error, rule):
         (run / "gradient_clipping.jsonl").write_text("".join(records))
         for kind in ("model", "training"):
             (run / f"{kind}_state_e1_b0.th").touch()
-        summaries = summarise_all([read_run(folder)])
+        summaries = summarise_all([Source(folder).read()])
     assert json.loads(json.dumps(summaries, allow_nan=False))[0]["steps"] == len(lines)
     assert as_text(summaries).count("Recommendation:") == 1

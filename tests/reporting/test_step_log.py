@@ -16,7 +16,7 @@ import torch
 from pytest import approx
 
 from allennlp_clip import Pipeline
-from allennlp_clip.reporting.suspects import suspects
+from allennlp_clip.reporting.suspects import ranked
 from allennlp_clip.runlog import examples, step_log
 from allennlp_clip.runlog.files import EXAMPLES_NAME, LOG_NAME
 from allennlp_clip.runlog.step_log import StepLog
@@ -192,8 +192,8 @@ def test_the_examples_file_is_bounded_and_keeps_the_worst(tmp_path):
 def test_a_culprit_comes_before_a_batch_mate_that_is_in_more_spikes_than_the_next_culprit():
     batches = [["a", "mate"]] * 3 + [["a", "x"], ["b", "y"], ["b", "z"]]
     records = [{"step": i, "ratio": 9, "examples": each} for i, each in enumerate(batches, 1)]
-    ranked = suspects(records)
-    assert [(each["text"], each["steps"]) for each in ranked[:3]] == [
+    found = ranked(records)
+    assert [(each["text"], each["steps"]) for each in found[:3]] == [
         ("a", [1, 2, 3, 4]),
         ("b", [5, 6]),
         ("mate", [1, 2, 3]),

@@ -154,7 +154,8 @@ def test_poisoned_sentences_come_first(tmp_path, capsys, log_examples):
         poisoned if log_examples else []
     )
     assert (
-        any("POISON" in path.read_text() for path in run.glob("gradient_clipping*")) == log_examples
+        any("POISON" in path.read_text() for path in run.glob("*gradient_clipping*"))
+        == log_examples
     )
     allennlp("clip-report", run)
     assert "\x1b" not in capsys.readouterr().out

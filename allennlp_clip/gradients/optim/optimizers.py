@@ -76,6 +76,11 @@ def kind(optimizer_class: type, group: Dict[str, Any]) -> Optional[str]:
     return _KINDS.get(getattr(getattr(optimizer_class, "step", None), "__module__", ""))
 
 
+def kind_of_all(optimizer: Any) -> Optional[str]:
+    kinds = {kind(*pair) for each in as_list(optimizer) for pair in groups(each)}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
 def learning_rate(group: Dict[str, Any]) -> Optional[float]:
     if group.get("lr") is None:
         return None

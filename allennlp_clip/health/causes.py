@@ -1,0 +1,111 @@
+"""Whether the figures show why a run went wrong: too high a rate, or nothing to learn from."""
+
+import math
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from allennlp_clip.health import criteria
+from allennlp_clip.health.norms import lower_median, tenth
+from allennlp_clip.health.verdict import Verdict
+
+_RISEN = 1.2
+_AT_ONCE = 20  # Trouble within so many steps needs no other cause than the rate.
+_LONG_UPDATE = 0.05
+_SLIDE = 3  # Windows. A bad batch does its harm at once, and too high a rate bit by bit.
+_LEAST_STEPS = 10
+
+
+class Rate(NamedTuple):
+    evidence: str
+    last_healthy: Optional[float]
+    """`None` if the run never was."""
+    fatal: float
+
+
+def too_high_a_rate(verdict: Verdict) -> Optional[Rate]:
+    run, trend, trouble = verdict.run, verdict.trend, verdict.trouble
+    rates = run.rate_in_force
+    if not (trouble or verdict.has_a_setback) or not rates or not rates.values.max() > 0:
+        return None
+    if trend is None or (trouble and trouble.code == "dead" and not _was_hit(verdict)):
+        return None
+    onset = trouble.step if trouble else verdict.onset()
+    reach = max(2 * trend.windows[-1].size, (int(run.step[-1]) - onset) // 5)
+    before, during = rates.between(0, onset - 1).values, rates.between(onset).values[:reach]
+    fatal = float(during.max() if len(during) else before[-1])
+    last = float(before[-1]) if len(before) and before[-1] > 0 else None
+    updates = run.series(run.update_ratio).between(onset - reach, onset).values
+    is_early = onset <= max(_AT_ONCE if run.unit == "step" else 1, rates.steps[0])
+    if last is not None and fatal > _RISEN * lower_median(before):
+        evidence = f"It was last healthy at a rate of {last:.3g}, which rose to {fatal:.3g}."
+    elif is_early:
+        last, evidence = None, f"It went wrong from the start, at a rate of {fatal:.3g}."
+    elif len(updates) and lower_median(updates) > _LONG_UPDATE:
+        share = lower_median(updates)
+        evidence = f"At a rate of {fatal:.3g}, each step moved the weights by {share:.0%}."
+    elif _slid(verdict):
+        evidence = f"At a rate of {fatal:.3g}, the {verdict.name} climbed bit by bit."
+    else:
+        return None
+    return Rate(evidence, last, fatal)
+
+
+def not_learning(verdict: Verdict) -> Optional[str]:
+    """The evidence and the usual causes, in a sentence or two."""
+    run, trend = verdict.run, verdict.trend
+    rates, norms = run.series(run.learning_rate).values, run.series(run.norm).values
+    losses = run.series(run.loss).values
+    is_long_enough = run.step[-1] >= _LEAST_STEPS or run.outcome.error is not None
+    if is_long_enough and len(losses) and (losses == math.inf).all():
+        return "No loss was ever finite. Look at the labels: if all are masked, the loss is 0 / 0."
+    if is_long_enough and len(rates) > 1 and not rates.any():
+        return "The learning rate is 0 on every step. Look at the rate and at its scheduler."
+    if is_long_enough and len(norms) > 1 and not norms.any():
+        return (
+            "The gradient is exactly 0 on every step. The usual causes are labels that are all "
+            "masked, a loss that is detached or constant, and zero_grad() after backward()."
+        )
+    if is_long_enough and run.is_ours and run.skipped.all():
+        return "Every step was skipped, so the weights have never changed."
+    if trend is None or verdict.trouble or (verdict.scores and verdict.scores.has_improved):
+        return None
+    if len(trend.levels) < (_LEAST_STEPS if run.unit == "step" else 3) or verdict.has_a_setback:
+        return None
+    course = f"The {verdict.name} began at {verdict.shown(trend.first)}"
+    if not criteria.has_learnt(trend):
+        if trend.resolution > 0.25:  # It is too noisy for a real fall to have shown.
+            return None
+        return (
+            f"{course}, and is no better at {verdict.shown(trend.late)}. The usual causes are a "
+            "rate that is far too low or too high, frozen weights, and wrong labels."
+        )
+    scores = verdict.scores
+    is_flat = trend.late_fall_errors < criteria.SURE and criteria.has_stalled_near_its_start(trend)
+    if is_flat and scores and len(scores.metric.series.steps) > 2 and scores.best == scores.first:
+        return f"{course} and soon stalled, and validation {scores.metric.name} never improved."
+    return None
+
+
+def is_too_slow(verdict: Verdict) -> bool:
+    trend = verdict.trend
+    return trend is not None and trend.late_fall_errors > criteria.SURE and not _was_hit(verdict)
+
+
+def _was_hit(verdict: Verdict) -> bool:
+    """A run can be dead of too low a rate as well. Too high a one leaves a mark at the start."""
+    trend, run = verdict.trend, verdict.run
+    assert trend is not None
+    early = verdict.series.values[: max(_AT_ONCE, tenth(verdict.series.values))]
+    updates = run.series(run.update_ratio).values
+    has_jumped = (early[early < math.inf] > trend.above(trend.opening, criteria.SURE)).any()
+    has_sunk_at_once = criteria.has_learnt(trend) and trend.late_fall_errors < criteria.SURE
+    return bool(has_jumped or has_sunk_at_once or (len(updates) and updates.max() > _LONG_UPDATE))
+
+
+def _slid(verdict: Verdict) -> bool:
+    trend = verdict.trend
+    assert trend is not None
+    later = trend.levels[trend.last_calm_index + 1 :]
+    halfway = trend.best + min(trend.rise, max(trend.gain, abs(trend.best))) * 2 / 3
+    return int(np.argmax(np.append(later, math.inf) > halfway)) >= _SLIDE - 1

@@ -1,0 +1,64 @@
+"""What a trend must show to count as learning, as a setback or as a failure."""
+
+import math
+from typing import Optional
+
+import numpy as np
+
+from allennlp_clip.health.judge import Trend, Window
+
+SURE = 3.0
+"""Standard errors that make a difference between two chosen levels real."""
+
+_SURE_OF_A_RISE = 4.0  # More, since the best level is the luckiest of many.
+_NEAR_ZERO = 1e-3
+_HARDLY_FELL = 0.25
+
+
+def has_learnt(trend: Trend) -> bool:
+    return trend.fall_errors > SURE
+
+
+def has_a_setback(trend: Trend) -> bool:
+    """It is surely above its best, by enough to matter."""
+    matters = trend.rise > max(0.1 * trend.gain, 0.05 * abs(trend.best))
+    return trend.rise_errors > _SURE_OF_A_RISE and matters
+
+
+def has_diverged(trend: Trend) -> bool:
+    """It has given back half of what it had gained, or a quarter if that has doubled it."""
+    gain, size = trend.gain, abs(trend.best)
+    is_lost = trend.rise > min(max(gain / 2, size / 4), max(gain / 4, size))
+    return has_a_setback(trend) and is_lost
+
+
+def has_stalled_near_its_start(trend: Trend) -> bool:
+    return trend.first > 0 and trend.late > (1 - _HARDLY_FELL) * trend.first
+
+
+def says_nothing(trend: Trend) -> bool:
+    """
+    The loss of a policy gradient or a KL penalty starts at about 0, and that of an adversary or of
+    a lengthening episode drifts up without ever having fallen. Neither measures progress.
+    """
+    finite = trend.levels[trend.levels < math.inf]
+    if trend.now == math.inf:
+        return False
+    is_about_zero = not trend.is_positive and abs(trend.first) <= SURE * trend.point_noise
+    if is_about_zero or abs(trend.opening) < _NEAR_ZERO <= abs(finite).max():
+        return not has_learnt(trend)
+    never_fell = trend.errors(trend.first, trend.best) < SURE
+    halfway = trend.best + trend.rise / 2
+    rising = (finite > trend.best + trend.rise / 10) & (finite < halfway + trend.rise / 4)
+    return never_fell and has_a_setback(trend) and rising.mean() > 0.25
+
+
+def worst_spike(trend: Trend) -> Optional[Window]:
+    """The window that stood highest above the best before it, if that gave back half the gain."""
+    earlier = np.minimum.accumulate(trend.levels)
+    with np.errstate(invalid="ignore"):
+        rises = np.nan_to_num(trend.levels - earlier)
+    i = int(rises.argmax())
+    is_large = rises[i] > max((trend.first - earlier[i]) / 2, abs(earlier[i]) / 2)
+    is_sure = is_large and trend.errors(trend.levels[i], earlier[i]) > 2 * SURE
+    return trend.windows[i] if is_sure else None

@@ -1,0 +1,176 @@
+"""Follows one figure through a run, and measures each change against the figure's own noise."""
+
+import math
+from statistics import median
+from typing import Any, Dict, List, NamedTuple, Optional
+
+import numpy as np
+
+_MOST_WINDOWS = 400  # Past this, the older half is kept at half the resolution.
+_GAP_TO_DEVIATION = 0.954  # The median gap between two draws of a normal variable.
+_BEND_TO_DEVIATION = 1.652  # The same for a second difference, which a steady trend leaves alone.
+_MEDIAN_ERROR = 1.253  # A median's standard error, over that of a mean.
+_LEAST_NOISE, _UNKNOWN_NOISE = 0.002, 0.02  # As shares of the figure.
+_CALM = 2.5  # A level within this many standard errors of another is no different.
+
+
+class Window(NamedTuple):
+    first_step: int
+    last_step: int
+    size: int
+    level: float
+    """The median, which is infinite if most values were not finite."""
+    spread: float
+    """The deviation of one value from the next."""
+    log_spread: float
+    """The same for their logarithms."""
+
+
+class Judge:
+    """Feed it a step at a time. Lower values are better. Its memory is bounded."""
+
+    def __init__(self, window: int) -> None:
+        self.window = window
+        self.opening: Optional[float] = None
+        self.is_positive = True
+        self.windows: List[Window] = []
+        self._values: List[float] = []
+        self._first_step = self._last_step = 0
+
+    def add(self, step: int, value: float) -> bool:
+        """Returns whether that has completed a window, so that the trend is worth another look."""
+        if not self._values:
+            self._first_step = step
+        self._values.append(value if -math.inf < value < math.inf else math.inf)
+        self._last_step = step
+        if len(self._values) < self.window:
+            return False
+        self.end_window()
+        return True
+
+    def end_window(self) -> None:
+        values, self._values = self._values, []
+        if not values:
+            return
+        finite = [value for value in values if value < math.inf]
+        if self.opening is None and finite:
+            self.opening = finite[0]
+        self.is_positive = self.is_positive and min(values) > 0
+        logarithms = list(map(math.log, finite)) if self.is_positive else []
+        level = sorted(values)[(len(values) - 1) // 2]
+        steps = self._first_step, self._last_step
+        self.windows.append(Window(*steps, len(values), level, *map(_spread, (finite, logarithms))))
+        if len(self.windows) > _MOST_WINDOWS:
+            half = _MOST_WINDOWS // 2
+            pairs = zip(self.windows[1:half:2], self.windows[2 : half + 1 : 2])
+            self.windows[1 : half + 1] = [min(pair, key=lambda w: w.level) for pair in pairs]
+
+    def forget_after(self, step: int) -> None:
+        self.windows = [window for window in self.windows if window.last_step <= step]
+        self._values = []
+
+    def trend(self) -> Optional["Trend"]:
+        """`None` until there has been a finite level."""
+        has_level = any(window.level < math.inf for window in self.windows)
+        return Trend(self) if has_level else None
+
+    def save(self) -> Dict[str, Any]:
+        return {**vars(self), "windows": list(map(list, self.windows))}
+
+    def load(self, saved: Dict[str, Any]) -> None:
+        vars(self).update(saved, windows=[Window(*window) for window in saved["windows"]])
+
+
+class Trend:
+    """Where a figure began, was at its best and is now, and how sure the differences are."""
+
+    def __init__(self, judge: Judge) -> None:
+        self.windows, self.is_positive = list(judge.windows), judge.is_positive
+        self.levels = np.array([window.level for window in self.windows])
+        self._find_noise()
+        opening = self.opening = float(judge.opening or 0.0)
+        self.best_index = int(self.levels.argmin())
+        self.best, self._best_noise = float(self.levels[self.best_index]), self.noise
+        if self.errors(self.best, opening, self.point_noise) > 2 * _CALM:  # It blew up at once.
+            self.best_index, self.best, self._best_noise = -1, opening, self.point_noise
+        # One value is noisy, but a window's median misses a fast start or a fast end.
+        is_apart = abs(self.errors(self.levels[0], opening, self.point_noise)) > _CALM
+        self.first = max(self.best, opening if is_apart else float(self.levels[0]))
+        self.now = float(self.levels[-1])
+        self.gain, self.rise = self.first - self.best, self.now - self.best
+        self.rise_errors = self.errors(self.now, self.best, self._best_noise)
+
+    def errors(self, higher: float, lower: float, noise: Optional[float] = None) -> float:
+        """By how many standard errors one level is above another. `noise` is the second one's."""
+        if self.is_positive:
+            difference = math.log(higher) - math.log(lower)
+        else:
+            difference = float(higher) - float(lower)
+        return difference / math.hypot(self.noise, self.noise if noise is None else noise)
+
+    def above(self, level: float, deviations: float) -> float:
+        """The value that is so many deviations of one value above `level`."""
+        margin = deviations * self.point_noise
+        return level * math.exp(min(margin, 700)) if self.is_positive else level + margin
+
+    @property
+    def last_calm_index(self) -> int:
+        """Of the last window that was as good as the best. Any slide began after it."""
+        later = range(len(self.levels) - 1, self.best_index, -1)
+        calm = (i for i in later if self.errors(self.levels[i], self.best) <= _CALM)
+        return next(calm, self.best_index)
+
+    @property
+    def late(self) -> float:
+        """The level over the last third."""
+        return float(np.median(self.levels[-self._third :]))
+
+    @property
+    def fall_errors(self) -> float:
+        """How sure it is that the figure has fallen over the run."""
+        early = float(np.median(self.levels[: self._third]))
+        if self.late == math.inf or early == math.inf:
+            return 0.0
+        by_thirds = self.errors(early, self.late) * math.sqrt(self._third)
+        by_opening = self.errors(self.opening, self.late, self.point_noise)
+        return max(by_thirds, by_opening, self.errors(self.levels[0], self.late))
+
+    @property
+    def late_fall_errors(self) -> float:
+        """The same, leaving out the start."""
+        earlier = float(np.median(self.levels[self._third // 2 :][: self._third]))
+        if self.late == math.inf or earlier == math.inf:
+            return 0.0
+        return self.errors(earlier, self.late) * math.sqrt(self._third)
+
+    @property
+    def resolution(self) -> float:
+        """About the least fall that would show, as a share of the level."""
+        share = self.noise if self.is_positive else self.noise / max(abs(self.late), 1e-300)
+        return 2 * _CALM * share / math.sqrt(self._third)
+
+    @property
+    def _third(self) -> int:
+        return max(1, len(self.levels) // 3)
+
+    def _find_noise(self) -> None:
+        """Of one value and of one window. A positive figure's noise is a share of its size."""
+        finite = [window for window in self.windows if window.level < math.inf]
+        if not self.is_positive:  # Noise that came with a blow-up must not hide it.
+            finite = finite[: max(4, 2 + min(range(len(finite)), key=lambda i: finite[i].level))]
+        levels = np.array([window.level for window in finite])
+        size = 1.0 if self.is_positive else float(np.median(np.abs(levels))) or 1e-12
+        spreads = [w.log_spread if self.is_positive else w.spread for w in finite if w.size > 2]
+        with np.errstate(all="ignore"):
+            bends = np.abs(np.diff(np.log(levels) if self.is_positive else levels, 2))
+        between = float(np.median(bends)) / _BEND_TO_DEVIATION if len(bends) > 3 else 0.0
+        within = median(spreads) if spreads else between or _UNKNOWN_NOISE * size
+        count = max(window.size for window in finite)
+        own = within * _MEDIAN_ERROR / math.sqrt(count) if spreads else within
+        self.noise = max(own, between, _LEAST_NOISE * size, 1e-300)
+        self.point_noise = max(within, self.noise)
+
+
+def _spread(values: List[float]) -> float:
+    gaps = [abs(b - a) for a, b in zip(values, values[1:])]
+    return median(gaps) / _GAP_TO_DEVIATION if gaps else 0.0

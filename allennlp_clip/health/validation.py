@@ -1,0 +1,68 @@
+"""What the validation figures say, which outranks the training loss."""
+
+import math
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from allennlp_clip.health.criteria import SURE
+from allennlp_clip.runlog.outcome import Metric
+
+_NEAR_CHANCE = 0.25  # For a score from 0 to 1, such as an accuracy.
+_LEAST_CHANGE = 0.03  # As a share of the best figure. A smaller change never matters.
+
+
+class Scores(NamedTuple):
+    """A validation metric's course, in its own units."""
+
+    metric: Metric
+    first: float
+    best: float
+    best_step: int
+    last: float
+    last_good_step: int
+    """The last at which it was about as good as its best."""
+    margin: float
+    """The least change that counts."""
+
+    @property
+    def loss_since_best(self) -> float:
+        return math.inf if self.last == math.inf else abs(self.last - self.best)
+
+    @property
+    def is_at_its_best(self) -> bool:
+        return self.loss_since_best <= self.margin
+
+    @property
+    def has_improved(self) -> bool:
+        gain = self.last - self.first if self.metric.higher_is_better else self.first - self.last
+        return gain > self.margin and self.last < math.inf
+
+    @property
+    def is_near_chance(self) -> bool:
+        """Whether a score that runs from 0 to 1 has stayed low."""
+        stays_low = self.metric.higher_is_better and 0 <= self.best < _NEAR_CHANCE
+        return stays_low and not self.last > 1.5 * self.first
+
+    def has_collapsed(self, training_is_worse: bool) -> bool:
+        """A validation loss that rises while the training loss falls is only overfitting."""
+        if self.last == math.inf or self.is_at_its_best:
+            return self.last == math.inf
+        if not self.metric.higher_is_better:
+            return self.loss_since_best > (0.5 if training_is_worse else 99) * abs(self.best)
+        share = 0.25 if training_is_worse else 0.5
+        return self.loss_since_best > max(share * abs(self.best), _NEAR_CHANCE / 4)
+
+
+def scores_of(metric: Optional[Metric]) -> Optional[Scores]:
+    if metric is None or not metric.series:
+        return None
+    steps, costs = metric.costs
+    values, best = metric.series.values.tolist(), int(costs.argmin())
+    finite = costs[costs < math.inf].clip(-1e100, 1e100)
+    bends = np.abs(np.diff(finite, 2))
+    noise = float(np.percentile(bends, 25)) if len(bends) > 3 else 0.0
+    margin = max(SURE * noise, _LEAST_CHANGE * abs(values[best])) if len(finite) else 0.0
+    good = steps[costs <= costs[best] + margin]
+    first, last = values[0], values[-1]
+    return Scores(metric, first, values[best], int(steps[best]), last, int(good[-1]), margin)

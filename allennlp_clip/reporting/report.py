@@ -1,0 +1,62 @@
+"""The report as a Python object, which shows itself in a notebook."""
+
+import base64
+import html
+import io
+import os
+from typing import Any, Dict, List, Optional, Sequence, Union
+
+from allennlp_clip import checks
+from allennlp_clip.reporting import plot
+from allennlp_clip.reporting.advice import Recommendation
+from allennlp_clip.reporting.sources import Source, find_runs
+from allennlp_clip.reporting.summary import summarise_all
+from allennlp_clip.reporting.text import as_text
+from allennlp_clip.runlog.run import Run
+
+_FAILED = ("diverged", "dead")
+
+
+class Report:
+    """
+    Each key of `clip-report --json` is an attribute, such as `outcome` and `findings`. Where there
+    are several runs, they are those of the last one that failed, or else of the first.
+    """
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
+        self.runs: List[Dict[str, Any]] = summarise_all(runs)
+        """What `--json` has for each run."""
+        failed = [each for each in self.runs if each["outcome"] in _FAILED]
+        self._main = failed[-1] if failed else self.runs[0]
+        self.recommendation = Recommendation(**self._main["recommendation"])
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["_main"][name]
+        except KeyError:
+            raise AttributeError(f"A report has no {name!r}.") from None
+
+    def __repr__(self) -> str:
+        return as_text(self.runs)
+
+    def figure(self) -> Any:
+        """A matplotlib figure."""
+        return plot.draw(self._runs)
+
+    def _repr_png_(self) -> bytes:
+        self.figure().savefig(file := io.BytesIO(), format="png", dpi=100)
+        return file.getvalue()
+
+    def _repr_html_(self) -> str:
+        picture = base64.b64encode(self._repr_png_()).decode()
+        return f'<pre>{html.escape(repr(self))}</pre><img src="data:image/png;base64,{picture}">'
+
+
+def report(*paths: Union[str, "os.PathLike[str]"], metric: Optional[str] = None) -> Report:
+    """What `clip-report` says of the runs at `paths`. It raises `ReportError` for a bad one."""
+    if not paths:
+        raise TypeError("report() needs the path of a run.")
+    metric = None if metric is None else checks.signed_name("metric", metric)
+    names = (run for path in paths for run in find_runs(os.fspath(path)))
+    return Report([Source(name, metric).read() for name in names])
