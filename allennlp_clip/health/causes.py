@@ -81,7 +81,7 @@ def not_learning(verdict: Verdict) -> Optional[str]:
             "rate that is far too low or too high, frozen weights, and wrong labels."
         )
     scores = verdict.scores
-    is_flat = trend.late_fall_errors < criteria.SURE and criteria.has_stalled_near_its_start(trend)
+    is_flat = trend.late_fall_errors < criteria.SURE and criteria.is_near(trend.late, trend.first)
     if is_flat and scores and len(scores.metric.series.steps) > 2 and scores.best == scores.first:
         return f"{course} and soon stalled, and validation {scores.metric.name} never improved."
     return None

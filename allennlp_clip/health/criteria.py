@@ -32,8 +32,9 @@ def has_diverged(trend: Trend) -> bool:
     return has_a_setback(trend) and is_lost
 
 
-def has_stalled_near_its_start(trend: Trend) -> bool:
-    return trend.first > 0 and trend.late > (1 - _HARDLY_FELL) * trend.first
+def is_near(late: float, first: float) -> bool:
+    """Whether a loss has hardly fallen."""
+    return first > 0 and late > (1 - _HARDLY_FELL) * first
 
 
 def says_nothing(trend: Trend) -> bool:
@@ -61,4 +62,5 @@ def worst_spike(trend: Trend) -> Optional[Window]:
     i = int(rises.argmax())
     is_large = rises[i] > max((trend.first - earlier[i]) / 2, abs(earlier[i]) / 2)
     is_sure = is_large and trend.errors(trend.levels[i], earlier[i]) > 2 * SURE
-    return trend.windows[i] if is_sure else None
+    has_recovered = trend.now < earlier[i] + rises[i] / 2
+    return trend.windows[i] if is_sure and has_recovered else None

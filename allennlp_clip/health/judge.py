@@ -11,6 +11,7 @@ _GAP_TO_DEVIATION = 0.954  # The median gap between two draws of a normal variab
 _BEND_TO_DEVIATION = 1.652  # The same for a second difference, which a steady trend leaves alone.
 _MEDIAN_ERROR = 1.253  # A median's standard error, over that of a mean.
 _LEAST_NOISE, _UNKNOWN_NOISE = 0.002, 0.02  # As shares of the figure.
+_MOST_NOISE = 1.5  # In logarithms. A figure that moves faster is exploding, and not noisy.
 _CALM = 2.5  # A level within this many standard errors of another is no different.
 
 
@@ -165,6 +166,8 @@ class Trend:
             bends = np.abs(np.diff(np.log(levels) if self.is_positive else levels, 2))
         between = float(np.median(bends)) / _BEND_TO_DEVIATION if len(bends) > 3 else 0.0
         within = median(spreads) if spreads else between or _UNKNOWN_NOISE * size
+        within = min(within, _MOST_NOISE) if self.is_positive else within
+        between = min(between, _MOST_NOISE) if self.is_positive else between
         count = max(window.size for window in finite)
         own = within * _MEDIAN_ERROR / math.sqrt(count) if spreads else within
         self.noise = max(own, between, _LEAST_NOISE * size, 1e-300)

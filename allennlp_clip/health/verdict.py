@@ -48,7 +48,7 @@ class Verdict:
             validation = validation._replace(series=validation.series.between(self.jump))
         self.scores: Optional[Scores] = scores_of(validation)
         stuck = self._stuck()
-        found = [self._diverged(), stuck, self._dead()]
+        found = [self._diverged() or self._stopped_by_the_guard() or self._dead(), stuck]
         self.trouble = min(filter(None, found), default=None, key=lambda each: each.step)
         self.is_stuck_on_gradients = (
             bool(stuck) and self.trouble is stuck and run.loss[-1] < math.inf
@@ -133,6 +133,12 @@ class Verdict:
             return Trouble(start, "diverged", "The gradients exploded, and did not come back.")
         return None
 
+    def _stopped_by_the_guard(self) -> Optional[Trouble]:
+        since = self.run.noted("diverged_since").get(int(self.run.step[-1]))
+        if type(since) is not int or self.run.outcome.error is None:
+            return None
+        return Trouble(since, "diverged", "It was stopped for that while it trained.")
+
     def _stuck(self) -> Optional[Trouble]:
         run = self.run
         sound = np.flatnonzero(~np.isnan(run.norm) & (run.loss < math.inf))
@@ -152,13 +158,18 @@ class Verdict:
     def _dead(self) -> Optional[Trouble]:
         """A run whose loss has stayed near its start, with a sign that this is no good."""
         trend, scores, run = self.trend, self.scores, self.run
-        if trend is None or self._sign < 0 or not criteria.has_stalled_near_its_start(trend):
+        if trend is None or self._sign < 0:
+            return None
+        # One explosion makes the mean of the first epoch any size.
+        is_by_epoch = self.series is run.outcome.epoch_losses or run.unit == "epoch"
+        first = float(trend.levels[:2].min()) if is_by_epoch else trend.first
+        if not criteria.is_near(trend.late, first):
             return None
         if trend.late == math.inf or not (run.outcome.finished or scores or len(trend.levels) > 9):
             return None
         explosion, updates = self.first_explosion(), run.series(run.update_ratio).values
         is_flat = trend.late_fall_errors < criteria.SURE
-        course = f"The loss began at {trend.first:.3g}, and stays at {trend.late:.3g}."
+        course = f"The loss began at {first:.3g}, and stays at {trend.late:.3g}."
         if scores is not None and scores.is_near_chance:
             if not run.outcome.finished and not (is_flat and len(scores.metric.series.steps) > 1):
                 return None

@@ -127,6 +127,9 @@ def _choose_metrics(
         is_higher = outcome.higher_is_better if chosen == usual else is_higher_better(chosen)
         name = outcome.metric if chosen == usual else chosen
         outcome.validation = Metric(str(name), is_higher, log.series(validation[chosen]))
+    elif own is not None and outcome.score is not None:  # Our summary has the last one alone.
+        last = Series.of({int(own.step[-1]): outcome.score})
+        outcome.validation = Metric(str(outcome.metric), outcome.higher_is_better, last)
     reward = log.training(*logs.REWARD)
     if reward is not None:
         outcome.signal = Metric(reward, True, log.series(reward))
@@ -139,7 +142,9 @@ def _choose_metrics(
         outcome.signal = outcome.signal if logs.is_validation(metric.name) else metric
     if signed is not None:
         _judge_by(outcome, log, signed, watched[1:] if observed else None, run)
-    if outcome.validation is not None and (outcome.score is None or signed or chosen != usual):
+    if outcome.validation is not None and (
+        outcome.score is None or signed or chosen not in (usual, None)
+    ):
         outcome.metric, outcome.higher_is_better = outcome.validation[:2]
         outcome.score = float(outcome.validation.series.values[-1])
 

@@ -1,0 +1,305 @@
+"""Runs of each kind, from each framework's own files, and what a colleague would say of them."""
+
+import csv
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import allennlp_clip
+from allennlp_clip import Pipeline, ReportError, attach
+from allennlp_clip.frameworks import token_text
+from tests.frameworks.test_wrappers import start, train
+from tests.support.logs import ROOT, clip_report, write_log
+
+RECORDED = ROOT.parent / "shared" / "runs"
+TRUTH = json.loads((RECORDED / "truth.json").read_text()) if RECORDED.is_dir() else {}
+
+STEPS = np.arange(1, 401)
+NOISE = np.random.RandomState(0).lognormal(0, 0.08, 400)
+FALLING = (0.4 + 2.4 * np.exp(-STEPS / 40)) * NOISE
+WARM_UP = 0.1 * np.minimum(STEPS / 300, 1)
+DYING = np.where(STEPS > 45, 9 * NOISE, FALLING)
+
+
+def codes(report):
+    return [finding["code"] for finding in report.findings]
+
+
+def hugging_face(folder, every=5, checkpoints=(), **figures):
+    """As the Trainer writes it: means over `every` steps, rounded."""
+    history = []
+    for end in range(every, 401, every):
+        own = {name: float(np.mean(values[end - every : end])) for name, values in figures.items()}
+        history.append({"step": end, **own, "loss": round(own["loss"], 4)})
+    for step in checkpoints or [400]:
+        place = folder / f"checkpoint-{step}" if checkpoints else folder
+        place.mkdir(parents=True, exist_ok=True)
+        known = [each for each in history if each["step"] <= step]
+        state = {"global_step": step, "max_steps": 400, "log_history": known}
+        (place / "trainer_state.json").write_text(json.dumps(state))
+    return folder
+
+
+def lightning(folder, **figures):
+    folder.mkdir(parents=True)
+    with open(folder / "metrics.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, ["epoch", "step", *figures])
+        writer.writeheader()
+        for step in range(9, 400, 10):
+            for name, values in figures.items():
+                writer.writerow({"epoch": 0, "step": step, name: values[step]})
+    return folder
+
+
+@pytest.mark.parametrize("name", TRUTH)
+def test_recorded_runs(name):
+    truth, report = TRUTH[name], allennlp_clip.report(RECORDED / name)
+    assert truth["failed"] in (None, report.outcome in ("diverged", "dead"))
+    assert "finding" not in truth or truth["finding"] in codes(report)
+    if "suspects" in truth:
+        assert all(truth["suspects"] in each["text"] for each in report.suspects)
+    elif truth["failed"] is False:
+        assert not report.suspects and report.recommendation.block is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("shift", [0, -40])
+def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
+    lengths = np.exp(np.random.RandomState(seed).uniform(0, math.log(25), 400))
+    run = write_log(tmp_path / "run", [1.0, 1.1] * 200, losses=(FALLING * lengths + shift).tolist())
+    assert allennlp_clip.report(run).outcome == "finished"
+
+
+@pytest.mark.parametrize(
+    "figures, outcome, found",
+    [
+        ({"loss": FALLING}, "finished", []),
+        ({"loss": FALLING - 3}, "finished", []),
+        ({"loss": 2.3 * NOISE}, "finished", ["not_learning"]),
+        ({"loss": FALLING, "grad_norm": 0 * STEPS}, "finished", ["not_learning"]),
+        ({"loss": DYING}, "diverged", ["diverged"]),
+        (
+            {"loss": DYING, "learning_rate": WARM_UP},
+            "diverged",
+            ["diverged", "learning_rate_too_high"],
+        ),
+        ({"loss": np.where(abs(STEPS - 200) < 15, 5, FALLING)}, "finished", ["recovered"]),
+        (
+            {"loss": FALLING + np.maximum(0, STEPS - 200) / 500, "learning_rate": 0.1 + 0 * STEPS},
+            "finished",
+            ["learning_rate_too_high"],
+        ),
+        ({"loss": (STEPS - 1) / 400 * NOISE}, "finished", ["cannot_judge"]),
+        ({"loss": STEPS / 400 * NOISE, "reward": 3 - FALLING}, "finished", []),
+        ({"loss": FALLING, "reward": 3 - DYING}, "diverged", ["diverged"]),
+        (
+            {"loss": FALLING - STEPS / 2000, "eval_loss": FALLING / NOISE + STEPS / 500},
+            "finished",
+            ["overfitting"],
+        ),
+        (
+            {"loss": np.where(STEPS > 200, 2.5 * NOISE, FALLING), "eval_accuracy": STEPS / 500},
+            "finished",
+            [],
+        ),
+        ({"loss": 2.5 * NOISE, "eval_accuracy": 0.189 + 0 * STEPS}, "dead", ["dead"]),
+    ],
+)
+def test_each_kind_of_run(tmp_path, figures, outcome, found):
+    report = allennlp_clip.report(hugging_face(tmp_path, **figures))
+    assert (report.outcome, codes(report)) == (outcome, found)
+    assert (report.recommendation.text == "Change nothing.") == (found in ([], ["recovered"]))
+
+
+def test_the_checkpoint_is_from_before_the_trouble_and_the_advice_is_python(tmp_path):
+    run = hugging_face(tmp_path, checkpoints=[20, 40, 60], loss=DYING, learning_rate=WARM_UP)
+    for given in (run, run / "checkpoint-60", run / "checkpoint-60" / "trainer_state.json"):
+        report = allennlp_clip.report(given)
+        assert (report.trouble_step, Path(report.recommendation.checkpoint).name) == (
+            46,
+            "checkpoint-40",
+        )
+    assert 0.002 < report.recommendation.block["max_learning_rate"] <= WARM_UP[44]
+    assert "resume_from_checkpoint=" in str(report) and "gradient_clipper:" not in str(report)
+
+
+def test_a_slide_is_dated_where_it_began(tmp_path):
+    slide = FALLING * np.exp(np.maximum(0, STEPS - 200) / 60) * np.where(STEPS > 370, 1e6, 1)
+    assert 180 < allennlp_clip.report(hugging_face(tmp_path, loss=slide)).trouble_step < 225
+
+
+def test_lightnings_root_folder_and_a_resume_that_repeats_steps(tmp_path):
+    lightning(tmp_path / "lightning_logs" / "version_2", train_loss=FALLING)
+    dead = lightning(
+        tmp_path / "lightning_logs" / "version_10", train_loss_step=DYING, **{"lr-AdamW": WARM_UP}
+    )
+    (dead / "checkpoints").mkdir()
+    (dead / "checkpoints" / "epoch=0-step=30.ckpt").touch()
+    report = allennlp_clip.report(tmp_path)
+    assert [each["outcome"] for each in report.runs] == ["unfinished", "diverged"]
+    assert (
+        "ckpt_path=" in report.recommendation.python
+        and "step=30" in report.recommendation.checkpoint
+    )
+    with open(dead / "metrics.csv", "a") as file:
+        file.writelines(f"0,{step},{FALLING[step]},0.001\n" for step in range(39, 400, 10))
+    assert allennlp_clip.report(dead).trouble_step is None
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        (lambda data: b"\xef\xbb\xbf" + data.replace(b"\r\n", b"\n") + b"\n0,4", None),
+        (lambda data: data.decode().encode("utf-16"), "not UTF-8"),
+        (lambda data: data.replace(b",", b";"), "no column 'step'"),
+        (lambda data: data.replace(b",19,", b",x,"), "line 3: the step is 'x'"),
+    ],
+)
+def test_a_csv_that_was_saved_again(tmp_path, change, message):
+    path = lightning(tmp_path / "run", train_loss=FALLING) / "metrics.csv"
+    expected = str(allennlp_clip.report(path))
+    path.write_bytes(change(path.read_bytes()))
+    if message is None:
+        assert str(allennlp_clip.report(path)) == expected
+    else:
+        with pytest.raises(ReportError, match=message):
+            allennlp_clip.report(path)
+
+
+def test_a_frameworks_file_that_is_damaged_costs_only_itself(tmp_path):
+    run = write_log(tmp_path / "run", NOISE.tolist(), rule="monitor", losses=FALLING.tolist())
+    (run / "metrics.json").rename(run / "trainer_state.json")
+    assert codes(allennlp_clip.report(run)) == ["unfinished", "unreadable"]
+
+
+def test_tensorboards_events_and_a_metric_by_name(tmp_path, capsys):
+    pytest.importorskip("tensorboard")
+    from tensorboard.compat.proto import event_pb2, summary_pb2
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    writer = EventFileWriter(str(tmp_path))
+    for step in STEPS.tolist():
+        figures = {"Loss/train": FALLING[step - 1], "game/score": 10 - DYING[step - 1]}
+        values = [summary_pb2.Summary.Value(tag=k, simple_value=v) for k, v in figures.items()]
+        writer.add_event(event_pb2.Event(step=step, summary=summary_pb2.Summary(value=values)))
+    writer.close()
+    assert allennlp_clip.report(tmp_path).recommendation.text == "Change nothing."
+    assert allennlp_clip.report(tmp_path, metric="+game/score").outcome == "diverged"
+    with pytest.raises(SystemExit):
+        clip_report(tmp_path, "--metric", "-cost")
+    assert "has only: Loss/train, game/score" in capsys.readouterr().err
+
+
+def ours(folder, losses, gradients=None, block="monitor", saved=None):
+    model, optimizer = start()
+    clipping = attach(
+        {"type": block, "max_consecutive_skips": 30}, model, optimizer, log_dir=folder
+    )
+    saved and optimizer.load_state_dict(saved)
+    for i, loss in enumerate(losses):
+        clipping.observe(loss)
+        train(model, optimizer, gradient=(gradients or NOISE.tolist())[i : i + 1] * 2)
+    clipping.close()
+    return optimizer.state_dict()
+
+
+def test_gradients_that_turn_nan_under_a_finite_loss(tmp_path):
+    with pytest.raises(allennlp_clip.NonFiniteGradientError):
+        ours(tmp_path, FALLING, [*NOISE[:20], *[math.nan] * 99])
+    report = allennlp_clip.report(tmp_path)
+    assert (report.trouble_step, report.recommendation.block) == (21, None)
+    assert "first shows in 'weight'" in report.findings[1]["text"]
+
+
+def test_labels_that_are_all_masked(tmp_path):
+    with pytest.raises(allennlp_clip.NonFiniteGradientError):
+        ours(tmp_path, [math.nan] * 99, [0.0] * 99, "auto")
+    report = allennlp_clip.report(tmp_path)
+    assert "not_learning" in codes(report) and "labels" in str(report)
+    assert report.recommendation.block is None
+
+
+def test_a_resume_that_loses_the_weights(tmp_path):
+    ours(tmp_path, FALLING[:15], saved=ours(tmp_path, FALLING[:300]))
+    report = allennlp_clip.report(tmp_path)
+    assert "jump_on_resume" in codes(report) and report.trouble_step is None
+
+
+def test_clipping_that_came_first(tmp_path):
+    ours(tmp_path, FALLING, [0.5 / 2**0.5] * 400)
+    assert codes(allennlp_clip.report(tmp_path)) == ["clipped_upstream"]
+
+
+def test_every_optimizer_is_reported(tmp_path):
+    ours(tmp_path, FALLING)
+    ours(tmp_path / "optimizer_1", FALLING, [1.0, math.nan, 1.1, math.nan] * 100)
+    first, second = allennlp_clip.report(tmp_path).runs
+    assert (first["skipped_steps"], second["skipped_steps"]) == (0, 200)
+    assert second["recommendation"]["text"] != "Change nothing."
+
+
+@pytest.mark.parametrize("bad", [0, 12])
+@pytest.mark.parametrize("seed", range(3))
+def test_suspects_are_what_frequency_and_length_do_not_explain(tmp_path, bad, seed):
+    chance, (model, optimizer) = np.random.RandomState(seed), start()
+    texts = [" ".join(f"w{n}" for n in chance.zipf(1.5, chance.randint(2, 20))) for _ in range(900)]
+    texts[:bad] = [f"see http {text}" for text in texts[:bad]]
+    texts += ["Thanks"] * 60
+    pipeline = Pipeline("monitor", tmp_path, lambda batch: [texts[i] for i in batch["id"]])
+    for epoch in range(4):
+        for ids in chance.permutation(len(texts)).reshape(-1, 8):
+            size = math.nan if (ids < bad).any() else chance.lognormal(0, 0.9)
+            model.weight.grad = torch.full((2,), size)
+            pipeline.observe(batch={"id": ids})
+            pipeline.clip(model, optimizer, log={"epoch": epoch})
+    report = allennlp_clip.report(tmp_path)
+    assert sorted(each["id"] for each in report.suspects if each["stands_out"]) == list(range(bad))
+    assert ("all contain 'http'" in " ".join(str(report).split())) == bool(bad)
+
+
+class Spelling:
+    def decode(self, ids, skip_special_tokens):
+        return "".join(map(chr, ids))
+
+
+def ids(*rows):
+    return torch.tensor([list(map(ord, row)) for row in rows])
+
+
+@pytest.mark.parametrize(
+    "batch, texts",
+    [
+        (
+            {"input_ids": ids("abcde"), "position_ids": torch.tensor([[0, 1, 0, 1, 2]])},
+            ["ab", "cde"],
+        ),
+        ({"input_ids": ids("abcde"), "cu_seq_lens_q": torch.tensor([0, 3, 5])}, ["abc", "de"]),
+        (
+            {
+                "anchor_input_ids": ids("ab", "c_"),
+                "anchor_attention_mask": torch.tensor([[1, 1], [1, 0]]),
+                "positive_input_ids": ids("x", "y"),
+            },
+            ["ab | x", "c | y"],
+        ),
+        (
+            {
+                "prompt_ids": ids("_q"),
+                "prompt_mask": torch.tensor([[0, 1]]),
+                "completion_ids": ids("a"),
+            },
+            ["q | a"],
+        ),
+    ],
+)
+def test_packed_and_paired_batches_are_split_into_examples(batch, texts):
+    assert token_text.decode(Spelling(), batch) == texts
+
+
+def test_it_shows_itself_in_a_notebook(tmp_path):
+    page = allennlp_clip.report(hugging_face(tmp_path / "<b>", loss=DYING))._repr_html_()
+    assert "&lt;b&gt;" in page and "<b>" not in page and "data:image/png;base64,iVBOR" in page
