@@ -10,7 +10,7 @@ CORE := $(VENV)-core
 XLA := $(VENV)-xla
 LAYERS := $(VENV)-layers
 
-.PHONY: demo test test-core test-xla lint bench gpu-check study install
+.PHONY: demo test test-core test-xla lint bench gpu-check study study-rates install
 
 demo: install
 	$(RUN) examples/demo.py
@@ -39,9 +39,9 @@ gpu-check: install
 	$(RUN) -m pytest -q tests/test_cuda.py tests/training/test_cuda.py
 	$(RUN) -W ignore -m benchmarks calls --device cuda
 
-study: $(if $(DATA),install)
-	$(if $(DATA),,$(error Name a folder of CoNLL-U files: make study DATA=<folder>))
-	$(RUN) -W ignore -m study "$(DATA)"
+study study-rates: $(if $(DATA),$(VENV)/.study)
+	$(if $(DATA),,$(error Name a folder of CoNLL-U files: make $@ DATA=<folder>))
+	$(RUN) -W ignore -m $(subst -,.,$@) "$(DATA)"
 
 install: $(VENV)/.installed
 
@@ -53,6 +53,10 @@ $(VENV)/.installed: setup.py allennlp_clip.pth
 
 $(VENV)/.lint: $(VENV)/.installed
 	$(RUN) -m pip install -e '.[lint]'
+	touch $@
+
+$(VENV)/.study: $(VENV)/.installed
+	$(RUN) -m pip install -e '.[study]'
 	touch $@
 
 # Apart, because import-linter needs a newer rich than AllenNLP's cached-path allows.

@@ -9,7 +9,7 @@ class Workload(NamedTuple):
     name: str
     problem: str
     optimizer: str
-    """`"sgd"`, `"momentum"` (0.9) or `"adamw"`."""
+    """`"sgd"`, `"momentum"` (0.9), `"adamw"`, `"rmsprop"`, `"muon"` or `"stable_adamw"`."""
     lr: float
     warmup: bool = False
     corrupt_every: int = 0
@@ -17,6 +17,8 @@ class Workload(NamedTuple):
     first_limit: float = 0.25
     """Where the sweep of `max_norm` starts."""
     seeds: Tuple[int, ...] = (10, 11, 12, 13)
+    decay: Optional[bool] = None
+    """By default, a rate decays if it has a warm-up."""
 
 
 # The constants of `auto` were chosen on these, and on variants of them, with seeds 4 to 9.

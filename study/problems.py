@@ -114,6 +114,17 @@ class FineTune(Tagger):
         return _Logits(encoder)
 
 
+class Lora(FineTune):
+    """The same, with rank-8 adapters on the queries and values, and the encoder frozen."""
+
+    def model(self) -> nn.Module:
+        model = super().model()
+        for layer in model.encoder.base_model.requires_grad_(False).encoder.layer:
+            attention = layer.attention.self
+            attention.query, attention.value = _Adapted(attention.query), _Adapted(attention.value)
+        return model
+
+
 class _LanguageModel(Problem):
     """Scored by minus the validation loss, in nats a token."""
 
@@ -201,6 +212,14 @@ class Digits(Problem):
             yield inputs[chosen], targets[chosen]
 
 
+class ResNet(Digits):
+    """The same digits, through two residual blocks with batch norm."""
+
+    def model(self) -> nn.Module:
+        stem = nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)
+        return nn.Sequential(*stem, _Residual(16), _Residual(16), nn.Flatten(), nn.Linear(256, 10))
+
+
 class Regression(Digits):
     """An MLP on Friedman's first function, scored by minus the log of its error, in nats."""
 
@@ -252,6 +271,24 @@ class Autoencoder(Regression):
         return functional.mse_loss(outputs, targets)
 
 
+class Ratings(Regression):
+    """Completes a noisy matrix of rank 4 from two embeddings, most of whose rows sit idle."""
+
+    steps = 600
+
+    def __init__(self, folder: Path) -> None:
+        chance = torch.Generator().manual_seed(0)
+        rows, columns = torch.randn(2, 100, 4, generator=chance) / 4**0.25
+        pairs = torch.randint(100, (9000, 2), generator=chance)
+        ratings = (rows[pairs[:, 0]] * columns[pairs[:, 1]]).sum(1)
+        ratings += 0.5 * torch.randn(9000, generator=chance)
+        self.train = pairs[:7000], ratings[:7000]
+        self.validation = [(pairs[7000:], ratings[7000:])]
+
+    def model(self) -> nn.Module:
+        return _Factors(100, 8)
+
+
 KINDS = {
     kind.__name__: kind
     for kind in (
@@ -263,6 +300,9 @@ KINDS = {
         Digits,
         Regression,
         Autoencoder,
+        Lora,
+        ResNet,
+        Ratings,
     )
 }
 
@@ -279,6 +319,38 @@ class _Outputs(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.recurrent(inputs)[0]
+
+
+class _Adapted(nn.Module):
+    def __init__(self, frozen: nn.Linear, rank: int = 8) -> None:
+        super().__init__()
+        self.frozen = frozen
+        self.down = nn.Linear(frozen.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, frozen.out_features, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.frozen(inputs) + 2 * self.up(self.down(inputs))
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        convolutions = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(2))
+        first, second = convolutions
+        super().__init__(first, nn.BatchNorm2d(width), nn.ReLU(), second, nn.BatchNorm2d(width))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (inputs + super().forward(inputs)).relu()
+
+
+class _Factors(nn.Module):
+    def __init__(self, size: int, rank: int) -> None:
+        super().__init__()
+        self.rows, self.columns = (nn.Parameter(0.1 * torch.randn(size, rank)) for _ in range(2))
+        self.offset = nn.Parameter(torch.zeros(1))
+
+    def forward(self, pairs: Tensor) -> Tensor:
+        return (self.rows[pairs[:, 0]] * self.columns[pairs[:, 1]]).sum(1, True) + self.offset
 
 
 class _Logits(nn.Module):

@@ -55,4 +55,4 @@ class Results:
         return next((limit for limit in (best / 2, best * 2) if limit not in sweep), None)
 
     def _key(self, workload: Workload, block: Block, seed: int) -> str:
-        return json.dumps([__version__, self._data, workload[1:6], block, seed])
+        return json.dumps([__version__, self._data, workload[1:6], workload.decay, block, seed])

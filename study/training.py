@@ -1,59 +1,96 @@
-"""One training run, in a plain torch loop."""
+"""One training run, in a plain torch loop with `attach`."""
 
+import logging
 import math
 import random
 from pathlib import Path
-from typing import Any, Callable, Optional
+from typing import Any, List, Optional
 
 import torch
 
-from allennlp_clip import GradientClipper, NonFiniteGradientError
+import allennlp_clip
 from study import problems
 from study.plan import Block, Workload
 
-
-def score(data: Path, workload: Workload, block: Block, seed: int) -> float:
-    torch.set_num_threads(1)
-    try:
-        return train(data, workload, block and GradientClipper.from_config(block), seed)
-    except NonFiniteGradientError:
-        return problems.load(workload.problem, data).worst_score()
+_WIDEST_MATRIX = 1600  # Muon's authors leave embeddings and output layers to AdamW.
 
 
-def train(folder: Path, workload: Workload, clipper: Optional[Callable], seed: int) -> float:
+def score(
+    data: Path, workload: Workload, block: Block, seed: int, log_dir: Optional[Path] = None
+) -> float:
     """The validation score after the last step. Higher is better."""
-    problem = problems.load(workload.problem, folder)
+    torch.set_num_threads(1)
+    logging.getLogger("allennlp_clip").setLevel(logging.ERROR)
+    problem = problems.load(workload.problem, data)
     torch.manual_seed(seed)
     model = problem.model().train()
-    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    optimizer = _optimizer(workload, [p for _, p in named])
+    optimizers = _optimizers(workload, [p for p in model.parameters() if p.requires_grad])
+    pipelines = [
+        allennlp_clip.attach(block, model, optimizer, log_dir=log_dir)
+        for optimizer in (optimizers if block else [])
+    ]
+    try:
+        found = _train(problem, workload, model, optimizers, pipelines, seed)
+    except allennlp_clip.NonFiniteGradientError:
+        return problem.worst_score()
+    finally:
+        logging.getLogger("allennlp_clip").setLevel(logging.NOTSET)
+    is_accuracy = problem.unit == "points"
+    figure = {"metric": "accuracy", "score": found / 100} if is_accuracy else {"finished": True}
+    for pipeline in pipelines:
+        pipeline.close(summary=figure)
+    return found
+
+
+def _train(
+    problem: problems.Problem,
+    workload: Workload,
+    model: torch.nn.Module,
+    optimizers: List[Any],
+    pipelines: List[allennlp_clip.Pipeline],
+    seed: int,
+) -> float:
     batches = problem.batches(random.Random(seed))
     for step in range(1, problem.steps + 1):
-        optimizer.param_groups[0]["lr"] = workload.lr * _schedule(workload, step / problem.steps)
         inputs, targets = next(batches)
         weight = 1
         if workload.corrupt_every and step % workload.corrupt_every == 0:
             targets, weight = problem.corrupted(targets), 100
-        optimizer.zero_grad()
+        model.zero_grad()
         loss = weight * problem.loss(model(inputs), targets)
-        if not loss.isfinite():
+        if not (pipelines or loss.isfinite()):
             return problem.worst_score()
         loss.backward()
-        if clipper is not None:
-            clipper(named, optimizer=optimizer, loss=loss)
-        optimizer.step()
+        for pipeline in pipelines:
+            pipeline.observe(loss)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = workload.lr * _schedule(
+                workload, step / problem.steps
+            )
+            optimizer.step()
     with torch.no_grad():
-        score = problem.score(model.eval())
-    return max(score, problem.worst_score()) if math.isfinite(score) else problem.worst_score()
+        found = problem.score(model.eval())
+    return max(found, problem.worst_score()) if math.isfinite(found) else problem.worst_score()
 
 
-def _optimizer(workload: Workload, parameters: Any) -> torch.optim.Optimizer:
-    if workload.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, workload.lr)
-    momentum = 0.9 if workload.optimizer == "momentum" else 0
-    return torch.optim.SGD(parameters, workload.lr, momentum)
+def _optimizers(workload: Workload, parameters: List[torch.Tensor]) -> List[Any]:
+    name, rate = workload.optimizer, workload.lr
+    if name == "muon":
+        matrices = [p for p in parameters if p.dim() == 2 and max(p.shape) < _WIDEST_MATRIX]
+        rest = [p for p in parameters if not any(p is each for each in matrices)]
+        muon = torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
+        return [muon, torch.optim.AdamW(rest, rate)]
+    if name == "stable_adamw":
+        from optimi import StableAdamW
+
+        return [StableAdamW(parameters, rate, triton=False)]
+    if name in ("adamw", "rmsprop"):
+        return [(torch.optim.AdamW if name == "adamw" else torch.optim.RMSprop)(parameters, rate)]
+    return [torch.optim.SGD(parameters, rate, 0.9 if name == "momentum" else 0)]
 
 
 def _schedule(workload: Workload, done: float) -> float:
-    """Constant, or a warm-up over the first tenth and then a linear decay."""
-    return min(done / 0.1, (1 - done) / 0.9) if workload.warmup else 1.0
+    """A warm-up takes the first tenth, and a decay is linear to 0."""
+    start = 0.1 if workload.warmup else 0.0
+    decays = workload.warmup if workload.decay is None else workload.decay
+    return min(done / start if start else 1.0, (1 - done) / (1 - start) if decays else 1.0)

@@ -50,7 +50,7 @@ def test_a_folder_without_data_is_explained(tmp_path):
         corpus.load(tmp_path)
 
 
-@pytest.mark.parametrize("name", sorted(set(problems.KINDS) - {"FineTune"}))
+@pytest.mark.parametrize("name", sorted(set(problems.KINDS) - {"FineTune", "Lora", "Ratings"}))
 def test_each_problem_learns_through_corrupted_batches(treebank, name):
     problem = problems.load(name, treebank)
     workload = plan.Workload(name, name, "adamw", 0.01, corrupt_every=10)
