@@ -72,6 +72,7 @@ setup(
     install_requires=[
         "filelock",
         "matplotlib>=3.7",
+        "psutil",
         "sortedcontainers",
         *(f'{requirement}; python_version < "3.11"' for requirement in PINNED),
         *(f'{requirement}; python_version >= "3.11"' for requirement in CURRENT),
@@ -82,9 +83,10 @@ setup(
         "lightning": ["lightning>=2", "jsonargparse[signatures]"],
         "huggingface": ['accelerate; python_version >= "3.11"'],
         "deepspeed": ["deepspeed"],
+        "tensorboard": ["tensorboard"],
         "test": ["conllu", "hypothesis", "pytest", "pytest-xdist", "tensorboard"],
         "lint": ["mypy", "ruff"],
-        "study": ["conllu"],
+        "study": ["conllu", "torch-optimi"],
     },
     classifiers=[
         "Intended Audience :: Science/Research",

@@ -24,7 +24,7 @@ from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.reporting.report import Report, report
-from allennlp_clip.results import ClipResult, Decision, PartResult, Update
+from allennlp_clip.results import ClipResult, Decision, PartResult, Rollback, Update
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.combinator import Combinator
 from allennlp_clip.rule_api.history import History
@@ -32,6 +32,7 @@ from allennlp_clip.rule_api.needs import Needs
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
 from allennlp_clip.rule_api.threshold import ThresholdClipper
 from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.supervision.guard import DivergenceError
 from allennlp_clip.version import __version__
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "Combinator",
     "ConfigurationError",
     "Decision",
+    "DivergenceError",
     "GradientClipper",
     "Gradients",
     "GroupsClipper",
@@ -60,6 +62,7 @@ __all__ = [
     "Replicas",
     "Report",
     "ReportError",
+    "Rollback",
     "ScheduleClipper",
     "Shards",
     "SkipSpikesClipper",

@@ -4,18 +4,18 @@ import math
 import os
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Tuple, Union
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Union
 
 import torch
 
 from allennlp_clip.gradients import buffers
-from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.optim import amp, optimizers
 from allennlp_clip.gradients.optim.parameters import FinalNames
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
-from allennlp_clip.health.verdict import healthy_norms
 from allennlp_clip.patching import Patches
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api import runner
@@ -24,11 +24,12 @@ from allennlp_clip.rule_api.adoption import adopt
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.callers import CLIP_LOOP, RATE_SEARCH, Caller
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
-from allennlp_clip.runlog.recorder import Recorder
-from allennlp_clip.runlog.tally import Tally
 from allennlp_clip.supervision import resuming
 from allennlp_clip.supervision.attachment import Attachment
 from allennlp_clip.supervision.binding import Binding
+from allennlp_clip.supervision.good_checkpoints import GoodCheckpoints
+from allennlp_clip.supervision.guard import DivergenceError, Guard
+from allennlp_clip.supervision.journal import Journal
 from allennlp_clip.supervision.observed import Describe, Observed
 from allennlp_clip.supervision.snapshot import Snapshot, Trained
 from allennlp_clip.supervision.stepping import Stepping
@@ -64,12 +65,12 @@ class Pipeline:
         self.patches = Patches()
         """An adapter adds its changes to the framework here, and `close` removes them."""
         self._unused_state = self.clipper.state_dict()
-        self._recorder = Recorder(self.clipper.run_settings.log_parts_every)
+        self._journal = Journal(self.clipper.run_settings.log_parts_every)
+        self._guard = Guard(self.clipper.run_settings)
         self._observed = Observed(describe_batch)
-        self._interval = Tally()
         self._statistics = buffers.RunningStatistics()
         self._rules_without_history: List[GradientClipper] = []
-        self._unwritten: Optional[Tuple[ClipResult, Dict[str, Any], bool]] = None
+        self._is_scaled = False
         self._stepping = Stepping()
         self._binding = Binding()
         self._attachment: Optional[Attachment] = None
@@ -89,23 +90,26 @@ class Pipeline:
         process_group: Any = None,
         log_dir: Folder = None,
         module: Optional[torch.nn.Module] = None,
-        weight_copies: Callable[[], Iterable[torch.Tensor]] = tuple,
+        engine: Any = None,
     ) -> None:
         """
         Checks the block against the model, and takes charge of the optimizer until `finish`.
 
-        Where `model` is only named parameters, `module` gives the buffers. `weight_copies` lists
-        any other tensors in which an engine keeps the weights, so that a snapshot has them.
+        Where `model` is only named parameters, `module` gives the buffers. Where the weights are
+        not only in the module, `engine.weights()` lists them for a snapshot, and
+        `engine.weights_written()` is called after they have been put back.
         """
         self._detach()
         self.log_dir = self.log_dir if log_dir is None else Path(log_dir)
         self.bind(model, optimizer, process_group)
         module = model if isinstance(model, torch.nn.Module) else module
-        trained = Trained(module, optimizers.as_list(optimizer), scaler, weight_copies)
-        self._attachment = Attachment(trained, self._stepping.rate)
+        trained = Trained(module, optimizers.as_list(optimizer), scaler, engine)
+        self._attachment = Attachment(trained, self.clipper, self._stepping.rate)
         self._observed.clear()
         if self._binding.has_unknown_peers and peers.rank() == 0 and self.log_dir is not None:
-            self._recorder.reserve(self.log_dir)  # Every rank logs. The others go to subfolders.
+            self._journal.recorder.reserve(
+                self.log_dir
+            )  # Every rank logs. The others go to subfolders.
 
     def resume(self, state: Optional[Dict[str, Any]], steps: Optional[int] = None) -> None:
         """
@@ -119,8 +123,12 @@ class Pipeline:
         adopted = adopt(self.clipper, self._unused_state if state is None else state["clipper"])
         self.clipper.bookkeeping.is_taken = is_taken
         self._stepping.load(saved.pop("stepping", {}))
-        self._recorder.start_again(saved)
-        self._rules_without_history, self._unwritten = adopted.new, None
+        self._guard = Guard(self.clipper.run_settings, saved.pop("guard", None))
+        if self._attachment is not None:
+            self._attachment.member.snapshots = None  # They are of other weights.
+        self._journal.waiting = None
+        self._journal.recorder.start_again(saved)
+        self._rules_without_history = adopted.new
         if state is None and steps != 0:
             self.clipper.completed_steps = steps or 0
             resuming.warn_of_empty_history()
@@ -130,8 +138,13 @@ class Pipeline:
             resuming.warn_of_old_state(self.clipper.completed_steps)
             self.clipper.completed_steps = steps or 0
 
-    def observe(self, loss: Any = None, batch: Any = None) -> None:
-        """Takes a batch, or its unscaled loss as it is backpropagated. The losses are added up."""
+    def observe(self, loss: Any = None, batch: Any = None, metric: Any = None) -> None:
+        """
+        Takes a batch, or its unscaled loss as it is backpropagated. The losses are added up.
+        `metric` is the figure that `divergence_metric` names, whenever there is a new one.
+        """
+        if metric is not None:
+            self._guard.note_metric(metric)
         if loss is not None:
             self._observed.add_loss(loss)
             if self._attachment is not None:
@@ -156,30 +169,37 @@ class Pipeline:
         if self._attachment is None or not self._attachment.is_for(optimizer):
             self.start(model, optimizer, scaler, process_group=process_group)
         assert self._attachment is not None
-        watchdog = self._attachment.watchdog
-        was_written = watchdog.note_step(scaler)
-        if not self._recorder.is_open:  # The report's advice depends on it.
+        attachment, recovery = self._attachment, self._guard.recovery
+        was_written = attachment.watchdog.note_step(scaler)
+        if not self._journal.recorder.is_open:  # The report's advice depends on it.
             log = {**(log or {}), "optimizer_kind": optimizers.kind_of_all(optimizer)}
-        with runner.called_by(self.clipper, Caller("a pipeline", self._stepping.meter)):
-            result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
-        ceiling = self.clipper.run_settings.max_learning_rate or math.inf
         asked = optimizers.highest_learning_rate(optimizer)
-        self._stepping.before(result, self._attachment.trained, scaler, asked, ceiling)
+        caller, steps = Caller("a pipeline", self._stepping.meter), self.clipper.completed_steps
+        if self.clipper.run_settings.on_divergence == "rollback":
+            self.bind(model, optimizer, process_group)
+            recovery.begin(attachment.member, steps, self._binding.from_each_peer)
+            rates = asked or 0.0, self._stepping.rate.highest
+            caller = caller._replace(sits_out=partial(recovery.sits_out, steps + 1, *rates))
+        with runner.called_by(self.clipper, caller):
+            result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
+        ceiling = min(self.clipper.run_settings.max_learning_rate or math.inf, recovery.ceiling)
+        self._stepping.before(result, attachment.trained, scaler, asked, ceiling)
         if was_written and "norm_before_grad_norm" not in (log or {}):
-            watchdog.note_written_norm(result.norm)
+            attachment.watchdog.note_written_norm(result.norm)
         return result
 
     @outside_compile
     def after_step(self) -> Optional[ClipResult]:
-        """Ends the step, taken or skipped, and returns its result. A second call does nothing."""
-        if self._unwritten is None:
+        """
+        Ends the step, taken or skipped, and returns its result. A second call does nothing.
+        Here the run may be rolled back, or stopped with `DivergenceError`.
+        """
+        if self._journal.waiting is None or self._attachment is None:
             return None
-        result, more, is_spike = self._unwritten
-        self.last_result = result = self._stepping.after(result)
-        update = {key: getattr(result, key) for key in ("update_ratio", "learning_rate_factor")}
-        self._unwritten = result, {**more, **update}, is_spike
-        self._write_line()
-        return self.last_result
+        result = self._stepping.after(self._journal.waiting.result, self._attachment.trained)
+        factor = result.learning_rate_factor
+        self._journal.amend(result, update_ratio=result.update_ratio, learning_rate_factor=factor)
+        return self._end_step(result)
 
     def finish(self, error: Optional[BaseException] = None, summary: Optional[dict] = None) -> None:
         """Tells `clip-report` that the run is over, and why, and lets go of the optimizer."""
@@ -194,11 +214,12 @@ class Pipeline:
     # At any time between steps
 
     def state_dict(self) -> Dict[str, Any]:
-        self._write_line()
+        self._journal.write()
         recorder = {
-            **self._recorder.save(),
+            **self._journal.recorder.save(),
             "block": repr(self.clipper),
             "stepping": self._stepping.save(),
+            "guard": self._guard.save(),
         }
         return {
             "format_version": states.FORMAT_VERSION,
@@ -218,8 +239,21 @@ class Pipeline:
 
     def take_metrics(self) -> Dict[str, float]:
         """The figures of the steps since the last call, for a framework's loggers."""
-        interval, self._interval = self._interval, Tally()
-        return {f"gradient_clipping/{key}": value for key, value in interval.metrics().items()}
+        return self._journal.take_metrics()
+
+    def observe_figures(self, figures: Mapping[str, Any], are_all: bool = False) -> None:
+        """Takes a framework's figures by name. `are_all` says that it has no others to give."""
+        self._guard.note_figures(figures, are_all)
+
+    def note_checkpoint(self, path: Any) -> None:
+        """Call it before the framework writes one, so that `DivergenceError` can name it."""
+        if self._guard.keeps_checkpoints:
+            self._guard.checkpoints.add(self.clipper.completed_steps, path)
+
+    @property
+    def good_checkpoints(self) -> GoodCheckpoints:
+        """Those of `note_checkpoint` that must not be removed or overwritten yet."""
+        return self._guard.checkpoints
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
@@ -244,12 +278,12 @@ class Pipeline:
         process_group: Any = None,
         log: Optional[Dict[str, Any]] = None,
     ) -> ClipResult:
-        """Clips, and logs the step at once."""
+        """Clips, and logs the step at once. It can neither lower the rate nor roll back."""
         if self._attachment is not None:
             self._attachment.watchdog.note_step(scaler)
         with runner.called_by(self.clipper, self._clip_caller):
             result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
-        self._write_line()
+        self._end_step(result)
         return result
 
     def bind(self, model: Any, optimizer: Any, process_group: Any = None) -> FinalNames:
@@ -259,7 +293,10 @@ class Pipeline:
 
     def replace_clipper(self, clipper: GradientClipper) -> None:
         """Another rule takes over from the next step."""
-        self.clipper = clipper
+        if clipper is not self.clipper:
+            self.clipper, self._guard = clipper, Guard(clipper.run_settings, self._guard.save())
+            if self._attachment is not None:
+                self._attachment.member.clipper = clipper
 
     def join_run(self, steps: int) -> None:
         """`resume(None, steps)`, unless the pipeline has a count of its own."""
@@ -297,7 +334,7 @@ class Pipeline:
         except NonFiniteGradientError as error:
             if error.result is not None:
                 self._note_result(error.result, more)
-                self._write_line()
+                self._journal.write()
             raise
         self._binding.check_replicas_stay_alike(self.clipper)
         module = self._attachment.trained.module if self._attachment else model
@@ -308,50 +345,58 @@ class Pipeline:
         if result.norm_after is None and not result.skipped:  # A clamp leaves it unknown.
             after = Step(parameters, optimizer, **where).total_norm(self.clipper.norm_type)
             result = replace(result, norm_after=after)
+        self._is_scaled = amp.is_enabled(scaler) or loss_scale != 1
         self._note_result(result, more)
         return result
 
     def _begin_step(self) -> None:
         """Does what must wait for the first step, when all processes are known to be there."""
-        steps = self.clipper.completed_steps
         folder = self.log_dir if self._binding.is_first_rank else None
         if self._rules_without_history:
-            run = self._recorder.readable_run(folder) if folder else None
-            norms = self._binding.from_each_peer(healthy_norms(run, steps) if run else [])
-            resuming.start_from_norms(self._rules_without_history, max(norms, key=len))
+            norms = self._journal.healthy_norms(folder, self.clipper.completed_steps, self._binding)
+            resuming.start_from_norms(self._rules_without_history, norms)
             self._rules_without_history = []
-        if folder is not None and not self._recorder.is_open:
-            self.log_dir = self._recorder.open(
-                folder, steps, self.clipper.to_config(), peers.rank()
-            )
+        if folder is not None:
+            self.log_dir = self._journal.open(folder, self.clipper)
 
     def _note_result(self, result: ClipResult, more: Dict[str, Any]) -> None:
         self.last_result = result
-        ratio, is_spike = self._recorder.compare_with_usual(result)
-        self._unwritten = result, more, is_spike
-        if is_spike and self.clipper.run_settings.log_examples:
-            by_rank = self._binding.from_each_peer(self._observed.examples())
-            found = [example for each in by_rank for example in each]
-            self._recorder.write_examples(self.clipper.completed_steps, ratio, found)
-        self._observed.clear()
+        self._journal.add(self.clipper, result, more, self._observed, self._binding)
 
-    def _write_line(self) -> None:
-        if self._unwritten is not None:
-            (result, more, is_spike), self._unwritten = self._unwritten, None
-            self._interval.add(result)
-            self._recorder.write(self.clipper.completed_steps, result, is_spike, more)
+    def _end_step(self, result: ClipResult) -> ClipResult:
+        """Shows the step to the guard, and writes its line whatever the guard does."""
+        assert self._journal.waiting is not None
+        step, rate = self.clipper.completed_steps, self._journal.waiting.more["learning_rate"]
+        self.last_result, metric = result, self._guard.take_metric(self._binding)
+        if metric is not None:
+            self._journal.amend(result, metric=metric)
+        try:
+            rollback = self._guard.after_step(
+                step, result, metric, rate, self._is_scaled, self._binding
+            )
+            if rollback is not None:
+                self.last_result = result = replace(result, rollback=rollback)
+                self._journal.amend(result, rollback=rollback._asdict())
+                self._stepping.forget_update()
+        except DivergenceError as error:
+            self._journal.amend(result, diverged_since=error.step)
+            raise
+        finally:
+            self._journal.write()
+        return result
 
     def _end_files(self, error: Optional[BaseException], summary: Optional[dict]) -> None:
         """Another step would open them again."""
-        self._write_line()
+        self._journal.write()
         if self.log_dir is not None and self._binding.is_first_rank:
-            self._recorder.write_ending(self.log_dir, error, summary or {"finished": True})
-        self._recorder.close()
+            self._journal.recorder.write_ending(self.log_dir, error, summary or {"finished": True})
+        self._journal.recorder.close()
 
     def _detach(self) -> None:
         if self._attachment is not None:
             self._attachment.remove()
         self._attachment = None
+        self._guard.recovery.let_go()
         self._stepping.let_go()
         self._binding.let_go()
         self._statistics.watch(None)
@@ -364,3 +409,7 @@ class RateSearch(Pipeline):
 
     def before_step(self, *args: Any, **kwargs: Any) -> ClipResult:
         return self.clip(*args, **kwargs)
+
+    def _end_step(self, result: ClipResult) -> ClipResult:
+        self._journal.write()  # It is meant to diverge, so nothing guards it.
+        return result

@@ -41,6 +41,13 @@ class Update(NamedTuple):
     """The cosine of its angle to the update before. Momentum keeps it near 1."""
 
 
+class Rollback(NamedTuple):
+    to_step: int
+    """The run now has the state that it had after this step."""
+    steps_lost: int
+    cause: str
+
+
 @dataclass(frozen=True)
 class ClipResult:
     norm: float
@@ -67,3 +74,5 @@ class ClipResult:
     """The factor on the rate that was asked for."""
     update_ratio: Optional[float] = None
     """How far the step moved the weights for their size. It is known only after the step."""
+    rollback: Optional[Rollback] = None
+    """The roll-back that followed this step, if one did."""

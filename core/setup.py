@@ -19,13 +19,21 @@ setup(
     package_dir={"allennlp_clip": f"{ROOT}/allennlp_clip"},
     package_data={"allennlp_clip": ["py.typed"]},
     entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
-    install_requires=["filelock", "matplotlib>=3.7", "numpy", "sortedcontainers", "torch>=1.12"],
+    install_requires=[
+        "filelock",
+        "matplotlib>=3.7",
+        "numpy",
+        "psutil",
+        "sortedcontainers",
+        "torch>=1.12",
+    ],
     extras_require={
         "lightning": ["lightning>=2", "jsonargparse[signatures]"],
         "huggingface": ["transformers>=4.49", "accelerate"],
         "deepspeed": ["deepspeed"],
         "fairscale": ["fairscale"],
+        "tensorboard": ["tensorboard"],
         "xla": ["torch_xla"],
-        "test": ["hypothesis", "optuna", "pandas", "pytest", "pytest-xdist", "timm"],
+        "test": ["hypothesis", "optuna", "pandas", "pytest", "pytest-xdist", "tensorboard", "timm"],
     },
 )

@@ -152,15 +152,12 @@ class AdaptiveStepClipper(GradientClipper):
         self.state["has_announced"] = True
         name = groups[0].optimizer if groups else None
         cause = (
-            "was given no optimizer="
-            if name is None
-            else f"cannot lower the learning rate of {name}"
-            if gradients.can_lower_rate or gradients.last_update
-            else f"is never told when a step of {name} has ended, as it is under attach()"
+            f"cannot measure and shorten the steps of {name} here" if name else "has no optimizer="
         )
         logger.warning(
             "'auto' %s, so it is not bounding the update. It clips at no more than twice the "
-            "recent median norm, which stops spikes, but not a learning rate that is too high.",
+            "recent median norm, which stops spikes, but not a learning rate that is too high. "
+            "It can under allennlp_clip.attach(), where the parameter groups have a rate.",
             cause,
         )
 

@@ -97,10 +97,10 @@ class BackwardClipping(Pipeline):
         else:
             self.mend_after_skip(self._model)
         self._note_result(result, {"learning_rate": self._rate})
-        self._write_line()
         with self.closing_on_error():
             skips, settings = self.clipper.bookkeeping.skips, self.clipper.run_settings
             skips.count(self.clipper.completed_steps, result, settings, amp=False)
+            self._end_step(result)
         return result
 
     def state_dict(self) -> Dict[str, Any]:

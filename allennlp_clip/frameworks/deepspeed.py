@@ -1,6 +1,7 @@
 """Gradient clipping for a DeepSpeed engine, on each rank's own fragments of the gradients."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Callable, Dict, Optional
 
 from allennlp_clip.frameworks.shared import (
@@ -38,6 +39,7 @@ def attach(
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        pipeline.note_checkpoint(Path(save_dir, str(tag or f"global_step{engine.global_steps}")))
         return stock(
             save_dir,
             tag,
@@ -86,7 +88,7 @@ def connect(
         process_group=optimizer.processes,
         log_dir=log_dir,
         module=engine.module,
-        weight_copies=optimizer.weight_copies,
+        engine=optimizer,
     )
     engine._config.gradient_clipping = 0.0
 

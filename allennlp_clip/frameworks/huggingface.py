@@ -135,10 +135,26 @@ class _Clipping(TrainerCallback):
             logs.update(self._pipeline.take_metrics(), grad_norm=self._pipeline.last_result.norm)
         log(logs, *args, **kwargs)
 
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        """By now a subclass has added its own figures, such as a reward."""
+        self._pipeline.observe_figures(logs or {}, are_all="eval_runtime" in (logs or {}))
+
     def around_saving(self, save: Callable, *args: Any, **kwargs: Any) -> Any:
-        """The trainer's own way to save a callback refuses tensors, and loses them on resume."""
-        self._trainer.state.stateful_callbacks[STATE_KEY] = state_as_text(self._pipeline)
-        return save(*args, **kwargs)
+        trainer, pipeline = self._trainer, self._pipeline
+        folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
+        pipeline.note_checkpoint(Path(folder, f"checkpoint-{trainer.state.global_step}"))
+        # The trainer's own way to save a callback refuses tensors, and loses them on resume.
+        trainer.state.stateful_callbacks[STATE_KEY] = state_as_text(pipeline)
+        limit, needed = trainer.args.save_total_limit, pipeline.good_checkpoints.saved
+        if limit and needed:  # It removes the oldest, so the limit must reach back to the good one.
+            steps = (path.name.partition("-")[2] for path in Path(folder).glob("checkpoint-*"))
+            since = {int(each) for each in steps if each.isdigit() and int(each) >= needed[0][0]}
+            has_best = trainer.state.best_model_checkpoint is not None
+            trainer.args.save_total_limit = max(limit, len({*since, needed[-1][0]}) + has_best)
+        try:
+            return save(*args, **kwargs)
+        finally:
+            trainer.args.save_total_limit = limit
 
     def around_pushing(self, push: Callable, *args: Any, **kwargs: Any) -> Any:
         """The trainer leaves out a name that starts with `_` only at the top of its folder."""

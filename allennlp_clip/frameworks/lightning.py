@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional, Union
 
+from allennlp_clip.frameworks.lightning_checkpoints import SparedCheckpoints
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require_hooks
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
@@ -63,6 +64,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._batches: List[Any] = []
         self._losses: List[Any] = []
         self._has_stepped = self._batch_has_loss = False
+        self._figures: Dict[str, Any] = {}
         self._due_to_log: Dict[int, int] = {}
         self._patches = Patches()
 
@@ -92,6 +94,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._patches.add(plugin, "clip_gradients", _refusing_a_limit)
         self._patches.add(plugin, "pre_backward", self._before_backward)
         self._patches.add(plugin, "_after_closure", self._after_closure)
+        if self.clipper.run_settings.on_divergence in ("stop", "rollback"):
+            SparedCheckpoints(self.pipelines).patch(trainer, self._patches)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._patches.remove()
@@ -160,10 +164,24 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             self._due_to_log[index] = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._observe_figures(trainer, are_all=False)
         for index, pipeline in enumerate(self.pipelines):
             pipeline.after_step()
             if index in self._due_to_log:
                 self._log(trainer, index, self._due_to_log.pop(index))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._observe_figures(trainer, are_all=True)
+
+    def _observe_figures(self, trainer: Any, are_all: bool) -> None:
+        """Lightning goes on showing each figure until the next one replaces it."""
+        if self.clipper.run_settings.divergence_metric != "-loss":
+            shown, earlier = dict(trainer.callback_metrics), self._figures
+            new = {name: value for name, value in shown.items() if value is not earlier.get(name)}
+            self._figures = shown
+            for pipeline in self.pipelines:
+                pipeline.observe_figures(new, are_all)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         scores = {k: v for k, v in trainer.callback_metrics.items() if k.startswith("val")}

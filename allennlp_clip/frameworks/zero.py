@@ -55,9 +55,16 @@ class Unwrapped:
     def loss_scale(self) -> float:
         return 1.0
 
-    def weight_copies(self) -> List[Tensor]:
-        """Under ZeRO 3, the pieces from which a parameter is gathered for the forward pass."""
-        return [p.ds_tensor for p in self._trained if hasattr(p, "ds_tensor")]
+    def weights(self) -> List[Tensor]:
+        """Those of the forward pass. Under ZeRO 3, that is the pieces that it gathers."""
+        return [getattr(p, "ds_tensor", p) for p in self._trained]
+
+    def weights_written(self) -> None:
+        """ZeRO 3 keeps small parameters gathered, and must gather them again."""
+        parameter: Any
+        for parameter in self._trained:
+            if hasattr(parameter, "ds_tensor") and parameter.numel():
+                parameter.partition(has_been_updated=False)
 
     def fetch_gradients(self) -> None:
         pass

@@ -71,7 +71,8 @@ class Gradients:
     @property
     def can_lower_rate(self) -> bool:
         """Whether the caller measures updates, and applies a `learning_rate_factor`."""
-        return self._step.meter is not None and self._step.meter.rate.is_scalable
+        meter = self._step.meter
+        return meter is not None and meter.works and meter.rate.is_scalable
 
     @property
     def last_update(self) -> Optional[Update]:

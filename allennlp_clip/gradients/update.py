@@ -1,8 +1,9 @@
 """Measures what an optimizer's step did to the weights. It assumes nothing of the optimizer."""
 
+import logging
 import math
-from functools import partial
-from typing import Callable, List, NamedTuple, Optional, Sequence
+from functools import partial, wraps
+from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,8 @@ from allennlp_clip.gradients.tensors import views
 from allennlp_clip.gradients.tensors.samples import Samples, sketch
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.results import Update
+
+logger = logging.getLogger(__name__)
 
 _LEAST_SIZE = 0.05
 """A tensor counts as at least this large, so that biases and LoRA's zeros have a ratio at all."""
@@ -30,11 +33,27 @@ class _Before(NamedTuple):
     sharding: Optional[Sharding]
 
 
+def _never_fatal(method: Callable[..., None]) -> Callable[..., None]:
+    """Weights of a kind that cannot be sampled must cost a figure, and not the run."""
+
+    @wraps(method)
+    def guarded(meter: "UpdateMeter", *args: Any) -> None:
+        try:
+            if meter.works:
+                method(meter, *args)
+        except (RuntimeError, TypeError, ValueError) as error:
+            meter.works = False
+            logger.warning("Cannot measure the update (%r), so nothing will bound it.", error)
+
+    return guarded
+
+
 class UpdateMeter:
     """On a device, a step's figures reach the host with the next step's norms."""
 
     def __init__(self, rate: RateFactor) -> None:
         self.rate = rate
+        self.works = True
         self.last: Optional[Update] = None
         self.direction: Optional[np.ndarray] = None
         self.reviews: List[Review] = []
@@ -55,6 +74,7 @@ class UpdateMeter:
     def read_now(self) -> None:
         self.hand_over().run()
 
+    @_never_fatal
     def begin(
         self,
         step: int,
@@ -75,9 +95,13 @@ class UpdateMeter:
     def cancel(self) -> None:
         self._before, self.reviews = None, []
 
+    @_never_fatal
     def end(self) -> None:
         before, self._before = self._before, None
-        if before is None or not (self._samples or before.sharding):
+        if before is None:
+            return
+        if not (self._samples or before.sharding):  # As on XLA.
+            self.works = False
             return
         if not self._samples.are_for(before.parameters):  # The optimizer has assigned new memory.
             self._samples = Samples(before.parameters)

@@ -33,6 +33,10 @@ class GradientClipper(Registrable):
         How often the step log lists every part. `None` lets it choose.
     max_learning_rate : `float`, optional (default = `None`)
         A ceiling on the rate in force, whatever a scheduler or a checkpoint says.
+    on_divergence : `str`, optional (default = `"warn"`)
+        What to do when the run goes wrong: `"warn"`, `"stop"`, `"rollback"` or `"ignore"`.
+    divergence_metric : `str`, optional (default = `"-loss"`)
+        The figure that tells, after `+` if higher is better or `-` if lower is.
     """
 
     norm_type: float = 2.0
@@ -67,9 +71,17 @@ class GradientClipper(Registrable):
         log_examples: bool = True,
         log_parts_every: Optional[int] = None,
         max_learning_rate: Optional[float] = None,
+        on_divergence: str = "warn",
+        divergence_metric: str = "-loss",
     ) -> None:
         self.run_settings = RunSettings(
-            on_nonfinite, max_consecutive_skips, log_examples, log_parts_every, max_learning_rate
+            on_nonfinite,
+            max_consecutive_skips,
+            log_examples,
+            log_parts_every,
+            max_learning_rate,
+            on_divergence,
+            divergence_metric,
         )
         self.completed_steps = 0
         """The one count of steps. Only the outermost clipper keeps it."""

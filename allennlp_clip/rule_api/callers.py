@@ -1,6 +1,6 @@
 """What each way of calling a clipper can do. A key that would have no effect is refused."""
 
-from typing import Iterable, NamedTuple, Optional
+from typing import Callable, Iterable, NamedTuple, Optional
 
 from allennlp_clip.gradients.update import UpdateMeter
 from allennlp_clip.registry import ConfigurationError
@@ -11,6 +11,8 @@ class Caller(NamedTuple):
     meter: Optional[UpdateMeter] = None
     """Given by a caller that says when a step has ended, and so can lower the rate."""
     refuses_keys: bool = True
+    sits_out: Optional[Callable[[Optional[float]], bool]] = None
+    """Is shown the step's loss, and says whether to skip the step without asking the rule."""
 
     def refuse(self, keys: Iterable[str]) -> None:
         for key in keys if self.meter is None and self.refuses_keys else ():

@@ -13,6 +13,8 @@ class RunSettings:
     log_examples: bool = True
     log_parts_every: Optional[int] = None
     max_learning_rate: Optional[float] = None
+    on_divergence: str = "warn"
+    divergence_metric: str = "-loss"
 
     def __post_init__(self) -> None:
         checks.choice("on_nonfinite", self.on_nonfinite, ["skip", "error"])
@@ -24,13 +26,32 @@ class RunSettings:
             self.log_parts_every = checks.whole(
                 "log_parts_every", self.log_parts_every, 1, ", or null to keep the log small"
             )
+        checks.choice("on_divergence", self.on_divergence, ["warn", "stop", "rollback", "ignore"])
+        checks.signed_name("divergence_metric", self.divergence_metric)
+        if self.on_divergence == "rollback" and not self.max_consecutive_skips:
+            checks.refuse(
+                "max_consecutive_skips", 0, "at least 1, or no roll-back could come first"
+            )
         if self.max_learning_rate is not None:
             self.max_learning_rate = checks.positive(
                 "max_learning_rate", self.max_learning_rate, ", or null for no ceiling"
             )
 
     def rate_keys(self) -> List[str]:
-        return ["max_learning_rate"] if self.max_learning_rate else []
+        """Those that are set, and need to know when a step has ended."""
+        is_set = {
+            "max_learning_rate": self.max_learning_rate is not None,
+            "on_divergence": self.on_divergence == "rollback",
+        }
+        return list(filter(is_set.__getitem__, is_set))
+
+    def guard_keys(self) -> List[str]:
+        """Those that are set, and need a pipeline to follow the run."""
+        is_set = {
+            "on_divergence": self.on_divergence == "stop",
+            "divergence_metric": self.divergence_metric != "-loss",
+        }
+        return list(filter(is_set.__getitem__, is_set))
 
     def changed(self) -> Dict[str, Any]:
         values = ((field, getattr(self, field.name)) for field in fields(self))

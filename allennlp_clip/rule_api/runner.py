@@ -18,7 +18,7 @@ from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.results import ClipResult, Decision
 from allennlp_clip.rule_api import blocks, callers, collapse, needs, saving
 from allennlp_clip.rule_api import state as states
-from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, Skips
+from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, Skips
 
 if TYPE_CHECKING:
     from allennlp_clip.rule_api.base import GradientClipper
@@ -65,7 +65,7 @@ def run(clipper: "GradientClipper", step: Step) -> ClipResult:
         step.number = clipper.completed_steps = clipper.completed_steps + 1
         try:
             step.sample_weights(2.0 in own.reads.norm_types)
-            result = judge(clipper, step)
+            result = _sat_out(own.caller, step) or judge(clipper, step)
             if result.learning_rate_factor < 1:
                 own.caller.refuse(["A rule's learning_rate_factor"])
             if not math.isfinite(result.norm):
@@ -93,6 +93,7 @@ def called_by(clipper: "GradientClipper", caller: callers.Caller) -> Iterator[No
 def refuse_keys(clipper: "GradientClipper", caller: callers.Caller) -> None:
     if caller.meter is None:
         keys = [key for rule in every_rule(clipper) for key in rule.rate_keys()]
+        keys += clipper.run_settings.guard_keys() if caller is callers.BARE_CALL else []
         caller.refuse(f"'{key}'" for key in [*clipper.run_settings.rate_keys(), *keys])
 
 
@@ -197,6 +198,15 @@ def every_rule(clipper: "GradientClipper") -> Iterator["GradientClipper"]:
     yield clipper
     for inner in clipper.inner_rules().values():
         yield from every_rule(inner)
+
+
+def _sat_out(caller: callers.Caller, step: Step) -> Optional[ClipResult]:
+    loss = step.measured.loss
+    value = loss.total if loss.finite is None else loss.finite
+    if caller.sits_out is None or not caller.sits_out(value):
+        return None
+    norm = math.inf if step.measured.overflow else step.measured.norm(step.everything, 2.0)
+    return ClipResult(norm, None, False, True, reason=SAT_OUT, loss=value)
 
 
 def _undo(rule: "GradientClipper") -> Callable[[], None]:

@@ -11,6 +11,7 @@ from allennlp_clip.rule_api.run_settings import RunSettings
 logger = logging.getLogger(__name__)
 
 NONFINITE_GRADIENT, NONFINITE_LOSS = "nonfinite_gradient", "nonfinite_loss"
+SAT_OUT = "sat_out"
 
 
 class NonFiniteGradientError(RuntimeError):
@@ -27,6 +28,8 @@ class Skips:
 
     def count(self, step: int, result: ClipResult, settings: RunSettings, amp: bool) -> None:
         """Takes every step's result. Raises where the non-finite policy stops training."""
+        if result.reason == SAT_OUT:  # The roll-back has said why, and sets its own limit.
+            return
         if not math.isfinite(result.norm) or result.reason == NONFINITE_LOSS:
             self._nonfinite(step, result, settings, amp)
             return

@@ -32,7 +32,7 @@ _COLUMNS = {
 
 _OPTIONAL_SIZES = "threshold", "norm_after", "learning_rate", "learning_rate_factor", "update_ratio"
 _LONGEST_COURSE = 256
-_EVENTS = {"optimizer_kind", "rollback", "metric", "nonfinite_batches"}
+_EVENTS = {"optimizer_kind", "rollback", "metric", "nonfinite_batches", "diverged_since"}
 
 
 class NoStepsError(ReportError):

@@ -22,6 +22,8 @@ class Tally:
     threshold: Optional[float] = None
     update_ratio: Optional[float] = None
     learning_rate_factor: Optional[float] = None
+    rollbacks: int = 0
+    steps_lost: int = 0
 
     @property
     def clip_rate(self) -> float:
@@ -29,6 +31,9 @@ class Tally:
 
     def add(self, result: ClipResult) -> None:
         self.steps += 1
+        if result.rollback is not None:
+            self.rollbacks += 1
+            self.steps_lost += result.rollback.steps_lost
         if result.skipped:
             self.skipped += 1
             return
@@ -46,7 +51,12 @@ class Tally:
             return {}
         keys = "norm", "norm_max", "threshold", "clip_rate", "update_ratio", "learning_rate_factor"
         figures = {**{key: getattr(self, key) for key in keys}, "skipped_steps": self.skipped}
-        return {key: value for key, value in figures.items() if value is not None}
+        return {**{k: v for k, v in figures.items() if v is not None}, **self._rollbacks()}
+
+    def _rollbacks(self) -> Dict[str, float]:
+        return (
+            {"rollbacks": self.rollbacks, "steps_lost": self.steps_lost} if self.rollbacks else {}
+        )
 
 
 @dataclass
@@ -72,7 +82,7 @@ class EpochTally(Tally):
         median = self.norms.percentile(50) if self.norms else None
         figures = (median, self.norm_max, self.clip_rate, self.threshold, self.skipped)
         found = {key: value for key, value in zip(EPOCH_KEYS, figures) if value is not None}
-        return {**found, **self.mean_of_finite_losses()}
+        return {**found, **self._rollbacks(), **self.mean_of_finite_losses()}
 
     def mean_of_finite_losses(self) -> Dict[str, float]:
         """The mean over the steps whose loss was finite, where that is not all of them."""

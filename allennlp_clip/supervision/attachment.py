@@ -6,16 +6,20 @@ from allennlp_clip.gradients.optim import amp, optimizers, skipping
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.patching import Patches
 from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.supervision.rollback import Member
 from allennlp_clip.supervision.snapshot import Trained
 from allennlp_clip.supervision.watchdog import Watchdog
 
 
 class Attachment:
-    def __init__(self, trained: Trained, rate: RateFactor) -> None:
+    def __init__(self, trained: Trained, clipper: GradientClipper, rate: RateFactor) -> None:
         for optimizer in trained.optimizers:
             refuse_if_attached(optimizer)
         self.trained = trained
         self._patches = Patches()
+        self.member = Member(trained, clipper)
+        self._patches.on_removal(self.member.leave)
         for layer in (layer for each in trained.optimizers for layer in optimizers.layers(each)):
             # In advance, since a closure may call the clipper from inside the step.
             if hasattr(layer, "step") and not optimizers.only_delegates(layer):

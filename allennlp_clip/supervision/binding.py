@@ -6,9 +6,10 @@ import torch
 
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import FinalNames, everything_trained
-from allennlp_clip.gradients.ranks import peers
+from allennlp_clip.gradients.ranks import exchange, peers
 from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.tensors.views import stored_values
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api import runner, saving
 from allennlp_clip.rule_api.base import GradientClipper
@@ -44,11 +45,30 @@ class Binding:
         self.is_first_rank = peers.is_first(step.sharding)
         self.has_unknown_peers = step.has_unknown_peers
         if step.has_unknown_peers:
+            if clipper.run_settings.on_divergence == "rollback":
+                raise ConfigurationError(
+                    "on_divergence is 'rollback', but there is no telling whether other ranks hold "
+                    "copies of these weights, and must go back too. Pass the DDP wrapper as the "
+                    "model, outside any join(), or process_group=allennlp_clip.Replicas(group)."
+                )
             runner.warn_of_unknown_peers(clipper)
 
     def from_each_peer(self, value: Any) -> List[Any]:
         device = self.parameters[0][1].device if self.parameters else torch.device("cpu")
         return peers.from_each(self.sharding, device, value)
+
+    def mean_over_peers(self, values: List[float]) -> Optional[float]:
+        """`None` if no rank has any, or if there may be ranks whose values are out of reach."""
+        count, total = float(len(values)), sum(values)
+        if self.sharding is not None:
+            device = self.parameters[0][1].device
+            count, total = exchange.gather(self.sharding.group, device, [count, total])[0].sum(1)
+        return float(total / count) if count and not self.has_unknown_peers else None
+
+    def has_finite_weights(self) -> bool:
+        weights = (stored_values(p.detach()) for _, p in self.parameters if p.is_floating_point())
+        sums = (each.sum(dtype=torch.float32) for each in weights if each.element_size() > 1)
+        return all(self.from_each_peer(all(each.isfinite() for each in sums)))
 
     def check_replicas_stay_alike(self, clipper: GradientClipper) -> None:
         if not peers.is_joining(self._ddp_wrappers):

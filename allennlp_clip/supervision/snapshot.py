@@ -1,10 +1,11 @@
 """A copy of a run's state in host memory, which can be put back in place. Each rank has its own."""
 
 import copy
-from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from allennlp_clip.gradients.optim import amp, optimizers
 from allennlp_clip.gradients.tensors.dtensors import local_part
@@ -22,19 +23,24 @@ class Trained(NamedTuple):
     module: Optional[torch.nn.Module]
     optimizers: List[Any]
     scaler: Any
-    weight_copies: Callable[[], Iterable[Tensor]]
-    """Any other tensors in which an engine keeps the weights."""
+    engine: Any = None
+    """Where the weights are not only in the module: it has `weights()` and `weights_written()`."""
 
-    def weights(self) -> List[Tensor]:
-        """This rank's part of all that an optimizer's step writes."""
-        in_module = self.module.parameters() if self.module is not None else ()
+    def weights(self) -> Dict[Any, Tensor]:
+        """This rank's part of all that an optimizer's step writes, under keys that last."""
+        parameters = self.module.parameters() if self.module is not None else ()
+        found = self.engine.weights() if self.engine else [p for p in parameters if p.requires_grad]
         layers = [layer for each in self.optimizers for layer in optimizers.layers(each)]
         owned = optimizers.owned([layer for layer in layers if hasattr(layer, "param_groups")])
-        found = [*(p for p in in_module if p.requires_grad), *owned, *self.weight_copies()]
-        return _distinct(found)
+        return _distinct({id(tensor): tensor for tensor in (*found, *owned)})
 
-    def buffers(self) -> List[Tensor]:
-        return _distinct(self.module.buffers() if self.module is not None else ())
+    def weights_written(self) -> None:
+        if self.engine is not None:
+            self.engine.weights_written()
+
+    def buffers(self) -> Dict[Any, Tensor]:
+        named = self.module.named_buffers() if self.module is not None else ()
+        return _distinct({(id(self.module), name): buffer for name, buffer in named})
 
     def stepping(self) -> List[Any]:
         """Each optimizer that has a state, wrapped ones too."""
@@ -47,10 +53,10 @@ class Snapshot:
 
     def __init__(self, trained: Sequence[Trained], clippers: Sequence[GradientClipper]) -> None:
         self._trained = trained
-        self._tensors = [_on_host(tensor) for tensor in _tensors(trained)]
+        self._tensors = {key: _on_host(tensor) for key, tensor in _tensors(trained).items()}
         self._optimizers = [
             (each, _saved(each.state), list(map(_own_entries, each.param_groups)))
-            for each in {id(o): o for own in trained for o in own.stepping()}.values()
+            for each in _optimizers(trained)
         ]
         scalers = [own.scaler for own in trained if amp.has_scaled(own.scaler)]
         self._scalers = [(scaler, scaler.state_dict()) for scaler in scalers]
@@ -58,11 +64,12 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self) -> None:
-        tensors = _tensors(self._trained)
-        if [each.shape for each in tensors] != [each.shape for each in self._tensors]:
-            raise RuntimeError("The model's tensors have changed since the snapshot was taken.")
-        for tensor, saved in zip(tensors, self._tensors):
-            tensor.copy_(saved)
+        for key, tensor in _tensors(self._trained).items():
+            saved = self._tensors.get(key)
+            if saved is not None and saved.shape == tensor.shape:  # A cache may have grown since.
+                tensor.copy_(saved)
+        for own in self._trained:
+            own.weights_written()
         for optimizer, state, groups in self._optimizers:
             _restored(optimizer.state, state)
             for group, entries in zip(optimizer.param_groups, groups):
@@ -81,14 +88,30 @@ class _SavedTensor(NamedTuple):
     """The tensor itself, which has the device and the class that the optimizer expects."""
 
 
-def _tensors(trained: Sequence[Trained]) -> List[Tensor]:
-    return _distinct(tensor for own in trained for tensor in (*own.weights(), *own.buffers()))
+def size_in_bytes(trained: Sequence[Trained]) -> int:
+    """Of a snapshot that is taken now."""
+    return _bytes([_tensors(trained), *(each.state for each in _optimizers(trained))])
 
 
-def _distinct(tensors: Iterable[Tensor]) -> List[Tensor]:
+def _bytes(value: Any) -> int:
+    if isinstance(value, (dict, list, tuple)):
+        return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
+    return local_part(value).numel() * value.element_size() if isinstance(value, Tensor) else 0
+
+
+def _optimizers(trained: Sequence[Trained]) -> List[Any]:
+    return list({id(each): each for own in trained for each in own.stepping()}.values())
+
+
+def _tensors(trained: Sequence[Trained]) -> Dict[Any, Tensor]:
+    found = [tensors for own in trained for tensors in (own.weights(), own.buffers())]
+    return _distinct({key: tensor for tensors in found for key, tensor in tensors.items()})
+
+
+def _distinct(tensors: Dict[Any, Tensor]) -> Dict[Any, Tensor]:
     """Without those that are empty, or lie inside another, as in an engine's flat buffers."""
-    real = {id(each): each for each in tensors if not torch.nn.parameter.is_lazy(each)}
-    local = [stored_values(each.detach()) for each in real.values() if each.layout == torch.strided]
+    real = {k: t for k, t in tensors.items() if not is_lazy(t) and t.layout == torch.strided}
+    local = [stored_values(each.detach()) for each in real.values()]
     spans = sorted(
         (str(each.device), each.data_ptr(), -each.numel() * each.element_size(), i)
         for i, each in enumerate(local)
@@ -99,7 +122,8 @@ def _distinct(tensors: Iterable[Tensor]) -> List[Tensor]:
         if (device, start - minus_length) <= reach:
             inside.add(i)
         reach = max(reach, (device, start - minus_length))
-    return [each for i, each in enumerate(local) if i not in inside and each.numel()]
+    pairs = enumerate(zip(real, local))
+    return {key: each for i, (key, each) in pairs if i not in inside and each.numel()}
 
 
 def _on_host(tensor: Tensor) -> Tensor:

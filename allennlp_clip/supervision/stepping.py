@@ -30,7 +30,7 @@ class Stepping:
             self.meter.cancel()
             return
         self.rate.plan(asked, result.learning_rate_factor, ceiling)
-        weights = trained.weights() if self.meter.reviews else []
+        weights = trained.weights().values() if self.meter.reviews else []
         if sum(each.numel() * each.element_size() for each in weights) <= _MOST_BYTES_TO_REVIEW:
             self._copies = [(each, each.to("cpu", copy=True)) for each in weights]
         if amp.is_enabled(scaler) and len(trained.optimizers) == 1:
@@ -40,10 +40,12 @@ class Stepping:
                 self.rate.apply(layers[-1])
 
     @torch.no_grad()
-    def after(self, result: ClipResult) -> ClipResult:
+    def after(self, result: ClipResult, trained: Trained) -> ClipResult:
         self.rate.end_step()
         self.meter.end()
         kept = self._review() if self._copies else 1.0
+        if kept < 1:
+            trained.weights_written()
         update, ratio = self.meter.last, None
         if update is not None and update.step != self._reported_step:
             self._reported_step, ratio = update.step, update.ratio
@@ -66,6 +68,11 @@ class Stepping:
         direction = saved.get("direction")
         self.meter.direction = None if direction is None else direction.numpy()
         self._reported_step = self.meter.last.step if self.meter.last else 0
+
+    def forget_update(self) -> None:
+        """After a roll-back, it says nothing of the weights as they now are."""
+        self.meter.read_now()
+        self.meter.last = self.meter.direction = None
 
     def let_go(self) -> None:
         self.rate.end_step()

@@ -33,7 +33,8 @@ class MetricsCallback(TrainerCallback):
             tally.add(result)
 
     def finish_epoch(self) -> Dict[str, float]:
-        for key in EPOCH_KEYS:  # AllenNLP reuses one dict, where an absent key would go stale.
+        # AllenNLP reuses one dict, where an absent key would go stale.
+        for key in (*EPOCH_KEYS, "rollbacks", "steps_lost"):
             self._run_metrics.pop(f"training_{key}", None)
         finished, self.epoch = self.epoch, EpochTally()
         return finished.metrics()
@@ -74,6 +75,8 @@ class MetricsCallback(TrainerCallback):
         *_: Any,
         **__: Any,
     ) -> None:
+        if is_training and trainer._validation_data_loader is None:
+            trainer.clipping_pipeline.observe_figures(batch_metrics)
         if is_training and self.epoch.steps and self._last is not None:
             self.flush(only_due=True)
             # The progress bar is drawn from this dict, which the other callbacks have had.
@@ -86,3 +89,5 @@ class MetricsCallback(TrainerCallback):
 
     def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *_: Any, **__: Any) -> None:
         self._run_metrics = metrics
+        figures = {key: value for key, value in metrics.items() if key.startswith("validation_")}
+        trainer.clipping_pipeline.observe_figures(figures, are_all=True)

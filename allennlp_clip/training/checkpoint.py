@@ -4,7 +4,7 @@ import logging
 import shlex
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, Set
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Set
 
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.health.verdict import Verdict
@@ -20,6 +20,20 @@ from allennlp_clip.runlog.tally import EpochTally
 logger = logging.getLogger(__name__)
 
 CLIPPER, SCALER, METRICS = "gradient_clipper", "grad_scaler", "gradient_clipping_metrics"
+
+
+class WithMovingAverage(NamedTuple):
+    """Lets a snapshot hold the trainer's moving average, which bad weights would spoil for long."""
+
+    model: Any
+    moving_average: Any
+
+    def weights(self) -> List[Any]:
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        return [*trained, *self.moving_average._shadows.values()]
+
+    def weights_written(self) -> None:
+        pass
 
 
 def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
@@ -73,12 +87,15 @@ def watching(checkpointer: Any) -> Iterator[List[Dict[str, Any]]]:
         yield loaded
 
 
-def spare_last_healthy(checkpointer: Any, folder: Path) -> None:
+def spare_last_healthy(checkpointer: Any, folder: Path, pipeline: Pipeline) -> None:
     """A run that has blown up goes on saving, which would push out the one to rescue it from."""
     source = Source(str(folder))
     spared: Set[Any] = set()
 
     def remove(stock: Callable, *checkpoint: int) -> None:
+        path = folder / "model_state_e{}_b{}.th".format(*checkpoint)
+        if pipeline.good_checkpoints.step_of(path) is not None:
+            return
         try:
             verdict = Verdict(source.read())
             has_failed = verdict.trouble is not None or verdict.has_a_setback

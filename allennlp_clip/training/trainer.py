@@ -21,6 +21,7 @@ from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.ownership import unshared
 from allennlp_clip.rule_api.skips import NonFiniteGradientError
 from allennlp_clip.runlog.lines import finite
+from allennlp_clip.supervision.guard import DivergenceError
 from allennlp_clip.training import batch_text, checkpoint, config, run_folder
 from allennlp_clip.training.accumulation import LockstepLoader, ScaledBackward
 from allennlp_clip.training.callback import MetricsCallback
@@ -117,7 +118,9 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         if self._primary and self._serialization_dir is not None:
             run_folder.discard_replaced(self._serialization_dir)
             if hasattr(self._checkpointer, "_remove_checkpoint"):
-                checkpoint.spare_last_healthy(self._checkpointer, Path(self._serialization_dir))
+                checkpoint.spare_last_healthy(
+                    self._checkpointer, Path(self._serialization_dir), self.clipping_pipeline
+                )
 
     def __setstate__(self, state: Dict[str, Any]) -> None:
         vars(self).update(state)
@@ -235,14 +238,19 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         if self.gradient_clipper is None:
             return super()._try_train()
         self.clipping_pipeline.start(
-            self._pytorch_model, self.optimizer, self._scaler, process_group=self._process_group
+            self._pytorch_model,
+            self.optimizer,
+            self._scaler,
+            process_group=self._process_group,
+            engine=self._moving_average
+            and checkpoint.WithMovingAverage(self._pytorch_model, self._moving_average),
         )
         self._clip_metrics.write_to(self._callbacks if self._primary else [])
         try:
             outcome = super()._try_train()
         except BaseException as error:
             self.clipping_pipeline.finish(error)
-            if isinstance(error, NonFiniteGradientError):
+            if isinstance(error, (NonFiniteGradientError, DivergenceError)):
                 self._clip_metrics.explain_failure()
             raise
         finally:
@@ -281,6 +289,9 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
     def get_checkpoint_state(self) -> Optional[TrainerCheckpoint]:
         state = super().get_checkpoint_state()
         if state is not None and self.gradient_clipper is not None:
+            position = f"e{self._epochs_completed}_b{self._batches_in_epoch_completed}"
+            path = Path(self._serialization_dir or "", f"model_state_{position}.th")
+            self.clipping_pipeline.note_checkpoint(path)
             added = checkpoint.save(self.clipping_pipeline, self._scaler, self._clip_metrics.epoch)
             state.trainer_state.update(added)
         return state

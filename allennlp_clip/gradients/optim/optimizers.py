@@ -64,7 +64,7 @@ def groups(optimizer: Any) -> Iterator[Tuple[type, Dict[str, Any]]]:
             yield from groups(each)
     else:
         # The outermost layer that may change the step. A wrapper is not what it wraps.
-        own = (each for each in layers(optimizer) if not _leaves_the_step_alone(each))
+        own = (each for each in layers(optimizer) if not leaves_the_step_alone(each))
         stepping = type(next(own, optimizer))
         yield from ((stepping, group) for group in optimizer.param_groups)
 
@@ -111,7 +111,7 @@ def only_delegates(optimizer: Any) -> bool:
     return not _DELEGATING.isdisjoint(_class_names(optimizer))
 
 
-def _leaves_the_step_alone(optimizer: Any) -> bool:
+def leaves_the_step_alone(optimizer: Any) -> bool:
     is_known = not (_DELEGATING | _PARTITIONING).isdisjoint(_class_names(optimizer))
     return is_known or not hasattr(optimizer, "step")
 

@@ -1,0 +1,253 @@
+"""The live guard: what it judges by, when it gives up, and that it works on shards."""
+
+import math
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+from allennlp_clip import ConfigurationError, DivergenceError, Pipeline, attach
+from allennlp_clip.supervision import rollback
+from tests.conformance import adapters
+from tests.conformance.plan import Trained, assert_same
+from tests.conformance.test_divergence import (
+    FAULT,
+    FAULTS,
+    ROLLBACK,
+    STEPS,
+    Faulty,
+    adam,
+    data,
+    loss_of,
+    plan,
+)
+from tests.frameworks.test_wrappers import Line, start, train
+from tests.gradients.test_sharded import fsdp2
+from tests.support.logs import column, steps
+from tests.support.processes import assert_same_on_all_ranks, on_ranks
+from tests.support.tensors import build, needs_torch_2
+
+STOP = {**ROLLBACK, "on_divergence": "stop"}
+NOISE = np.random.RandomState(0).lognormal(0, 0.1, 2000)
+FALLING = (0.3 + 2 * np.exp(-np.arange(2000) / 30)) * NOISE
+
+
+def shown(block, losses=(), metrics=(), folder=None, rate=0.001):
+    """Shows the guard some figures, whatever the weights do. Returns each step's result."""
+    (model, optimizer), results = start(), []
+    optimizer.param_groups[0]["lr"] = rate
+    clipping = attach(block, model, optimizer, log_dir=folder)
+    for i in range(max(len(losses), len(metrics))):
+        clipping.observe(losses[i] if len(losses) else None, metric=metrics[i] if metrics else None)
+        train(model, optimizer)
+        results.append(clipping.last_result)
+    return results
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        FALLING,
+        FALLING - 5,
+        FALLING * np.random.RandomState(1).choice([1, 5, 25], 2000),
+        np.concatenate([FALLING[:300], 50 * FALLING[300:303], FALLING[303:600]]),
+        np.concatenate([FALLING[:300], FALLING[300:600] + 0.2]),
+        np.linspace(0, 0.01, 600) * NOISE[:600],
+        np.linspace(0.7, 3, 600) * NOISE[:600],
+    ],
+    ids=["plain", "negative", "summed", "spike", "harder", "kl", "adversary"],
+)
+@pytest.mark.parametrize("action", ["warn", "stop", "rollback"])
+def test_no_false_alarm(caplog, losses, action):
+    results = shown({**ROLLBACK, "on_divergence": action}, losses)
+    assert not any(each.rollback or each.skipped for each in results)
+    assert "diverged" not in caplog.text and (action != "warn" or not caplog.messages)
+
+
+def test_a_new_phase_is_no_trap(caplog):
+    phases = np.concatenate([FALLING[:300], 1 + FALLING[:500]])
+    assert len(shown(STOP, phases)) == 800
+    results = shown(ROLLBACK, np.concatenate([FALLING[:300], 2 * NOISE[:500]]))
+    assert sum(bool(each.rollback) for each in results) == 1 and "changed for good" in caplog.text
+    assert sum(each.skipped for each in results) == 100
+    assert results[-1].learning_rate_factor == 1
+
+
+def test_roll_backs_that_do_not_help_end_in_a_stop(tmp_path):
+    relapse = np.concatenate([FALLING[300:305], 9 * NOISE[:15]])
+    with pytest.raises(DivergenceError, match="4 roll-backs have not helped"):
+        shown(ROLLBACK, np.concatenate([FALLING[:300], *[relapse] * 30]), folder=tmp_path)
+    assert sum("rollback" in line for line in steps(tmp_path)) == 4
+
+
+def test_a_rate_that_is_too_high_from_the_start_is_cut(tmp_path):
+    fast = plan(ROLLBACK, data(), tmp_path)
+    fast.new_optimizer = lambda parameters: torch.optim.SGD(parameters, 1)
+    assert loss_of(adapters.plain(fast)) < 0.2
+    assert column(tmp_path, "learning_rate_factor")[-1] < 0.3
+
+
+@pytest.mark.parametrize("every", [1, 40])
+def test_a_reward_is_judged_in_place_of_the_loss(tmp_path, every):
+    rewards = np.concatenate([3 - FALLING[:400], 0.5 * NOISE[:200]]).tolist()
+    given = [reward if i % every == 0 else None for i, reward in enumerate(rewards)]
+    block, losses = {**STOP, "divergence_metric": "+reward"}, np.linspace(0.001, 5, 600)
+    assert len(shown(block, losses[:400], given[:400])) == 400
+    with pytest.raises(DivergenceError, match="reward had been") as stopped:
+        shown(block, losses, given, tmp_path)
+    assert 360 < stopped.value.step <= 401
+
+
+@pytest.mark.parametrize("losses", [[None] * 100, np.linspace(0, 1, 300) * NOISE[:300]])
+def test_with_no_usable_signal_it_says_so(caplog, losses):
+    shown(STOP, losses)
+    (message,) = caplog.messages
+    assert "only on values that are not finite" in message
+
+
+@pytest.mark.parametrize(
+    "rate, gradient, word", [(0, 1.0, "rate has been 0"), (1, 0.0, "exactly 0"), (1, math.nan, "")]
+)
+def test_a_run_that_is_not_learning_is_named_once(caplog, rate, gradient, word):
+    model, optimizer = start()
+    optimizer.param_groups[0]["lr"] = rate
+    attach("monitor", model, optimizer)
+    train(model, optimizer, 45, gradient=(gradient, gradient))
+    (message,) = [each for each in caplog.messages if "since step 1" in each]
+    assert word in message
+
+
+def test_a_roll_back_comes_before_the_limit_on_skips():
+    losses = [*FALLING[:100], *[math.nan] * 70, *FALLING[170:200]]
+    results = shown({**ROLLBACK, "max_consecutive_skips": 3}, losses)
+    assert [i for i, each in enumerate(results, 1) if each.rollback] == [103]
+    assert not results[-1].skipped
+
+
+def test_snapshots_that_will_not_fit_are_refused_on_the_first_step(monkeypatch):
+    monkeypatch.setattr(rollback, "_free_memory", lambda: 20)
+    model, optimizer = start(torch.optim.Adam)
+    attach(ROLLBACK, model, optimizer)
+    with pytest.raises(ConfigurationError, match=r"need .* MB.*Use 'stop'"):
+        train(model, optimizer)
+
+
+def test_what_cannot_be_put_back_is_refused_by_name():
+    class Lookahead(torch.optim.SGD):
+        def __init__(self, parameters, lr):
+            super().__init__(parameters, lr)
+            self.slow = [p.detach().clone() for p in self.param_groups[0]["params"]]
+
+    model, optimizer = start(Lookahead)
+    attach(ROLLBACK, model, optimizer)
+    with pytest.raises(ConfigurationError, match="Lookahead keeps tensors in 'slow'"):
+        train(model, optimizer)
+    for call in (build(ROLLBACK), build(STOP), Pipeline(ROLLBACK).clip):
+        with pytest.raises(ConfigurationError, match="on_divergence"):
+            call(model, torch.optim.SGD(model.parameters(), 1))
+
+
+@pytest.mark.parametrize("key, value", [("on_divergence", "retry"), ("divergence_metric", "loss")])
+def test_bad_values(key, value):
+    with pytest.raises(ConfigurationError, match=f"{key}.*{value}"):
+        build({"type": "auto", key: value})
+
+
+def sharded_loop(wrap, block, rows, rank):
+    model = wrap(Faulty())
+    optimizer = adam(list(model.parameters()))
+    clipping = block and attach(block, model, optimizer)
+    for step, (x, weight) in enumerate(zip(*rows)):
+        if weight[0] == 3:  # The model's own way to make a NaN would not reach a shard.
+            first = next(model.parameters()).data
+            getattr(first, "_local_tensor", first).fill_(math.nan)
+            weight = weight / 3
+        optimizer.zero_grad()
+        loss = model(x[2 * rank :][:2], weight)
+        clipping and clipping.observe(loss)
+        loss.backward()
+        optimizer.step()
+        if clipping and step % 50 == 0:
+            assert_same_on_all_ranks(repr(clipping.last_result))
+    whole = Faulty()
+    for parameter, own in zip(whole.parameters(), model.parameters()):
+        parameter.data = own.full_tensor() if hasattr(own, "full_tensor") else own.data
+    assert_same_on_all_ranks([p.tolist() for p in whole.parameters()])
+    return Trained(whole, None, None)
+
+
+def two_ranks(rank):
+    for wrap in (torch.nn.parallel.DistributedDataParallel, fsdp2):
+        clean = sharded_loop(wrap, None, data(), rank)
+        assert_same(clean, sharded_loop(wrap, ROLLBACK, data(), rank))
+        for rows in FAULTS.values():
+            assert loss_of(sharded_loop(wrap, ROLLBACK, rows, rank)) < loss_of(clean) + 0.02
+        with pytest.raises(DivergenceError, match=f"since step {FAULT + 1}"):
+            sharded_loop(wrap, STOP, FAULTS["nan"], rank)
+    with pytest.raises(ConfigurationError, match=r"rollback.*other ranks"):
+        attach(ROLLBACK, *start())
+
+
+@needs_torch_2
+def test_ddp_and_fsdp2(tmp_path):
+    on_ranks(two_ranks, tmp_path)
+
+
+def zero_stages(rank, folder):
+    for stage in range(4):
+        trained = adapters.deepspeed(plan(ROLLBACK, FAULTS["rate"], folder / str(stage)), stage)
+        assert_same_on_all_ranks([each.tolist() for each in trained.weights])
+        assert loss_of(trained) < 0.1
+        (event,) = [line for line in steps(folder / str(stage)) if "rollback" in line]
+        losses = column(folder / str(stage), "loss")
+        assert losses[event["step"]] < 0.2 < np.median(losses[event["step"] - 5 : event["step"]])
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_every_zero_stage_on_two_ranks(tmp_path):
+    on_ranks(zero_stages, tmp_path, 2, tmp_path)
+
+
+def lasting_garbage():
+    rows = data(2, STEPS)
+    rows[1][FAULT:, 2:] = 1
+    return rows
+
+
+def test_hugging_face_does_not_rotate_the_last_good_checkpoint_away(tmp_path):
+    pytest.importorskip("accelerate")
+    with pytest.raises(DivergenceError) as stopped:
+        adapters.huggingface(
+            plan(STOP, lasting_garbage(), tmp_path, save_at=10), save_total_limit=1
+        )
+    assert Path(stopped.value.checkpoint).name in ("checkpoint-130", "checkpoint-140")
+    assert Path(stopped.value.checkpoint).is_dir() and not (tmp_path / "checkpoint-100").exists()
+
+
+@pytest.mark.parametrize("name", ["{step}", "same"])
+def test_lightning_neither_removes_nor_overwrites_it(tmp_path, name):
+    pl = pytest.importorskip("lightning.pytorch")
+    from allennlp_clip.frameworks.lightning import GradientClipping
+
+    class Module(pl.LightningModule, Line):
+        def training_step(self, batch, index):
+            self.log("reward", 3 - FALLING[index] if index < FAULT else NOISE[index] / 2)
+            return Line.forward(self)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.001)
+
+    saving = pl.callbacks.ModelCheckpoint(
+        tmp_path, name, every_n_train_steps=10, enable_version_counter=False
+    )
+    callbacks = [GradientClipping({**STOP, "divergence_metric": "+reward"}, tmp_path), saving]
+    trainer = pl.Trainer(
+        max_steps=STEPS, callbacks=callbacks, logger=False, enable_progress_bar=False
+    )
+    with pytest.raises(DivergenceError) as stopped:
+        trainer.fit(Module(), [0] * STEPS)
+    assert torch.load(stopped.value.checkpoint)["global_step"] == approx(135, abs=5)
+    assert len(list(tmp_path.glob("*.ckpt"))) < 8
