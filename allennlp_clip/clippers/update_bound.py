@@ -42,7 +42,7 @@ class UpdateBound:
 
     def factor(self, gradients: Gradients, rate: float) -> float:
         state = self._state
-        self._note_loss(gradients.loss)
+        self._note_loss(gradients.loss, gradients.step)
         if gradients.last_update is not None:
             self._note_update(gradients.last_update)
         state["is_warming_up"] = rate > state.get("highest", math.inf)
@@ -117,11 +117,11 @@ class UpdateBound:
         harmless = _HARMLESS_RATIO / math.exp(state["ratio"])
         return max(rate, harmless) if rate > _LEAST_BELIEVABLE * harmless else math.inf
 
-    def _note_loss(self, loss: Optional[float]) -> None:
+    def _note_loss(self, loss: Optional[float], step: int) -> None:
         losses = self._state.setdefault("losses", [])
         if loss is not None and (loss < 0 or (loss == 0 and not losses)):
             self._state["loss_has_no_floor"] = True
-        elif loss and len(losses) < _OPENING_LOSSES:
+        elif loss and step <= _OPENING_LOSSES:  # A rule that joins later never learns that scale.
             losses.append(loss)
 
     def _note_update(self, update: Update) -> None:
