@@ -89,7 +89,9 @@ def not_learning(verdict: Verdict) -> Optional[str]:
 
 def is_too_slow(verdict: Verdict) -> bool:
     trend = verdict.trend
-    return trend is not None and trend.late_fall_errors > criteria.SURE and not _was_hit(verdict)
+    if trend is None or not criteria.is_near(trend.late, trend.first):
+        return False
+    return trend.late_fall_errors > criteria.SURE and not _was_hit(verdict)
 
 
 def _was_hit(verdict: Verdict) -> bool:

@@ -32,6 +32,14 @@ def has_diverged(trend: Trend) -> bool:
     return has_a_setback(trend) and is_lost
 
 
+def never_came_back(trend: Trend) -> bool:
+    """It lost all that it had gained, and has won back only a part."""
+    peak = float(trend.levels[max(0, trend.best_index) :].max())
+    was_lost = peak > trend.first and trend.errors(peak, trend.best) > _SURE_OF_A_RISE
+    is_behind = trend.rise > max(trend.gain, abs(trend.best)) / 4
+    return was_lost and is_behind and trend.rise_errors > SURE / 2
+
+
 def is_near(late: float, first: float) -> bool:
     """Whether a loss has hardly fallen."""
     return first > 0 and late > (1 - _HARDLY_FELL) * first

@@ -12,6 +12,8 @@ _BEND_TO_DEVIATION = 1.652  # The same for a second difference, which a steady t
 _MEDIAN_ERROR = 1.253  # A median's standard error, over that of a mean.
 _LEAST_NOISE, _UNKNOWN_NOISE = 0.002, 0.02  # As shares of the figure.
 _MOST_NOISE = 1.5  # In logarithms. A figure that moves faster is exploding, and not noisy.
+_NEAR_BEST = 0.15  # However noisy, a level that has given back more of the gain is not calm.
+_FEW_WINDOWS = 7
 _CALM = 2.5  # A level within this many standard errors of another is no different.
 
 
@@ -95,7 +97,7 @@ class Trend:
         if self.errors(self.best, opening, self.point_noise) > 2 * _CALM:  # It blew up at once.
             self.best_index, self.best, self._best_noise = -1, opening, self.point_noise
         # One value is noisy, but a window's median misses a fast start or a fast end.
-        is_apart = abs(self.errors(self.levels[0], opening, self.point_noise)) > _CALM
+        is_apart = not -1 < self.errors(self.levels[0], opening, self.point_noise) < _CALM
         self.first = max(self.best, opening if is_apart else float(self.levels[0]))
         self.now = float(self.levels[-1])
         self.gain, self.rise = self.first - self.best, self.now - self.best
@@ -118,7 +120,12 @@ class Trend:
     def last_calm_index(self) -> int:
         """Of the last window that was as good as the best. Any slide began after it."""
         later = range(len(self.levels) - 1, self.best_index, -1)
-        calm = (i for i in later if self.errors(self.levels[i], self.best) <= _CALM)
+        near = self.best + _NEAR_BEST * max(self.gain, abs(self.best))
+        calm = (
+            i
+            for i in later
+            if self.levels[i] <= near and self.errors(self.levels[i], self.best) <= _CALM
+        )
         return next(calm, self.best_index)
 
     @property
@@ -157,21 +164,32 @@ class Trend:
     def _find_noise(self) -> None:
         """Of one value and of one window. A positive figure's noise is a share of its size."""
         finite = [window for window in self.windows if window.level < math.inf]
-        if not self.is_positive:  # Noise that came with a blow-up must not hide it.
-            finite = finite[: max(4, 2 + min(range(len(finite)), key=lambda i: finite[i].level))]
-        levels = np.array([window.level for window in finite])
-        size = 1.0 if self.is_positive else float(np.median(np.abs(levels))) or 1e-12
-        spreads = [w.log_spread if self.is_positive else w.spread for w in finite if w.size > 2]
-        with np.errstate(all="ignore"):
-            bends = np.abs(np.diff(np.log(levels) if self.is_positive else levels, 2))
-        between = float(np.median(bends)) / _BEND_TO_DEVIATION if len(bends) > 3 else 0.0
-        within = median(spreads) if spreads else between or _UNKNOWN_NOISE * size
-        within = min(within, _MOST_NOISE) if self.is_positive else within
-        between = min(between, _MOST_NOISE) if self.is_positive else between
-        count = max(window.size for window in finite)
-        own = within * _MEDIAN_ERROR / math.sqrt(count) if spreads else within
-        self.noise = max(own, between, _LEAST_NOISE * size, 1e-300)
+        best, first = min(window.level for window in finite), finite[0].level
+        # Noise that came with a blow-up must not hide it.
+        sane = [window for window in finite if window.level <= max(first, best + abs(best))]
+        size = 1.0 if self.is_positive else median(abs(window.level) for window in sane) or 1e-12
+        most = _MOST_NOISE if self.is_positive else math.inf
+        spreads, every = (
+            [w.log_spread if self.is_positive else w.spread for w in windows if w.size > 2]
+            for windows in (sane, finite)
+        )
+        between = self._bends(sane if spreads or len(sane) > _FEW_WINDOWS else finite)
+        if spreads:
+            within = min(median(spreads), most, median(every) if len(spreads) < 3 else most)
+            own = within * _MEDIAN_ERROR / math.sqrt(max(window.size for window in sane))
+            noise = max(own, min(between, within))  # Neighbouring values may be alike.
+        else:
+            noise = within = min(between, most) or _UNKNOWN_NOISE * size
+        self.noise = max(noise, _LEAST_NOISE * size, 1e-300)
         self.point_noise = max(within, self.noise)
+
+    def _bends(self, windows: List[Window]) -> float:
+        """The deviation of a level from those beside it, or 0 if there are too few to tell."""
+        if len(windows) <= _FEW_WINDOWS:
+            return 0.0
+        levels = np.array([window.level for window in windows]).clip(-1e300, 1e300)
+        bends = np.abs(np.diff(np.log(levels) if self.is_positive else levels, 2))
+        return float(np.median(bends)) / _BEND_TO_DEVIATION
 
 
 def _spread(values: List[float]) -> float:

@@ -105,7 +105,9 @@ class Watch:
         if not criteria.has_a_setback(trend) or trend.rise_errors < _VERY_SURE:
             return False
         has_gained = trend.errors(trend.first, trend.best) > criteria.SURE
-        if not has_gained and trend.rise < (_FROM_NO_GAIN - 1) * abs(trend.best):
+        # Many a loss drifts up by design. A metric that the user has chosen does not.
+        least = _FROM_NO_GAIN - 1 if self.name == "loss" else 1 / 2
+        if not has_gained and trend.rise < least * abs(trend.best):
             return False
         if self._is_hasty and trend.windows[-1].size > 1:
             has_new_rate = self._highest_rate > _NEW_RATE * self._healthy_rate > 0

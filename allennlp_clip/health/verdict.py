@@ -15,6 +15,7 @@ from allennlp_clip.runlog.run import Run
 _STUCK = 10  # So many non-finite steps at the end are no longer bad luck.
 _EXPLOSION = 3  # Times the first loss.
 _RUINOUS_UPDATE = 0.1
+_POOR_SCORE, _POOR_LOSS = 1 / 3, 0.6  # The second is a share of the first loss.
 _MOST_NORMS = 100_000
 
 
@@ -66,6 +67,16 @@ class Verdict:
             bool(self.trend and criteria.has_a_setback(self.trend)) and not self._is_vouched_for()
         )
 
+    @property
+    def was_ever_well(self) -> bool:
+        """A run that got nowhere even at its best has no checkpoint that is worth going back to."""
+        trend, scores = self.trend, self.scores
+        if self.trouble is not None and self.trouble.step <= 1:
+            return False
+        if trend is None or scores is None or not scores.metric.higher_is_better:
+            return True
+        return not (0 <= scores.best < _POOR_SCORE and trend.best > _POOR_LOSS * trend.first > 0)
+
     def shown(self, cost: float) -> str:
         return f"{self._sign * cost + 0:.3g}"
 
@@ -113,7 +124,8 @@ class Verdict:
 
     def _diverged(self) -> Optional[Trouble]:
         trend, scores, run = self.trend, self.scores, self.run
-        if trend is not None and criteria.has_diverged(trend) and not self._is_vouched_for():
+        has_failed = trend and (criteria.has_diverged(trend) or criteria.never_came_back(trend))
+        if trend is not None and has_failed and not self._is_vouched_for():
             ending = "stopped being finite" if trend.now == math.inf else "ended at "
             ending += self.shown(trend.now) if trend.now < math.inf else ""
             step = self.onset()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from pytest import approx
 
+import allennlp_clip
 from allennlp_clip import ConfigurationError
 from tests.support import oracle
 from tests.support.engines import start_deepspeed, zero_config
@@ -193,3 +194,34 @@ def test_pushing_by_hand_refuses_examples_that_would_be_uploaded(tmp_path):
     trainer.train()
     with pytest.raises(ConfigurationError, match="would upload"):
         trainer.push_to_hub()
+
+
+def test_following_the_reports_advice_saves_a_llama_from_its_warm_up(tmp_path):
+    def trainer_at(rate, folder):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=2, **sizes)
+        moves = torch.randint(1, 3, (2400, 16)) + torch.randint(32, (2400, 1)) * (
+            torch.arange(16) == 0
+        )
+        rows = [{"input_ids": row, "labels": row} for row in moves.cumsum(1) % 32]
+        settings = {"optim": "adamw_torch", "lr_scheduler_type": "linear", "warmup_steps": 150}
+        settings.update(per_device_train_batch_size=8, gradient_accumulation_steps=1)
+        arguments = new_trainer(
+            folder, learning_rate=rate, logging_steps=5, save_steps=20, **settings
+        ).args
+        return transformers.Trainer(
+            transformers.LlamaForCausalLM(config), arguments, train_dataset=rows
+        )
+
+    def final_loss(trainer, checkpoint=None):
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return [each["loss"] for each in trainer.state.log_history if "loss" in each][-1]
+
+    healthy = final_loss(trainer_at(0.01, tmp_path / "healthy"))
+    assert final_loss(trainer_at(1.5, tmp_path / "dead")) > healthy + 0.5
+    assert allennlp_clip.report(tmp_path / "healthy").recommendation.text == "Change nothing."
+    advice = allennlp_clip.report(tmp_path / "dead").recommendation
+    attach(advice.block, trainer := trainer_at(1.5, tmp_path / "dead"))
+    assert advice.checkpoint and final_loss(trainer, advice.checkpoint) < healthy + 0.1
+    assert allennlp_clip.report(tmp_path / "dead").outcome == "finished"
