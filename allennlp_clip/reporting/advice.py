@@ -87,6 +87,8 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
 def healthy_checkpoints(verdict: Verdict) -> List[Checkpoint]:
     """Those from before any trouble, newest first."""
     trouble = verdict.trouble
+    if trouble and not verdict.was_ever_well:
+        return []
     end = trouble.step if trouble else verdict.onset() if verdict.has_a_setback else np.inf
     return [each for each in reversed(verdict.run.outcome.checkpoints) if each.step < end]
 
@@ -119,13 +121,15 @@ def _go_back(verdict: Verdict) -> Recommendation:
         return Recommendation(text, checkpoint=path)
     if healthy:
         text = f"Continue from the checkpoint at {when(run, healthy[0].step)}, with this block."
+    elif not verdict.was_ever_well:
+        text = "The run never trained well. Start again with this block."
     elif run.outcome.framework == "torch":
         text = "Go back to before that step, and train with this block."
     else:
         text = "No healthy checkpoint is left. Start again with this block."
     if healthy and "max_learning_rate" in block:
         text += " It holds the rate, which a checkpoint or a scheduler would otherwise set again."
-    command = recipes.rescue_command(run) if healthy else None
+    command = recipes.rescue_command(run) if healthy or not verdict.was_ever_well else None
     return _with_python(run, Recommendation(text, block, command, path))
 
 

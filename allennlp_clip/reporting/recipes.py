@@ -8,7 +8,7 @@ from allennlp_clip.runlog.run import Run
 
 
 def rescue_command(run: Run) -> Optional[str]:
-    if run.outcome.framework != "allennlp":
+    if run.outcome.framework != "allennlp" or not (run.folder / "config.json").is_file():
         return None
     folder = run.folder if run.folder.name not in ("", "..") else run.folder.resolve()
     old = f"./{folder}" if str(folder).startswith("-") else str(folder)

@@ -43,16 +43,19 @@ def run(args: argparse.Namespace) -> None:
         raise SystemExit(f"clip-rescue: {problem}") from None
 
     block = json.dumps(config["trainer"]["gradient_clipper"])
-    print(f"Continuing {source} in {target}, from its checkpoint {checkpoint}, with {block}.")
+    origin = "its start, since it never trained well"
+    origin = origin if checkpoint is None else f"its checkpoint {checkpoint}"
+    print(f"Continuing {source} in {target}, from {origin}, with {block}.")
     print(*_changes(files.read_json(source / "config.json"), config), sep="\n", flush=True)
-    log = verdict.run if verdict.run.is_ours else None
-    _copy_run(source, target, checkpoint, log, verdict.run.outcome)
-    (target / "config.json").write_text(json.dumps(config, indent=4), encoding="utf-8")
+    if checkpoint is not None:
+        log = verdict.run if verdict.run.is_ours else None
+        _copy_run(source, target, checkpoint, log, verdict.run.outcome)
+        (target / "config.json").write_text(json.dumps(config, indent=4), encoding="utf-8")
     try:
         train.train_model(
             Params(config),
             str(target),
-            recover=True,
+            recover=checkpoint is not None,
             include_package=args.include_package,
             file_friendly_logging=args.file_friendly_logging,
         )
@@ -70,7 +73,7 @@ def _changes(old: Dict[str, Any], new: Dict[str, Any]) -> Iterator[str]:
             )
             yield f"  {key}: {was} -> {now}"
             if key.startswith("trainer.optimizer."):
-                yield "    The checkpoint sets that again. For the rate, use max_learning_rate."
+                yield "    A checkpoint sets that again. For the rate, use max_learning_rate."
 
 
 def _health(folder: Path) -> str:
@@ -78,7 +81,12 @@ def _health(folder: Path) -> str:
     score = found.validation and found.validation["value"]
     figure = f" Validation {found.validation['metric']} is {score:.3g}." if score else ""
     codes = {each["code"] for each in found.findings}
-    if found.outcome == "finished" and codes.isdisjoint(["not_learning", "cannot_judge"]):
+    is_well = Verdict(Source(str(folder)).read()).was_ever_well
+    if (
+        is_well
+        and found.outcome == "finished"
+        and codes.isdisjoint(["not_learning", "cannot_judge"])
+    ):
         return f"The rescued run is healthy.{figure}"
     command = shlex.join(["allennlp", "clip-report", str(folder)])
     return f"The rescued run does not look healthy.{figure} To see why, run: {command}"
@@ -144,7 +152,8 @@ def _new_config(source: Path, block: Any, overrides: str) -> Dict[str, Any]:
     return config
 
 
-def _choose(source: Path, verdict: Verdict) -> Position:
+def _choose(source: Path, verdict: Verdict) -> Optional[Position]:
+    """`None` means the start of the run."""
     trouble = verdict.trouble
     if verdict.run.outcome.finished and not trouble and not verdict.has_a_setback:
         raise ReportError(
@@ -152,6 +161,8 @@ def _choose(source: Path, verdict: Verdict) -> Position:
         )
     if trouble:
         print(f"The trouble began at {when(verdict.run, trouble.step)}. {trouble.evidence}")
+        if not verdict.was_ever_well:
+            return None
     healthy = list(map(Position.of, advice.healthy_checkpoints(verdict)))
     if not verdict.run.is_ours:  # Only whole epochs have metrics to vouch for them.
         healthy.sort(key=lambda each: each.batches > 0)

@@ -1,8 +1,10 @@
 """From a run that blew up to a trained model."""
 
+import contextlib
 import json
 import logging
 import shlex
+from pathlib import Path
 
 import pytest
 from allennlp.common import Params
@@ -11,7 +13,7 @@ from allennlp.data.fields import TextField
 from allennlp.data.token_indexers import SingleIdTokenIndexer, TokenCharactersIndexer
 from pytest import approx
 
-from allennlp_clip import NonFiniteGradientError
+from allennlp_clip import DivergenceError, NonFiniteGradientError
 from allennlp_clip.training.batch_text import describe
 from tests.support import runs
 from tests.support.runs import CONFIGS, allennlp, column, config, metrics, train
@@ -186,3 +188,52 @@ def test_a_rule_sees_the_rate_that_its_step_is_taken_at(tmp_path):
     )
     assert column(run, "learning_rate")[:4] == approx([0.0025, 0.005, 0.0075, 0.01])
     runs.assert_same_weights(runs.snapshot(run)["weights"], runs.snapshot(stock)["weights"])
+
+
+def example(name, **trainer):
+    made = Params.from_file(CONFIGS / f"{name}.jsonnet").as_dict(quiet=True)
+    made["trainer"].update(trainer)
+    return made
+
+
+def test_a_run_that_was_dead_from_the_start_is_started_again_with_overrides(tmp_path, capsys):
+    made = example("adam_too_high", gradient_clipper={"type": "norm", "max_norm": 1}, num_epochs=3)
+    with contextlib.suppress(NonFiniteGradientError):
+        train(tmp_path / "run", made)
+    logging.getLogger().handlers.clear()
+    capsys.readouterr()
+    more = "{'trainer.num_epochs': 4}"
+    allennlp("clip-rescue", tmp_path / "run", "-s", tmp_path / "new", "--overrides", more)
+    said = capsys.readouterr().out
+    assert "from its start" in said and "trainer.num_epochs: 3 -> 4" in said
+    assert "The rescued run is healthy." in said
+    assert metrics(tmp_path / "new")["validation_accuracy"] > 0.9
+
+
+def test_a_roll_back_saves_the_run_and_its_moving_average(tmp_path):
+    block = {"type": "monitor", "on_divergence": "rollback"}
+    made = example("rising_rate", gradient_clipper=block, moving_average={"type": "exponential"})
+    run = train(tmp_path / "run", made)
+    assert metrics(run)["validation_accuracy"] > 0.9
+    assert (
+        sum(metrics(run, path.name).get("training_rollbacks", 0) for path in run.glob("metrics_e*"))
+        > 0
+    )
+
+
+def test_a_stop_by_the_validation_metric_names_a_checkpoint_that_is_kept(tmp_path):
+    block = {
+        "type": "norm",
+        "max_norm": 1,
+        "on_divergence": "stop",
+        "divergence_metric": "+accuracy",
+    }
+    made = example(
+        "rising_rate", gradient_clipper=block, checkpointer={"keep_most_recent_by_count": 1}
+    )
+    made["trainer"]["gradient_clipper"]["max_consecutive_skips"] = 200
+    made["data_loader"]["batch_size"], made["trainer"]["num_epochs"] = 8, 9
+    with pytest.raises(DivergenceError) as stopped:
+        train(tmp_path / "run", made)
+    assert Path(stopped.value.checkpoint).is_file()
+    assert column(tmp_path / "run", "step")[-1] > stopped.value.step - 2
