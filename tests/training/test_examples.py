@@ -56,6 +56,6 @@ def test_the_demo(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Diverged" in done.stdout and "Recommendation" in done.stdout
-    for rule in ("autoclip", "auto"):
+    for rule in ("autoclip", "auto", "adam-auto"):
         assert metrics(tmp_path / "runs" / "demo" / rule)["validation_accuracy"] > 0.9
     assert (tmp_path / "runs" / "demo" / "report.png").exists()
