@@ -367,6 +367,7 @@ class Pipeline:
         """Shows the step to the guard, and writes its line whatever the guard does."""
         assert self._journal.waiting is not None
         step, rate = self.clipper.completed_steps, self._journal.waiting.more["learning_rate"]
+        rate = rate if isinstance(rate, float) else None  # The caller may log anything there.
         self.last_result, metric = result, self._guard.take_metric(self._binding)
         if metric is not None:
             self._journal.amend(result, metric=metric)

@@ -1,9 +1,10 @@
 """Gradient clipping as a callback of Lightning's `Trainer`."""
 
+from collections import deque
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional, Union
+from typing import Any, Callable, Deque, Dict, List, Optional, Union
 
 from allennlp_clip.frameworks.lightning_checkpoints import SparedCheckpoints
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require_hooks
@@ -14,6 +15,7 @@ from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline, RateSearch
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.ownership import unshared, unused_copy
+from allennlp_clip.supervision.observed import MOST_BATCHES
 
 
 def _installed() -> List[Any]:
@@ -61,8 +63,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._log_dir, self._describe_batch = log_dir, describe_batch
         self._saved: List[Dict[str, Any]] = []
         self._batch: Any = None
-        self._batches: List[Any] = []
-        self._losses: List[Any] = []
+        self._batches: Deque[Any] = deque(maxlen=MOST_BATCHES)
+        self._losses: Deque[Any] = deque(maxlen=MOST_BATCHES)
         self._has_stepped = self._batch_has_loss = False
         self._figures: Dict[str, Any] = {}
         self._due_to_log: Dict[int, int] = {}
@@ -129,7 +131,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def _before_backward(self, stock: Callable, loss: Any, module: Any) -> Any:
         """A callback's own hook sees the loss only once it is scaled, which may overflow it."""
         if self._has_stepped:
-            self._losses, self._batches, self._has_stepped = [], [], False
+            self._forget_batches()
+            self._has_stepped = False
         self._losses.append(loss.detach().float().sum())
         if not (self._batches and self._batches[-1] is self._batch):
             self._batches.append(self._batch)
@@ -146,7 +149,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if returned_none and (scaler or all(p.grad is None for p in owned([optimizer]))):
             return
         if had_stepped and not self._batch_has_loss:
-            self._losses, self._batches = [], []
+            self._forget_batches()
         index = [id(each) for each in trainer.optimizers].index(id(optimizer))
         where: Any = {"process_group": _processes(trainer), "log": {"epoch": trainer.current_epoch}}
         if self not in trainer.callbacks:  # The tuner has put every callback aside.
@@ -162,6 +165,10 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         pipeline.before_step(module, optimizer, scaler, **where)
         if pipeline.clipper.completed_steps % max(1, trainer.log_every_n_steps) == 0:
             self._due_to_log[index] = trainer.global_step
+
+    def _forget_batches(self) -> None:
+        self._losses.clear()
+        self._batches.clear()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._observe_figures(trainer, are_all=False)

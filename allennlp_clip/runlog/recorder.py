@@ -27,6 +27,7 @@ class Recorder:
     def __init__(self, parts_every: Optional[int], saved: Optional[Dict[str, Any]] = None) -> None:
         self._parts_every = parts_every
         self._lease = Lease()
+        self._has_ended = False
         self._log: Optional[StepLog] = None
         self._examples: Optional[ExampleLog] = None
         self._block: Optional[Dict[str, Any]] = None
@@ -68,6 +69,7 @@ class Recorder:
             kept = files.find_examples(folder) or files.find_examples(earlier)
         self._examples = ExampleLog(folder / files.EXAMPLES_NAME, after, kept)
         self._block = json.loads(json.dumps(block, default=repr, skipkeys=True), parse_constant=str)
+        self._has_ended = False
         self._log.flush()
         self._examples.flush()
         for name in (files.ERROR_NAME, files.SUMMARY_NAME):
@@ -112,8 +114,10 @@ class Recorder:
         self, folder: Path, error: Optional[BaseException], summary: Dict[str, Any]
     ) -> None:
         """Leaves beside the log how the run ended, for `clip-report`."""
-        if self._lease.is_lost or not self._lease.reserve(folder):
+        is_news = error is not None or not self._has_ended
+        if not is_news or self._lease.is_lost or not self._lease.reserve(folder):
             return
+        self._has_ended = True
         with suppress(OSError):
             if error is not None:
                 reason = f"{type(error).__name__}: {error}".rstrip(": ") + "\n"

@@ -18,18 +18,18 @@ Describe = Callable[[Any], Iterable[str]]
 
 _ID_KEYS = "id", "ids", "idx", "index", "example_id", "sample_id", "sent_id", "uid"
 _LONGEST_ID = 64
-_MOST_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
+MOST_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
 
 
 class Observed:
     def __init__(self, describe_batch: Optional[Describe]) -> None:
         self.describe_batch = describe_batch or _strings
         self._losses = BatchLosses()
-        self._batches: Deque[Any] = deque(maxlen=_MOST_BATCHES)
+        self._batches: Deque[Any] = deque(maxlen=MOST_BATCHES)
         self._describe_has_failed = False
 
     def add_loss(self, loss: Any) -> None:
-        if len(self._losses) == _MOST_BATCHES:
+        if len(self._losses) == MOST_BATCHES:
             self._losses = BatchLosses([sum(self._losses)])
         if isinstance(loss, torch.Tensor):  # A CUDA graph refills one tensor for every batch.
             loss = loss.detach().to(torch.float32, copy=True)

@@ -105,7 +105,11 @@ class Watchdog:
     def _check(self, passes: int) -> None:
         if self._has_warned or passes <= self._usual_passes or is_capturing_a_graph():
             return
-        sums = [float(local_part(p).detach().abs().sum(dtype=torch.float32)) for p in self._watched]
+        try:
+            weights = (local_part(each).detach() for each in self._watched)
+            sums = [float(each.abs().sum(dtype=torch.float32)) for each in weights]
+        except (RuntimeError, TypeError):  # They are offloaded, or of a kind that has no sum.
+            sums = []
         moved = sum(now != then and now == now for now, then in zip(sums, self._sums or sums))
         self._changes += moved >= min(2, len(sums)) > 0  # One may renormalise itself as it runs.
         self._sums = sums

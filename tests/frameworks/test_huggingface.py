@@ -225,3 +225,22 @@ def test_following_the_reports_advice_saves_a_llama_from_its_warm_up(tmp_path):
     attach(advice.block, trainer := trainer_at(1.5, tmp_path / "dead"))
     assert advice.checkpoint and final_loss(trainer, advice.checkpoint) < healthy + 0.1
     assert allennlp_clip.report(tmp_path / "dead").outcome == "finished"
+
+
+def test_closing_after_training_keeps_the_summary_and_frees_the_trainer(tmp_path):
+    trainer = new_trainer(tmp_path)
+    before = list(trainer.callback_handler.callbacks)
+    clipping = attach(NORM, trainer)
+    trainer.train()
+    clipping.close()
+    assert "learning_rate" in (tmp_path / "gradient_clipping_summary.json").read_text()
+    assert not {"train", "log", "compute_loss"} & set(vars(trainer))
+    assert trainer.callback_handler.callbacks == before
+
+
+def test_a_plain_attach_under_the_trainer_hears_of_its_clipping(tmp_path, caplog):
+    trainer = new_trainer(tmp_path)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), LR)
+    allennlp_clip.attach("monitor", trainer.model, trainer.optimizer)
+    trainer.train()
+    assert caplog.text.count("set your trainer's max_grad_norm to 0") == 1
