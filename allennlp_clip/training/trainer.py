@@ -154,10 +154,10 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             return outputs
         self.clipping_pipeline.observe(batch=batch)
         self._batch_losses.append(outputs["loss"].detach().float())
-        if not outputs["loss"].isfinite().all():
-            # The loop would stop at a NaN. It gets a 0 that still runs the backward pass, which
-            # the other ranks wait for, and the clipper is given the true loss.
-            for key in outputs.keys() & {"loss", "reg_loss"}:
+        # The loop would stop at a NaN. It gets a 0 that still runs the backward pass, which the
+        # other ranks wait for, and the clipper is given the true loss. To ask first would sync.
+        for key in outputs.keys() & {"loss", "reg_loss"}:
+            if isinstance(outputs[key], torch.Tensor):
                 outputs[key] = outputs[key].nan_to_num(0.0, 0.0, 0.0)
         return outputs
 
