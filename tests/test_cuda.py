@@ -5,6 +5,7 @@ import pytest
 import torch
 from pytest import approx
 
+from allennlp_clip import attach
 from allennlp_clip.gradients.tensors.compat import TORCH
 from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, wide
 
@@ -60,3 +61,29 @@ def test_a_real_scaler(last, fused):
     assert [*p.tolist(), scaler.get_scale()] == approx(
         [-0.6, -0.8, 65536] if last == 4 else [0, 0, 32768]
     )
+
+
+def trained_on_the_gpu(block, rate, spoil_at=None, steps=80):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+    optimizer = torch.optim.AdamW(model.cuda().parameters(), rate)
+    clipping = attach(block, model, optimizer)
+    for step, x in enumerate(torch.randn(steps, 32, 8).cuda()):
+        if step == spoil_at:
+            model[0].weight.data[0, 0] = math.nan
+        optimizer.zero_grad()
+        loss = (model(x)[:, 0] - x[:, 0]).square().mean()
+        clipping.observe(loss)
+        loss.backward()
+        optimizer.step()
+    return clipping.last_result
+
+
+def test_the_rate_is_held():
+    result = trained_on_the_gpu("auto", 10.0)
+    assert result.loss < 0.1 and result.update_ratio < 0.25 and result.learning_rate_factor < 0.01
+
+
+def test_a_roll_back():
+    block = {"type": "monitor", "on_divergence": "rollback"}
+    assert trained_on_the_gpu(block, 0.01, spoil_at=60, steps=120).loss < 0.1
