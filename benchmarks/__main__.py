@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from allennlp_clip.registry import HAS_ALLENNLP
-from benchmarks import adapters, calls, commands, resources
+from benchmarks import adapters, calls, commands, resources, watching
 
-PARTS = ["calls", "resources", "commands", "whole_run", "adapters"]
+PARTS = ["calls", "resources", "commands", "whole_run", "adapters", "watching"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("benchmarks")
@@ -26,6 +26,7 @@ if __name__ == "__main__":
         "commands": commands.main,
         "whole_run": lambda: print("\nThe whole run needs AllenNLP."),
         "adapters": adapters.main,
+        "watching": watching.main,
     }
     if HAS_ALLENNLP:
         from benchmarks import whole_run
