@@ -19,6 +19,7 @@ MOST_ROLLBACKS = 4
 
 _PROGRESS = 100  # Healthy steps past the trouble that clear the count.
 _MOST_SAT_OUT = 100  # Batches that stay hard for longer are a new phase, and no garbage.
+_SOUND_IN_A_ROW = 5  # These end a stretch of garbage, in which one batch may be easy by chance.
 _RISEN, _LEAPT = 1.5, 3.0  # The rate now, over that of the snapshot.
 _CUT = 5.0  # What the rate is divided by when the trouble comes back.
 
@@ -34,7 +35,7 @@ class Recovery:
         self._rates: List[List[float]] = []
         """The step and the rate in force at each snapshot."""
         self._probe: Optional[Dict[str, Any]] = None
-        """From a roll-back until the first step that is taken after it."""
+        """From a roll-back until the batches after it are sound."""
 
     def __getstate__(self) -> Dict[str, Any]:
         return {**vars(self), "_member": None}
@@ -90,9 +91,11 @@ class Recovery:
         probe = self._probe
         is_bad = loss is not None and not (math.isfinite(loss) and loss <= probe["limit"])
         if (is_bad or probe.pop("is_stale", False)) and probe["sat_out"] < _MOST_SAT_OUT:
-            probe["sat_out"] += 1
+            probe["sat_out"], probe["taken"] = probe["sat_out"] + 1, 0
             return True
-        self._probe = None
+        probe["taken"] += 1
+        if is_bad or probe["sat_out"] < 2 or probe["taken"] == _SOUND_IN_A_ROW:
+            self._probe = None
         if is_bad and math.isfinite(loss or 0):
             self._watch.start_again()
             logger.warning(
@@ -121,6 +124,7 @@ class Recovery:
         self._probe = {
             "limit": limit if self._watch.name == "loss" else math.inf,
             "sat_out": 0,
+            "taken": 0,
             "is_repeat": is_repeat,
             "is_stale": has_stale_gradients and any(p.grad is not None for p in owned),
             "healthy_rate": self._rates[-1][1] if self._rates else 0.0,
