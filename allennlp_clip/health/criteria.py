@@ -5,7 +5,7 @@ from typing import Optional
 
 import numpy as np
 
-from allennlp_clip.health.judge import Trend, Window
+from allennlp_clip.health.judge import FAR, Trend, Window
 
 SURE = 3.0
 """Standard errors that make a difference between two chosen levels real."""
@@ -34,6 +34,8 @@ def has_diverged(trend: Trend) -> bool:
 
 def never_came_back(trend: Trend) -> bool:
     """It lost all that it had gained, and has won back only a part."""
+    if trend.best_index < 0 and trend.is_positive and trend.now > FAR * trend.best:
+        return True
     peak = float(trend.levels[max(0, trend.best_index) :].max())
     was_lost = peak > trend.first and trend.errors(peak, trend.best) > _SURE_OF_A_RISE
     is_behind = trend.rise > max(trend.gain, abs(trend.best)) / 4

@@ -6,6 +6,9 @@ from typing import Any, Dict, List, NamedTuple, Optional
 
 import numpy as np
 
+FAR = 10
+"""A level so many times another differs from it, however wildly an explosion swings."""
+
 _MOST_WINDOWS = 400  # Past this, the older half is kept at half the resolution.
 _GAP_TO_DEVIATION = 0.954  # The median gap between two draws of a normal variable.
 _BEND_TO_DEVIATION = 1.652  # The same for a second difference, which a steady trend leaves alone.
@@ -94,7 +97,10 @@ class Trend:
         opening = self.opening = float(judge.opening or 0.0)
         self.best_index = int(self.levels.argmin())
         self.best, self._best_noise = float(self.levels[self.best_index]), self.noise
-        if self.errors(self.best, opening, self.point_noise) > 2 * _CALM:  # It blew up at once.
+        is_far_above = self.is_positive and self.best > FAR * opening
+        is_far_above = is_far_above and self.levels.max() > FAR**2 * opening
+        if is_far_above or self.errors(self.best, opening, self.point_noise) > 2 * _CALM:
+            # It blew up at once.
             self.best_index, self.best, self._best_noise = -1, opening, self.point_noise
         # One value is noisy, but a window's median misses a fast start or a fast end.
         is_apart = not -1 < self.errors(self.levels[0], opening, self.point_noise) < _CALM

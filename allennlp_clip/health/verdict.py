@@ -129,7 +129,8 @@ class Verdict:
             ending = "stopped being finite" if trend.now == math.inf else "ended at "
             ending += self.shown(trend.now) if trend.now < math.inf else ""
             step = self.onset()
-            if scores is not None and scores.best_step > scores.metric.series.steps[0]:
+            was_well = trend.best_index >= 0
+            if was_well and scores and scores.best_step > scores.metric.series.steps[0]:
                 step = step if scores.is_at_its_best else max(step, scores.best_step + 1)
             evidence = f"The {self.name} had been {self.shown(trend.best)}, and {ending}."
             return Trouble(step, "diverged", evidence)

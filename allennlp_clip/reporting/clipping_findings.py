@@ -200,7 +200,7 @@ def _vanishing(run: Run) -> Iterator[Finding]:
     if not len(norms):
         return
     early, late = lower_median(norms[: tenth(norms)]), lower_median(norms[-tenth(norms) :])
-    if early and late <= early * 1e-4:
+    if early and late <= min(early * 1e-4, norms[0]):  # The early ones may have exploded.
         yield (
             "vanishing",
             f"The gradients have all but vanished: the usual norm began at {early:.3g} and ended "

@@ -215,6 +215,14 @@ def test_gradients_that_turn_nan_under_a_finite_loss(tmp_path):
     assert "first shows in 'weight'" in report.findings[1]["text"]
 
 
+def test_a_run_that_explodes_at_once_and_then_falls_has_not_learnt(tmp_path):
+    swings = np.random.default_rng(0).normal(0, 3, 90)
+    losses = 10 ** (np.linspace(25, 3, 90) + swings * np.linspace(1, 0.2, 90))
+    ours(tmp_path, [2.3, *losses.tolist()])
+    report = allennlp_clip.report(tmp_path)
+    assert report.outcome == "diverged" and report.trouble_step <= 2
+
+
 def test_labels_that_are_all_masked(tmp_path):
     with pytest.raises(allennlp_clip.NonFiniteGradientError):
         ours(tmp_path, [math.nan] * 99, [0.0] * 99, "auto")
