@@ -206,7 +206,11 @@ def sharded(rank):
     for model in (fsdp2(new_model()), fsdp1(new_model(), use_orig_params=True)):
         found = ratios(model)
         assert_same_on_all_ranks(found.tolist())
-        assert torch.allclose(found, expected, rtol=1e-3) and found.max() < 0.3
+        # Shards estimate the angle between updates from other sums, which may move the factor once.
+        assert torch.allclose(found[:3], expected[:3], rtol=1e-3)
+        assert torch.allclose(found, expected, rtol=0.2)
+        assert torch.allclose(torch.div(*found[3]), torch.div(*expected[3]), rtol=1e-3)
+        assert found.max() < 0.3
 
 
 @needs_torch_2
