@@ -1,6 +1,7 @@
 """Where each of DeepSpeed's optimizers keeps its gradients, and how to make it skip a step."""
 
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import torch
@@ -196,11 +197,17 @@ class Zero3(Zero2):
         "_overflow_check_and_loss_scale_update",
         "_update_scale",
         "_fill_missing_grad_partitions",
+        "reduce_and_partition_stream",
     )
 
     def fetch_gradients(self) -> None:
         self._wrapper._fill_missing_grad_partitions()  # An unused parameter's piece is stale.
-        super().fetch_gradients()
+        accelerator = import_module("deepspeed.accelerator").get_accelerator()
+        if not accelerator.resolves_data_dependency():
+            self._wrapper.reduce_and_partition_stream.synchronize()
+        # DeepSpeed would wait for that stream again for each parameter.
+        with patched(accelerator, "resolves_data_dependency", lambda _: True):
+            super().fetch_gradients()
 
     def skip(self, during_step: ExitStack, is_overflow: bool) -> None:
         def check(stock: Any, *args: Any, **kwargs: Any) -> bool:

@@ -10,6 +10,7 @@ from pytest import approx
 
 from allennlp_clip import ConfigurationError, attach
 from allennlp_clip.frameworks import deepspeed as adapter
+from allennlp_clip.frameworks import zero
 from tests.support import oracle
 from tests.support.engines import start_deepspeed, zero_config
 from tests.support.logs import column, steps
@@ -124,6 +125,15 @@ def other_cases(rank, tmp_path):
     del engine.optimizer.check_grad_overflow
     with pytest.raises(ConfigurationError, match=r"relies on.*check_grad_overflow"):
         adapter.attach(NORM, engine)
+
+    engine = new_engine(zero_config(3))  # On CUDA, DeepSpeed waits for a stream to give a piece.
+    pieces = zero.optimizer_for(engine)
+    engine.backward(engine(DATA[0][0], DATA[1][0]))
+    accelerator = start_deepspeed().get_accelerator()
+    with mock.patch.object(accelerator, "resolves_data_dependency", lambda: False):
+        engine.optimizer.reduce_and_partition_stream = stream = mock.Mock()
+        pieces.fetch_gradients()
+    assert stream.synchronize.call_count == 1
 
     autocast = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
     with pytest.raises(ConfigurationError, match="torch_autocast"):
