@@ -4,7 +4,12 @@ import math
 from typing import Any, List, NamedTuple, Optional, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from allennlp_clip.gradients.ranks.exchange import Exchange, Row
+
+TALLY_SIZE = 5
 
 
 class BatchLosses(List[Any]):
@@ -24,19 +29,30 @@ def as_scalars(loss: Any) -> List[Any]:
     return list(map(_as_scalar, given))
 
 
-def row(losses: Sequence[float]) -> List[float]:
-    """What one rank tells the others."""
+def of_one_rank(losses: Sequence[float]) -> Loss:
     finite = list(filter(math.isfinite, losses))
-    return [len(losses), sum(losses), len(finite), sum(finite)]
+    total = sum(losses) if losses else None
+    return Loss(total, sum(finite) if finite else None, len(losses) - len(finite))
 
 
-def from_rows(rows: Sequence[Sequence[float]]) -> Loss:
-    totals = [total for count, total, _, _ in rows if count]
-    finite = [total for _, _, count, total in rows if count]
+def tally(losses: Sequence[Any], exchange: Exchange) -> Row:
+    """One rank's part of a sum, made without reading any loss. `from_tally` takes the sum."""
+    if not losses:
+        return [0.0] * TALLY_SIZE
+    rows = [exchange.row(each if type(each) is Tensor else [float(each)]) for each in losses]
+    values = torch.cat(rows)
+    is_finite = values.isfinite()
+    finite_total = values.masked_fill(~is_finite, 0).sum()
+    figures = values.new_ones(()), values.sum(), is_finite.any(), finite_total, (~is_finite).sum()
+    return torch.stack([each.double() for each in figures])
+
+
+def from_tally(summed: np.ndarray) -> Loss:
+    ranks, total, finite_ranks, finite_total, nonfinite = summed.tolist()
     return Loss(
-        sum(totals) / len(totals) if totals else None,
-        sum(finite) / len(finite) if finite else None,
-        int(sum(each[0] - each[2] for each in rows)),
+        total / ranks if ranks else None,
+        finite_total / finite_ranks if finite_ranks else None,
+        int(nonfinite),
     )
 
 

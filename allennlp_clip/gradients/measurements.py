@@ -3,18 +3,16 @@
 import math
 from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 
-import numpy as np
 import torch
 
 from allennlp_clip.gradients import losses
-from allennlp_clip.gradients.ranks import exchange
+from allennlp_clip.gradients.agreement import DTYPES, Facts, agree
 from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.tensors import norms, views
 from allennlp_clip.gradients.tensors.factors import Factors, multiply_at
+from allennlp_clip.gradients.tensors.norms import Reading
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.views import Views
-
-_DTYPES: List[Any] = [None, torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 class Measurements:
@@ -26,7 +24,6 @@ class Measurements:
         self.present: Sequence[int] = source.present
         """The positions that have a gradient on any rank."""
         self.loss = losses.Loss()
-        self._own_losses: List[float] = []
         self.overflow = False
         """Whether the scaler has seen one, on any rank."""
         self.is_local = sharding is None and all(map(views.is_host, source.samples()))
@@ -37,26 +34,13 @@ class Measurements:
         self._norms: Dict[float, List[float]] = {}
         self._totals: Dict[float, float] = {}
         self._peaks: Optional[List[float]] = None
-        self._unsettled: Dict[float, norms.Reading] = {}
+        self._unsettled: Dict[float, Reading] = {}
         self._stale: Set[int] = set()
         self._agreed_dtypes: List[Any] = []
 
-    def read(self, norm_types: List[float], peaks: bool, transfer: Transfer) -> None:
+    def read(self, norm_types: List[float], peaks: bool, facts: Facts, transfer: Transfer) -> None:
         """The first read, which also runs whatever else is waiting in `transfer`."""
-        self._read(self._everything, norm_types, peaks and not self.is_local, transfer)
-        if self._sharding is None and self._own_losses:
-            self.loss = losses.from_rows([losses.row(self._own_losses)])
-
-    def share_loss_with_all_ranks(self) -> None:
-        if self._own_losses:
-            (table,) = exchange.gather(None, self._source.device, losses.row(self._own_losses))
-            self.loss = losses.from_rows(table.T.tolist())
-
-    def receive_loss(self, loss: float) -> None:
-        self._own_losses.append(loss)
-
-    def receive_overflow(self, flag: float) -> None:
-        self.overflow = self.overflow or bool(flag)
+        self._read(self._everything, norm_types, peaks and not self.is_local, facts, transfer)
 
     def norms(self, positions: Sequence[int], norm_type: float) -> List[float]:
         known = self._up_to_date(positions, norm_type)
@@ -91,7 +75,7 @@ class Measurements:
         if self.is_local:
             return bounds
         if self._peaks is None:
-            self._read(self._everything, [], True, Transfer())
+            self._read(self._everything, [], True, Facts(), Transfer())
         assert self._peaks is not None
         return [self._peaks[i] for i in positions]
 
@@ -100,7 +84,7 @@ class Measurements:
         if self._sharding is None:
             kinds = self._source.kinds(positions)
             return [(self._source.tensors[kind[0]].dtype, list(kind)) for kind in kinds]
-        found = [(d, [i for i in positions if self._agreed_dtypes[i] == d]) for d in _DTYPES[1:]]
+        found = [(d, [i for i in positions if self._agreed_dtypes[i] == d]) for d in DTYPES[1:]]
         return [(dtype, own) for dtype, own in found if own]
 
     # What has been done to the gradients since
@@ -136,62 +120,84 @@ class Measurements:
 
     def _up_to_date(self, positions: Sequence[int], norm_type: float) -> List[float]:
         if self.is_stale(positions):
-            stale, self._stale = sorted(self._stale), set()
-            self._read(stale, list(self._norms), self._peaks is not None, Transfer())
+            stale, self._stale, self._peaks = sorted(self._stale), set(), None
+            self._read(stale, list(self._norms), False, Facts(), Transfer())
         if norm_type not in self._norms:
-            self._read(self._everything, [norm_type], False, Transfer())
+            self._read(self._everything, [norm_type], False, Facts(), Transfer())
         return self._norms[norm_type]
 
     def _read(
-        self, positions: Sequence[int], norm_types: List[float], peaks: bool, transfer: Transfer
+        self,
+        positions: Sequence[int],
+        norm_types: List[float],
+        peaks: bool,
+        facts: Facts,
+        transfer: Transfer,
     ) -> None:
         wanted = [*norm_types, math.inf] if peaks else norm_types
-        readings = [norms.Reading(self._source, positions, each, transfer) for each in wanted]
-        transfer.run()
-        may_wait = self.is_local and not self._norms
-        for norm_type, reading in zip(norm_types, readings):
-            if reading.underflowed and may_wait and not reading.underflow_matters():
-                self._unsettled[norm_type] = reading
-            else:
-                reading.remeasure_underflowed()
-            reading.take_moduli()
-        found = [reading.norms for reading in readings]
-        if not self._factors.are_all_one or self._loss_scale != 1:
-            factors = [factor / self._loss_scale for factor in self._factors.by_position()]
-            for stored in found:
-                multiply_at(stored, self._everything, factors)
-        if self._sharding is not None:
-            found = self._agree(self._sharding, found, wanted)
+        readings = [Reading(self._source, positions, each, transfer) for each in wanted]
+        if self._sharding is None:
+            found = self._finish_alone(readings, norm_types, facts, transfer)
+        else:
+            found = self._finish_with_peers(self._sharding, readings, norm_types, facts, transfer)
 
         if positions is self._everything:
             self._norms.update(zip(norm_types, found))
             self._peaks = found[-1] if peaks else self._peaks
             return
-        for known, fresh in zip(self._cached(), found):
+        for known, fresh in zip(self._norms.values(), found):
             for i in positions:
                 known[i] = fresh[i]
 
-    def _agree(
-        self, sharding: Sharding, found: List[List[float]], norm_types: List[float]
+    def _finish_alone(
+        self, readings: List[Reading], norm_types: List[float], facts: Facts, transfer: Transfer
     ) -> List[List[float]]:
-        """Turns this rank's norms into those of whole parameters, and shares the step's facts."""
-        tensors = self._source.tensors
-        dtypes: List[float] = [0 if view is None else _DTYPES.index(view.dtype) for view in tensors]
-        for row in (*found, dtypes):
-            for i in sharding.elsewhere:
-                row[i] = 0
-        *tables, dtype_table, overflows, loss_table = exchange.gather(
-            sharding.group,
-            self._source.device,
-            *found,
-            dtypes,
-            [self.overflow],
-            losses.row(self._own_losses),
-        )
+        own_losses, overflows = map(transfer.fetch_numbers, (facts.losses, facts.overflows))
+        if facts.scale is not None:
+            transfer.add_number(facts.scale, self._receive_scale)
+        transfer.run()
+        self._check(readings[: len(norm_types)])
         if not self._norms:
-            codes = dtype_table.max(axis=1).astype(int)
-            self.present = np.flatnonzero(codes).tolist()
-            self._agreed_dtypes = [_DTYPES[code] for code in codes]
-            self.overflow = bool(overflows.any())
-            self.loss = losses.from_rows(loss_table.T.tolist())
-        return [exchange.whole_norms(table, sharding, n) for table, n in zip(tables, norm_types)]
+            self.loss, self.overflow = losses.of_one_rank(own_losses), any(overflows)
+        found = [reading.norms for reading in readings]
+        if not self._factors.are_all_one or self._loss_scale != 1:
+            factors = self._unwritten_factors()
+            for stored in found:
+                multiply_at(stored, self._everything, factors)
+        return found
+
+    def _finish_with_peers(
+        self,
+        sharding: Sharding,
+        readings: List[Reading],
+        norm_types: List[float],
+        facts: Facts,
+        transfer: Transfer,
+    ) -> List[List[float]]:
+        factors = self._unwritten_factors()
+        if facts.scale is not None:
+            transfer.add_number(facts.scale, self._receive_scale)
+        if any(reading.needs_transfer for reading in readings):
+            transfer.run()
+        self._check(readings[: len(norm_types)])
+        agreed = agree(self._source, sharding, readings, factors, facts, transfer)
+        if not self._norms:
+            self.loss, self.overflow = agreed.loss, agreed.overflow
+            self._agreed_dtypes = agreed.dtypes
+            self.present = [i for i, dtype in enumerate(agreed.dtypes) if dtype is not None]
+        return agreed.norms
+
+    def _check(self, readings: List[Reading]) -> None:
+        may_wait = self.is_local and not self._norms
+        for reading in readings:
+            if reading.underflowed and may_wait and not reading.underflow_matters():
+                self._unsettled[reading.norm_type] = reading
+            else:
+                reading.remeasure_underflowed()
+            reading.take_moduli()
+
+    def _unwritten_factors(self) -> List[float]:
+        return [factor / self._loss_scale for factor in self._factors.by_position()]
+
+    def _receive_scale(self, scale: float) -> None:
+        self._factors.shared = 1 / scale if scale else math.inf

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 
 from allennlp_clip.gradients import losses
+from allennlp_clip.gradients.agreement import Facts
 from allennlp_clip.gradients.measurements import Measurements
 from allennlp_clip.gradients.optim import optimizers, skipping
 from allennlp_clip.gradients.optim.amp import Scaling
 from allennlp_clip.gradients.optim.parameters import Names, collect, come_from_ddp
-from allennlp_clip.gradients.ranks import exchange, peers
+from allennlp_clip.gradients.ranks import peers
+from allennlp_clip.gradients.ranks.exchange import Exchange
 from allennlp_clip.gradients.ranks.sharding import find_sharding, is_distributed
+from allennlp_clip.gradients.ranks.whole_norms import whole_norms
 from allennlp_clip.gradients.tensors import norms, views, writes
 from allennlp_clip.gradients.tensors.compat import refuse_graph_capture
 from allennlp_clip.gradients.tensors.factors import Factors
@@ -92,20 +95,21 @@ class Step:
         self._look()
         transfer = self.meter.hand_over() if self.meter else Transfer()
         scale = self.scaling.take_over_unscaling(self.views)
-        if scale is not None:
-            transfer.add_number(scale, self._receive_scale)
-        elif self.scaling.active:
-            for flag in self.scaling.unscale(self.views):
-                transfer.add_number(flag, self.measured.receive_overflow)
-        for loss in self._losses:
-            transfer.add_number(loss, self.measured.receive_loss)
-        if units and self.sharding is None and not self.measured.is_local:
+        must_unscale = scale is None and self.scaling.active
+        overflows = self.scaling.unscale(self.views) if must_unscale else []
+        if units and not self.measured.is_local:
             self._units = Units(self.parameters)
-            self._units.fresh.update(filter(self._units.is_supported, self.everything))
-            self._units.read(sorted(self._units.fresh), transfer)
-        self.measured.read(sorted(norm_types), peaks, transfer)
-        if self._shares_loss:
-            self.measured.share_loss_with_all_ranks()
+            self._read_units(
+                self._units, list(filter(self._units.is_supported, self.everything)), transfer
+            )
+        shared_loss = None
+        if self._shares_loss and self._losses:
+            everyone = Exchange(None, self.views.device)
+            shared_loss = transfer.fetch(everyone.add_up(losses.tally(self._losses, everyone)))
+        facts = Facts(self._losses, overflows, scale)
+        self.measured.read(sorted(norm_types), peaks, facts, transfer)
+        if shared_loss is not None:
+            self.measured.loss = losses.from_tally(shared_loss)
         if self.measured.present:
             skipping.open_gates(self.optimizers)
 
@@ -132,8 +136,11 @@ class Step:
                 holders[i].grad = weights
         found = norms.measure(Views(holders), self.everything, 2.0)
         if self.sharding is not None:
-            (table,) = exchange.gather(self.sharding.group, self.views.device, found)
-            found = exchange.whole_norms(table, self.sharding, 2.0)
+            exchange, is_held = (
+                Exchange(self.sharding.group, self.views.device),
+                [True] * len(found),
+            )
+            (found,), _ = whole_norms(exchange, self.sharding, [(2.0, found)], is_held, Transfer())
         return [found[i] for i in positions]
 
     def unit_norms(self, positions: Sequence[int]) -> np.ndarray:
@@ -218,9 +225,6 @@ class Step:
         self.views = Views(self.parameters, [*self.found.unowned, *self.found.left_out])
         self.measured = Measurements(self.views, self.sharding, self._factors, self._loss_scale)
 
-    def _receive_scale(self, scale: float) -> None:
-        self._factors.shared = 1 / scale if scale else math.inf
-
     def _fresh_units(self, positions: Sequence[int]) -> Units:
         units = self._units = self._units or Units(self.parameters)
         missing = [i for i in positions if i not in units.fresh]
@@ -230,17 +234,22 @@ class Step:
                     f"Clipping by unit needs dense weights with dense or COO gradients, which "
                     f"'{self.names[i]}' lacks. Give that parameter another rule, with 'groups'."
                 )
-        transfer, elsewhere = Transfer(), set(self.sharding.elsewhere if self.sharding else ())
-        units.read([i for i in missing if i not in elsewhere], transfer)
+        transfer = Transfer()
+        self._read_units(units, missing, transfer)
         transfer.run()
         units.settle()
-        if missing and self.sharding is not None:
-            both = np.stack([units.gradients, units.weights])
-            units.gradients, units.weights = exchange.highest(
-                self.sharding.group, self.views.device, both
-            )
-        units.fresh.update(missing)
+        if self.sharding is not None and not units.agreed.issuperset(positions):
+            exchange = Exchange(self.sharding.group, self.views.device)
+            both = transfer.fetch(exchange.highest(units.gradients, units.weights))
+            transfer.run()
+            units.gradients, units.weights = both.reshape(2, -1)
+            units.agreed.update(positions)
         return units
+
+    def _read_units(self, units: Units, positions: List[int], transfer: Transfer) -> None:
+        elsewhere = set(self.sharding.elsewhere if self.sharding else ())
+        units.read([i for i in positions if i not in elsewhere], transfer)
+        units.fresh.update(positions)
 
     def _from_first_peak(self, suspects: List[int], limit: float) -> List[int]:
         """The suspects from the first one that exceeds `limit`. The rest are cheaper to clamp."""

@@ -9,10 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
-from allennlp_clip.gradients.ranks import exchange
+from allennlp_clip.gradients.ranks.exchange import Exchange, Row
 from allennlp_clip.gradients.ranks.sharding import Sharding
-from allennlp_clip.gradients.tensors import views
-from allennlp_clip.gradients.tensors.samples import Samples, sketch
+from allennlp_clip.gradients.tensors.samples import SKETCH, Samples
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.results import Update
 
@@ -103,49 +102,63 @@ class UpdateMeter:
         if not (self._samples or before.sharding):  # As on XLA.
             self.works = False
             return
-        if not self._samples.are_for(before.parameters):  # The optimizer has assigned new memory.
+        if self._samples.have_moved():  # The optimizer has assigned new memory.
             self._samples = Samples(before.parameters)
-        receive = partial(self._receive, self._samples, before, self.rate.in_force)
-        if not self._samples:
-            receive(None)  # This rank has no shard, but the others wait for it.
+        samples, rate = self._samples, self.rate.in_force
+        if before.sharding is None:
+            receive = partial(self._receive_own, samples, before, rate)
+            self._waiting.add(samples.compare(before.samples), receive)
             return
-        compared = self._samples.compare(before.samples)
-        self._waiting.add(compared, receive)
-        if before.sharding is not None and not views.is_host(compared):
-            self.read_now()  # A checkpoint could not hold figures that only this rank has.
+        exchange = Exchange(before.sharding.group, before.parameters[0].device)
+        rows: List[Row] = [np.zeros(2 * len(samples.sizes) + SKETCH)]
+        if samples:  # Otherwise this rank has no shard, but the others wait for it.
+            compared = exchange.row(samples.compare(before.samples))
+            rows = [samples.squares_on_device(compared), compared[-SKETCH:]]
+        shares = np.array(before.sharding.pieces) / exchange.ranks
+        receive = partial(self._receive_summed, shares, before, rate)
+        self._waiting.add(exchange.add_up(samples.sizes, *rows), receive)
 
     def let_go(self) -> None:
         self.read_now()
         self.cancel()
         self._samples = Samples([])
 
-    def _receive(
-        self, samples: Samples, before: _Before, rate: Optional[float], found: Optional[np.ndarray]
+    def _receive_own(
+        self, samples: Samples, before: _Before, rate: Optional[float], found: np.ndarray
     ) -> None:
-        sizes = samples.sizes
-        moves, norms = np.zeros((2, len(sizes))) if found is None else samples.norms(found)
-        direction = sketch(found)
-        if before.sharding is not None:
-            group, device = before.sharding.group, before.parameters[0].device
-            *tables, directions = exchange.gather(group, device, moves, norms, sizes, direction)
-            direction = directions.sum(1)
-            moves, norms, sizes = (
-                np.array(exchange.whole_norms(table, before.sharding, norm_type))
-                for table, norm_type in zip(tables, (2.0, 2.0, 1.0))
-            )
-        drop = None if before.gradient_norms is None else float(moves @ before.gradient_norms)
-        if len(before.present) < len(sizes) or not sizes.all():
-            kept = [i for i in before.present if sizes[i]]
-            moves, norms, sizes = moves[kept], norms[kept], sizes[kept]
-        if len(sizes):
-            with np.errstate(all="ignore"):
-                scales = 1 / np.maximum(norms * norms / sizes, _LEAST_SIZE**2)
-                ratio = math.sqrt((moves * moves) @ scales / sizes.sum())
-                size = float(np.sqrt(sizes.sum() / (sizes @ scales)))
-            self.last = Update(before.step, ratio, size, drop, rate, self._alignment(direction))
+        self._work_out(before, rate, samples.sizes, *samples.squares(found), found[-SKETCH:])
+
+    def _receive_summed(
+        self, shares: np.ndarray, before: _Before, rate: Optional[float], found: np.ndarray
+    ) -> None:
+        """`shares` undoes the counting of a piece once for every rank that holds it."""
+        sizes, moves, weights = found[:-SKETCH].reshape(3, -1) * shares
+        self._work_out(before, rate, sizes, moves, weights, found[-SKETCH:])
+
+    def _work_out(
+        self,
+        before: _Before,
+        rate: Optional[float],
+        sizes: np.ndarray,
+        moves: np.ndarray,
+        weights: np.ndarray,
+        direction: np.ndarray,
+    ) -> None:
+        """`moves` and `weights` are each tensor's sums of squares."""
+        norms = before.gradient_norms
+        with np.errstate(all="ignore"):
+            drop = None if norms is None else float(np.sqrt(moves) @ norms)
+            if len(before.present) < len(sizes) or not sizes.all():
+                kept = [i for i in before.present if sizes[i]]
+                moves, weights, sizes = moves[kept], weights[kept], sizes[kept]
+            if len(sizes):
+                scales, count = 1 / np.maximum(weights / sizes, _LEAST_SIZE**2), sizes.sum()
+                ratio, size = math.sqrt(moves @ scales / count), np.sqrt(count / (sizes @ scales))
+                alignment = self._alignment(direction.astype(np.float64))
+                self.last = Update(before.step, ratio, float(size), drop, rate, alignment)
 
     def _alignment(self, direction: np.ndarray) -> Optional[float]:
-        length = math.hypot(*direction.tolist())
+        length = math.sqrt(direction @ direction)
         if not 0 < length < math.inf:
             return None
         earlier, self.direction = self.direction, direction / length

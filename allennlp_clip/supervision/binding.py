@@ -6,7 +6,8 @@ import torch
 
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import FinalNames, everything_trained
-from allennlp_clip.gradients.ranks import exchange, peers
+from allennlp_clip.gradients.ranks import peers
+from allennlp_clip.gradients.ranks.exchange import Exchange
 from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.views import stored_values
@@ -61,8 +62,8 @@ class Binding:
         """`None` if no rank has any, or if there may be ranks whose values are out of reach."""
         count, total = float(len(values)), sum(values)
         if self.sharding is not None:
-            device = self.parameters[0][1].device
-            count, total = exchange.gather(self.sharding.group, device, [count, total])[0].sum(1)
+            exchange = Exchange(self.sharding.group, self.parameters[0][1].device)
+            count, total = exchange.add_up([count, total]).tolist()
         return float(total / count) if count and not self.has_unknown_peers else None
 
     def has_finite_weights(self) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import math
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -13,7 +13,9 @@ import torch.distributed.nn  # If first imported under a group, it keeps it as a
 from pytest import approx
 
 from allennlp_clip import ConfigurationError, Replicas
-from tests.support.processes import gloo_threads, on_ranks
+from allennlp_clip.gradients.losses import BatchLosses
+from tests.gradients.test_device_cost import on_a_device
+from tests.support.processes import assert_same_on_all_ranks, gloo_threads, on_ranks
 from tests.support.tensors import (
     EVERY_TYPE,
     NORM,
@@ -41,21 +43,22 @@ BY_NAME = [
 
 
 @contextmanager
-def one_all_reduce():
+def all_reduces(block):
+    """One, and one more where the rule needs maxima."""
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
         yield
-    assert spy.call_count == 1
+    assert spy.call_count == 1 + ("clip_value" in str(block) or "inf" in str(block))
 
 
 def declared_shards(rank):
     world = {"process_group": dist.group.WORLD}
     p = parameter([3.0 + rank])
-    with one_all_reduce():
+    with all_reduces(NORM):
         assert build(NORM)([p], **world).norm == approx(5)
     assert p.grad.item() == approx([0.6, 0.8][rank])
 
     p = parameter([[0.5], [4.0]][rank])
-    with one_all_reduce():
+    with all_reduces(VALUE):
         assert build(VALUE)([p], **world).clipped
     assert p.grad.item() == [0.5, 1][rank]
 
@@ -81,6 +84,59 @@ def declared_shards(rank):
     for block, word in [*refused, ({**NORM, "scope": "parameter"}, "scope 'parameter'")]:
         with pytest.raises(ConfigurationError, match=word):
             build(block)(named(parameter([1.0])), **world)
+
+
+def extreme_shards(rank):
+    """Their powers fit in no float64. One rank has them on the host, and one on a device."""
+    for size, dtype in [(1e200, torch.float64), (1e-200, torch.float64), (1e30, torch.float32)]:
+        for norm_type, whole in [(1, 7), (2, 5), (20, (3**20 + 4**20) ** 0.05), ("inf", 4)]:
+            rule = build({"type": "norm", "max_norm": 1e300, "norm_type": norm_type})
+            for last in (0.0, math.inf, math.nan):
+                p = torch.nn.Parameter(torch.ones(2, dtype=dtype))
+                p.grad = torch.tensor([(3 + rank) * size, last if rank else 0], dtype=dtype)
+                with on_a_device() if rank else nullcontext():
+                    result = rule([p], process_group=dist.group.WORLD)
+                assert result.norm == approx(last or whole * size, abs=0, rel=1e-6, nan_ok=True)
+                assert_same_on_all_ranks(repr(result))
+
+
+def on_devices(rank):
+    """The ranks' scales differ here, so each must take out its own before the sum."""
+    p, scaler = parameter([(3.0 + rank) * 8**rank]), real_scaler(init_scale=8.0**rank)
+    scaler.scale(torch.tensor(0.0))
+    losses = BatchLosses(map(torch.tensor, [[1.0, 2.0], [math.nan, 5.0]][rank]))
+    with on_a_device():
+        result = build(NORM)(
+            [p], torch.optim.SGD([p], 1), scaler, loss=losses, process_group=dist.group.WORLD
+        )
+    assert (result.norm, result.loss, result.nonfinite_batches) == (approx(5), 4, 1)
+    assert p.grad.item() == approx([0.6, 0.8][rank])
+
+
+def awkward_shards(rank):
+    extreme_shards(rank)
+    on_devices(rank)
+
+
+def test_shards_of_any_size_on_any_device(tmp_path):
+    on_ranks(awkward_shards, tmp_path)
+
+
+def test_the_exchange_does_not_grow_with_the_ranks():
+    sizes = []
+    for ranks in (2, 512):
+
+        def among_equals(buffer, operation, group, ranks=ranks):
+            sizes.append(buffer.element_size() * len(buffer))
+            buffer *= ranks
+
+        fake = {"get_world_size": lambda group=None, n=ranks: n, "get_backend": lambda _: "gloo"}
+        with mock.patch.multiple(
+            dist, is_initialized=lambda: True, all_reduce=among_equals, **fake
+        ):
+            result = build(NORM)([parameter([2.0]) for _ in range(1000)], process_group="all")
+        assert result.norm == approx(2 * (1000 * ranks) ** 0.5)
+    assert sizes[0] == sizes[1] < 33_000
 
 
 def test_shards_that_do_not_describe_themselves(tmp_path):
@@ -129,7 +185,7 @@ def compare(rank, wrap, block, scaled=False):
                 gradient = next(p.grad for p in sharded.parameters() if p.grad is not None)
                 getattr(gradient, "_local_tensor", gradient).fill_(math.nan)
         expected = reference(whole.named_parameters())
-        with one_all_reduce():
+        with all_reduces(block):
             result = clipper(sharded.named_parameters(), optimizers[1], scaler)
         assert result.skipped == poisoned
         if not poisoned:

@@ -1,41 +1,44 @@
-"""Gives every rank the same figures, in one all-reduce."""
+"""
+All-reduces of a few figures. None waits for the device, and none grows with the number of ranks.
 
-import math
-from typing import Any, List
+Every rank gets the same result, to the bit, as a tensor that a `Transfer` can bring to the host.
+"""
+
+from typing import Any, Sequence, Union
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from allennlp_clip.gradients.ranks.sharding import Sharding
-from allennlp_clip.gradients.tensors.host import Segments
+from allennlp_clip.gradients.tensors.transfer import send
 
-
-def gather(group: Any, device: torch.device, *rows: Any) -> List[np.ndarray]:
-    """
-    For each of this rank's `rows`, a table with one column for each rank.
-
-    Each rank fills its own column in a table of zeros, so one sum gathers it unrounded. That
-    serves sums and maxima at once, and no power of a norm has to fit in a float.
-    """
-    ends = np.cumsum([len(row) for row in rows])
-    table = np.zeros((ends[-1], dist.get_world_size(group)))
-    table[:, dist.get_rank(group)] = np.concatenate(rows)
-    return np.split(_all_reduce(table, dist.ReduceOp.SUM, group, device), ends[:-1])
+Row = Union[Tensor, np.ndarray, Sequence[float]]
 
 
-def highest(group: Any, device: torch.device, values: np.ndarray) -> np.ndarray:
-    return _all_reduce(values, dist.ReduceOp.MAX, group, device)
+class Exchange:
+    def __init__(self, group: Any, gradients: torch.device) -> None:
+        self._group = group
+        self.device = buffer_device(group, gradients)
+        self.ranks = dist.get_world_size(group)
 
+    def row(self, values: Row) -> Tensor:
+        """`values` in float64, where the backend can reduce them."""
+        if not isinstance(values, Tensor):
+            values = torch.from_numpy(np.asarray(values, np.float64))
+        return send(values.reshape(-1), self.device).double()
 
-def whole_norms(table: np.ndarray, sharding: Sharding, norm_type: float) -> List[float]:
-    """Each parameter's norm, from the norms of what each rank holds of it."""
-    count, ranks = table.shape
-    pieces = np.array(sharding.pieces)
-    whole = Segments([ranks] * count).norms(table.reshape(-1), norm_type)
-    if not math.isinf(norm_type):  # Each piece was counted once for every rank that holds it.
-        whole = whole * (pieces / ranks) ** (1 / norm_type)
-    return np.where(pieces == 1, table.max(axis=1), whole).tolist()
+    def add_up(self, *rows: Row) -> Tensor:
+        return self._all_reduce(rows, dist.ReduceOp.SUM)
+
+    def highest(self, *rows: Row) -> Tensor:
+        """Backends differ in what they make of a NaN here, so there must be none."""
+        return self._all_reduce(rows, dist.ReduceOp.MAX)
+
+    def _all_reduce(self, rows: Sequence[Row], operation: Any) -> Tensor:
+        buffer = torch.cat([self.row(each) for each in rows])
+        dist.all_reduce(buffer, operation, group=self._group)
+        return buffer
 
 
 def buffer_device(group: Any, gradients: torch.device) -> torch.device:
@@ -46,9 +49,3 @@ def buffer_device(group: Any, gradients: torch.device) -> torch.device:
     if backend == "nccl" and gradients.type == "cpu":
         return torch.device("cuda", torch.cuda.current_device())
     return gradients
-
-
-def _all_reduce(values: np.ndarray, operation: Any, group: Any, device: torch.device) -> np.ndarray:
-    buffer = torch.from_numpy(values).to(buffer_device(group, device))
-    dist.all_reduce(buffer, operation, group=group)
-    return buffer.cpu().numpy()

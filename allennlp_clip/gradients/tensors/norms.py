@@ -7,7 +7,7 @@ measured again in float64, relative to the view's largest element.
 
 import math
 from functools import partial
-from typing import List, Sequence, Set
+from typing import List, Sequence, Set, Tuple
 
 import numpy as np
 import torch
@@ -34,7 +34,11 @@ class Reading:
         self.norms = [0.0] * len(source.tensors)
         self.underflowed: Set[int] = set()
         """Where a norm is so small, or 0, that it may have lost powers to underflow."""
-        self._source, self._positions, self._norm_type = source, positions, norm_type
+        self.on_device: List[Tuple[Sequence[int], Tensor]] = []
+        """Positions and their norms, for a caller that does not wait for `transfer`."""
+        self.needs_transfer = norm_type != 2 and bool(source.complex)
+        """Whether some norms are only right once the host has checked them."""
+        self._source, self._positions, self.norm_type = source, positions, norm_type
         for kind in source.kinds(positions):
             if views.is_host(source.tensors[kind[0]]):
                 self._read_on_host(kind)
@@ -42,26 +46,26 @@ class Reading:
                 self._read_on_device(kind, transfer)
 
     def take_moduli(self) -> None:
-        if self._norm_type != 2:  # The 2-norm is the same either way.
+        if self.norm_type != 2:  # The 2-norm is the same either way.
             for i in self._source.complex.intersection(self._positions):
                 if self._source.sizes[i]:
-                    self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type, True)
+                    self.norms[i] = careful_norm(self._source.tensors[i], self.norm_type, True)
 
     def underflow_matters(self) -> bool:
         """Whether what underflow may have lost could show in the norm of the whole."""
-        floor = _floor(sum(self._source.sizes), self._norm_type, _TINY_FLOAT32)
-        return combine(self.norms, self._norm_type) < floor
+        floor = _floor(sum(self._source.sizes), self.norm_type, _TINY_FLOAT32)
+        return combine(self.norms, self.norm_type) < floor
 
     def remeasure_underflowed(self) -> None:
         for i in self.underflowed:
-            self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type)
+            self.norms[i] = careful_norm(self._source.tensors[i], self.norm_type)
         self.underflowed = set()
 
     def _read_on_host(self, kind: Sequence[int]) -> None:
         tensors, is_everything = self._source.at(kind), len(kind) == len(self.norms)
         all_sizes = self._source.sizes
         sizes = tuple(all_sizes if is_everything else map(all_sizes.__getitem__, kind))
-        found = host.norms(tensors, sizes, self._norm_type)
+        found = host.norms(tensors, sizes, self.norm_type)
         if is_everything:
             self.norms = found
         else:
@@ -69,31 +73,33 @@ class Reading:
                 self.norms[i] = norm
 
         tiny = _TINY_FLOAT64 if tensors[0].dtype == torch.float64 else _TINY_FLOAT32
-        if math.isfinite(sum(found)) and min(found) >= _floor(max(sizes), self._norm_type, tiny):
+        if math.isfinite(sum(found)) and min(found) >= _floor(max(sizes), self.norm_type, tiny):
             return
         for i, size, norm in zip(kind, sizes, found):
             if size > host.SMALL and norm == math.inf:
-                self.norms[i] = careful_norm(self._source.tensors[i], self._norm_type)
-            elif size > host.SMALL and norm < _floor(size, self._norm_type, tiny):
+                self.norms[i] = careful_norm(self._source.tensors[i], self.norm_type)
+            elif size > host.SMALL and norm < _floor(size, self.norm_type, tiny):
                 self.underflowed.add(i)
 
     def _read_on_device(self, kind: Sequence[int], transfer: Transfer) -> None:
         tensors = self._source.at(kind)
-        found = _device_norms(tensors, self._norm_type)
+        found = _device_norms(tensors, self.norm_type)
         is_wide = found.dtype == torch.float64
         # Squares of narrower numbers neither overflow nor underflow in float64.
-        has_room = is_wide and self._norm_type <= 2 and tensors[0].dtype != torch.float64
+        has_room = is_wide and self.norm_type <= 2 and tensors[0].dtype != torch.float64
         # Otherwise the peaks tell a true 0 or infinity from a false one, with no second read.
-        is_exact = has_room or self._norm_type == math.inf
+        is_exact = has_room or self.norm_type == math.inf
+        self.on_device.append((kind, found))
+        self.needs_transfer |= not is_exact or type(found) is not Tensor
         peaks = found if is_exact else _device_norms(tensors, math.inf)
         tiny = 0.0 if is_exact else _TINY_FLOAT64 if is_wide else _TINY_FLOAT32
         transfer.add(torch.cat([found, peaks]), partial(self._receive, kind, tiny))
 
     def _receive(self, kind: Sequence[int], tiny: float, array: np.ndarray) -> None:
         for i, norm, largest in zip(kind, *array.reshape(2, -1).tolist()):
-            floor = _floor(self._source.sizes[i], self._norm_type, tiny)
+            floor = _floor(self._source.sizes[i], self.norm_type, tiny)
             if 0 < largest < math.inf and not floor <= norm < math.inf:
-                norm = careful_norm(self._source.tensors[i], self._norm_type)
+                norm = careful_norm(self._source.tensors[i], self.norm_type)
             self.norms[i] = norm
 
 

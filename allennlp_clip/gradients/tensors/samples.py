@@ -10,8 +10,11 @@ from torch import Tensor
 
 from allennlp_clip.gradients.tensors import views
 from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.transfer import send
 
 _BLOCK = 128  # Each tensor's sample is padded to whole blocks, so that one reduction serves all.
+SKETCH = _BLOCK
+"""A comparison ends in this short projection of the change, which keeps its angle to another."""
 _FEWEST, _MOST = 256, 8192
 _ONE_IN = 128  # Between those bounds. A large embedding needs it, as few of its rows move.
 
@@ -35,38 +38,44 @@ class Samples:
         self._shares = self.sizes[self._positions] / [len(sample) for _, sample in members]
         blocks = [math.ceil(len(sample) / _BLOCK) for _, sample in members]
         self._first_blocks = np.array([0, *accumulate(blocks)][:-1], dtype=int)
+        self._by_block = [
+            torch.from_numpy(np.repeat(each, blocks)) for each in (self._shares, self._positions)
+        ]
         self._pieces = [_padded([sample for _, sample in kind]) for kind in self._kinds.values()]
 
     def __bool__(self) -> bool:
         return bool(self._pieces)
 
     def are_for(self, tensors: Sequence[Tensor]) -> bool:
-        """False once a tensor has been moved, cast or sharded again."""
-        is_same = list(map(id, tensors)) == list(map(id, self._tensors))
-        return is_same and _addresses(self._sampled) == self._addresses
+        return list(map(id, tensors)) == list(map(id, self._tensors)) and not self.have_moved()
+
+    def have_moved(self) -> bool:
+        """Whether a tensor has been moved, cast or sharded again."""
+        return _addresses(self._sampled) != self._addresses
 
     def take(self) -> List[Tensor]:
         taken = (torch.cat(pieces) for pieces in self._pieces)
         return [each.float() if each.element_size() < 4 else each for each in taken]
 
     def compare(self, before: List[Tensor]) -> Tensor:
-        """On the device, for `norms` and `sketch` to read: how the samples have changed."""
+        """On the device, for `squares` to read: how the samples have changed."""
         changes = [now.sub_(then).view(-1, _BLOCK) for now, then in zip(self.take(), before)]
         rows = [*changes, *(each.view(-1, _BLOCK) for each in before)]
         found = [*(torch.linalg.vector_norm(each, 2, 1) for each in rows), changes[0].sum(0)]
         return torch.cat([each.to(found[0]) for each in found] if changes[1:] else found)
 
-    def norms(self, compared: np.ndarray) -> np.ndarray:
-        """For each tensor, an estimate of the norm of its change, and of its norm before."""
-        squares = np.square(compared[:-_BLOCK].reshape(2, -1), dtype=np.float64)
+    def squares(self, compared: np.ndarray) -> np.ndarray:
+        """For each tensor, an estimate of the squared norm of its change, and of its own before."""
+        squares = np.square(compared[:-SKETCH].reshape(2, -1), dtype=np.float64)
         found = np.zeros((2, len(self.sizes)))
         found[:, self._positions] = np.add.reduceat(squares, self._first_blocks, 1) * self._shares
-        return np.sqrt(found)
+        return found
 
-
-def sketch(compared: Optional[np.ndarray]) -> np.ndarray:
-    """A short projection of the change, which keeps about its angle to another."""
-    return np.zeros(_BLOCK) if compared is None else compared[-_BLOCK:].astype(np.float64)
+    def squares_on_device(self, compared: Tensor) -> Tensor:
+        """The same, from and to a tensor of float64."""
+        shares, positions = (send(each, compared.device) for each in self._by_block)
+        squares = compared[:-SKETCH].view(2, -1).square() * shares
+        return squares.new_zeros(2, len(self.sizes)).index_add_(1, positions, squares)
 
 
 def _addresses(tensors: Sequence[Tensor]) -> List[int]:

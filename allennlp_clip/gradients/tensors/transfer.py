@@ -1,6 +1,7 @@
-"""Brings many small results from a device to the host in one read."""
+"""Brings many small results from a device to the host in one read, and sends figures back."""
 
-from typing import Any, Callable, List
+from functools import partial
+from typing import Any, Callable, List, Sequence
 
 import numpy as np
 import torch
@@ -32,11 +33,31 @@ class Transfer:
             wide = torch.promote_types(number.dtype, torch.float32)
             self.add(number.reshape(1).to(wide), lambda array: receive(float(array[0])))
 
+    def fetch(self, tensor: Tensor) -> np.ndarray:
+        """An array that holds the 1-D `tensor`, by the time that `run` returns."""
+        array = np.empty(len(tensor))
+        self.add(tensor, partial(np.copyto, array))
+        return array
+
+    def fetch_numbers(self, numbers: Sequence[Any]) -> List[float]:
+        """A list that holds the `numbers`, in any order, by the time that `run` returns."""
+        found: List[float] = []
+        for number in numbers:
+            self.add_number(number, found.append)
+        return found
+
     def run(self) -> None:
-        if not self._tensors:
+        tensors, receivers = self._tensors, self._receivers
+        self._tensors, self._receivers = [], []
+        if not tensors:
             return
-        widest = max(self._tensors, key=Tensor.element_size)
-        joined = torch.cat([tensor.to(widest.device, widest.dtype) for tensor in self._tensors])
-        ends = np.cumsum([len(tensor) for tensor in self._tensors])
-        for receive, array in zip(self._receivers, np.split(joined.cpu().numpy(), ends[:-1])):
+        widest = max(tensors, key=Tensor.element_size)
+        joined = torch.cat([tensor.to(widest.device, widest.dtype) for tensor in tensors])
+        ends = np.cumsum([len(tensor) for tensor in tensors])
+        for receive, array in zip(receivers, np.split(joined.cpu().numpy(), ends[:-1])):
             receive(array)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy to a CUDA device is queued behind its kernels, so the host need not wait for them."""
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -15,7 +15,7 @@ from torch.linalg import vector_norm
 
 from allennlp_clip.gradients.tensors import norms, views
 from allennlp_clip.gradients.tensors.host import CHUNK, Segments
-from allennlp_clip.gradients.tensors.transfer import Transfer
+from allennlp_clip.gradients.tensors.transfer import Transfer, send
 
 _UNDERFLOW_NORM = 1e-12  # Below this norm, float32 may have lost squares to underflow.
 _LONG = 1 << 16  # A float32 sum over a longer row drifts on the CPU.
@@ -31,6 +31,8 @@ class Units:
         self._slices = [slice(end - count, end) for end, count in zip(ends, self.counts)]
         self.gradients, self.weights = np.zeros(ends[-1]), np.zeros(ends[-1])
         self.fresh: Set[int] = set()
+        self.agreed: Set[int] = set()
+        """The fresh positions whose norms the ranks have compared."""
         self._to_remeasure: List[Tuple[Tensor, np.ndarray]] = []
 
     def indices(self, positions: Sequence[int]) -> np.ndarray:
@@ -80,7 +82,7 @@ class Units:
                 continue
             key = values.device, _widened(values)
             if key not in on_device:
-                column = torch.from_numpy(factors).to(key[1]).to(key[0]).unsqueeze(1)
+                column = send(torch.from_numpy(factors).to(key[1]), key[0]).unsqueeze(1)
                 on_device[key] = column.split(self.counts)
             own = on_device[key][i]
             if gradient.is_sparse and gradient.dim() > 1:
