@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from allennlp_clip.registry import HAS_ALLENNLP
-from benchmarks import adapters, calls, commands, resources, watching
+from benchmarks import adapters, calls, cluster, commands, resources, watching
 
-PARTS = ["calls", "resources", "commands", "whole_run", "adapters", "watching"]
+PARTS = ["calls", "resources", "commands", "whole_run", "adapters", "watching", "cluster"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("benchmarks")
@@ -27,6 +27,7 @@ if __name__ == "__main__":
         "whole_run": lambda: print("\nThe whole run needs AllenNLP."),
         "adapters": adapters.main,
         "watching": watching.main,
+        "cluster": cluster.main,
     }
     if HAS_ALLENNLP:
         from benchmarks import whole_run

@@ -11,10 +11,9 @@ from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from allennlp_clip.gradients.tensors import compat, views
+from benchmarks import cluster
 from benchmarks.models import bert_base
-from tests.support.tensors import NORM, VALUE, build, named, parameter, real_scaler
-
-READS = ["cpu", "item", "tolist", "__bool__", "__float__"]
+from tests.support.tensors import NORM, VALUE, build, named, needs_torch_2, parameter, real_scaler
 
 
 class Kernels(TorchDispatchMode):
@@ -41,7 +40,7 @@ def on_a_device(has_float64=True):
         stack.enter_context(mock.patch.object(views, "is_host", lambda view: False))
         if not has_float64:
             stack.enter_context(mock.patch.object(compat, "sums_in_float64", lambda device: False))
-        for name in READS:
+        for name in cluster.READS:
             stack.enter_context(
                 mock.patch.object(torch.Tensor, name, counting(name, getattr(torch.Tensor, name)))
             )
@@ -110,3 +109,12 @@ def test_agc_on_bert_takes_few_operations_and_no_float64(where):
     # NumPy's factors pass through once, on the CPU.
     assert kernels.widest_float64 <= sum(len(p) if p.dim() > 1 else 1 for _, p in pairs)
     assert pairs[0][1].grad.norm(dim=1).tolist() == approx([0.01 * 12**0.5] * 476, rel=1e-5)
+
+
+@needs_torch_2
+def test_a_whole_step_on_two_ranks():
+    """Shards add a collective for the update. A clamp needs maxima, and then the norm again."""
+    for (loop, rule), (reads, collectives, _) in cluster.measure().items():
+        expected = {"auto": (1, 1), "value": (2, 3), "agc": (2, 2)}[rule]
+        is_sharded = "FSDP" in loop or "ZeRO 3" in loop
+        assert (reads, collectives - is_sharded) == expected, (loop, rule)
