@@ -98,7 +98,7 @@ class Watch:
         best, now = (f"{self._sign * each + 0:.3g}" for each in (trend.best, trend.now))
         healthy = trend.levels[trend.last_calm_index] if trend.best_index >= 0 else trend.best
         limit = (healthy + min(trend.now, max(trend.first, 3 * abs(healthy)))) / 2
-        evidence = f"The {self.name} had been {best}, and is now {now}."
+        evidence = f"The {self.name} had been {best}, and went to {now}."
         return Alarm(self._onset(trend), evidence, float(max(limit, trend.above(healthy, 2))))
 
     def _is_alarming(self, trend: Trend) -> bool:
