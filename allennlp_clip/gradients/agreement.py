@@ -50,7 +50,7 @@ def agree(
     own = [(each.norm_type, _own_norms(each, exchange) * weights) for each in readings]
     codes = np.array([0 if view is None else DTYPES.index(view.dtype) for view in source.tensors])
     codes[list(sharding.elsewhere)] = 0
-    overflows = torch.cat([exchange.row(each) for each in ([0.0], *facts.overflows)]).sum()
+    overflows = torch.cat([exchange.row([0.0]), *map(exchange.row, facts.overflows)]).sum()
     beside = codes, codes > 0, overflows, losses.tally(facts.losses, exchange)
     found, summed = whole_norms(exchange, sharding, own, (codes > 0).tolist(), transfer, beside)
 

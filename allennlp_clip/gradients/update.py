@@ -126,7 +126,8 @@ class UpdateMeter:
     def _receive_own(
         self, samples: Samples, before: _Before, rate: Optional[float], found: np.ndarray
     ) -> None:
-        self._work_out(before, rate, samples.sizes, *samples.squares(found), found[-SKETCH:])
+        moves, weights = samples.squares(found)
+        self._work_out(before, rate, samples.sizes, moves, weights, found[-SKETCH:])
 
     def _receive_summed(
         self, shares: np.ndarray, before: _Before, rate: Optional[float], found: np.ndarray
