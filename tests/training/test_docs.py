@@ -1,5 +1,6 @@
 """Every block in the docs builds, every snippet runs, and every link leads somewhere."""
 
+import inspect
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import _jsonnet
 import pytest
 from pytest import approx
 
+import allennlp_clip
 from tests.support import runs
 from tests.support.runs import ROOT, column, config, train
 from tests.support.tensors import build, feed
@@ -94,14 +96,28 @@ def test_the_rescue_page(tmp_path):
 
     page = ROOT / "docs" / "rescue.md"
     done = [shell(script, tmp_path) for script in fenced("sh", page)]
-    assert [each.returncode for each in done] == [1, 0, 0, 0], done[-1].stderr
+    assert [each.returncode for each in done] == [0, 0, 0, 0], done[-1].stderr
     printed = words(" ".join(each.stdout for each in done))
     shown = [line for text in fenced("text", page) for line in text.splitlines()]
-    stable = [line for line in shown if re.search("diverged|Recommendation|auto|rescue", line)]
+    stable = [
+        line for line in shown if re.search("diverged|Recommendation|auto|rescue|went back|too high", line)
+    ]
     assert len(stable) > 8
     for line in stable:
         assert words(line) in printed
-    assert runs.metrics(tmp_path / "runs" / "failed-rescued")["validation_accuracy"] > 0.9
+    assert runs.metrics(tmp_path / "runs" / "failed")["validation_accuracy"] < 0.5
+    for name in ("failed-rescued", "saved"):
+        assert runs.metrics(tmp_path / "runs" / name)["validation_accuracy"] > 0.9
+
+
+def test_the_api_page_has_every_name_with_its_arguments():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    listed = dict(re.findall(r"^\| `(\w+)(?:\((.*?)\))?` \|", page, re.MULTILINE))
+    assert sorted(listed) == sorted(allennlp_clip.__all__)
+    for name, arguments in listed.items():
+        if arguments:
+            own = inspect.signature(getattr(allennlp_clip, name)).parameters
+            assert arguments.split(", ") == [each for each in own if each != "kwargs"], name
 
 
 def test_the_sweep(tmp_path):
