@@ -10,9 +10,10 @@ from allennlp_clip.gradients.agreement import DTYPES, Facts, agree
 from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.tensors import norms, views
 from allennlp_clip.gradients.tensors.factors import Factors, multiply_at
-from allennlp_clip.gradients.tensors.norms import Reading
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.views import Views
+
+Readings = List[norms.Reading]
 
 
 class Measurements:
@@ -34,7 +35,7 @@ class Measurements:
         self._norms: Dict[float, List[float]] = {}
         self._totals: Dict[float, float] = {}
         self._peaks: Optional[List[float]] = None
-        self._unsettled: Dict[float, Reading] = {}
+        self._unsettled: Dict[float, norms.Reading] = {}
         self._stale: Set[int] = set()
         self._agreed_dtypes: List[Any] = []
 
@@ -135,7 +136,7 @@ class Measurements:
         transfer: Transfer,
     ) -> None:
         wanted = [*norm_types, math.inf] if peaks else norm_types
-        readings = [Reading(self._source, positions, each, transfer) for each in wanted]
+        readings = [norms.Reading(self._source, positions, each, transfer) for each in wanted]
         if self._sharding is None:
             found = self._finish_alone(readings, norm_types, facts, transfer)
         else:
@@ -150,7 +151,7 @@ class Measurements:
                 known[i] = fresh[i]
 
     def _finish_alone(
-        self, readings: List[Reading], norm_types: List[float], facts: Facts, transfer: Transfer
+        self, readings: Readings, norm_types: List[float], facts: Facts, transfer: Transfer
     ) -> List[List[float]]:
         own_losses, overflows = map(transfer.fetch_numbers, (facts.losses, facts.overflows))
         if facts.scale is not None:
@@ -169,7 +170,7 @@ class Measurements:
     def _finish_with_peers(
         self,
         sharding: Sharding,
-        readings: List[Reading],
+        readings: Readings,
         norm_types: List[float],
         facts: Facts,
         transfer: Transfer,
@@ -187,7 +188,7 @@ class Measurements:
             self.present = [i for i, dtype in enumerate(agreed.dtypes) if dtype is not None]
         return agreed.norms
 
-    def _check(self, readings: List[Reading]) -> None:
+    def _check(self, readings: Readings) -> None:
         may_wait = self.is_local and not self._norms
         for reading in readings:
             if reading.underflowed and may_wait and not reading.underflow_matters():
