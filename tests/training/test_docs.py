@@ -100,7 +100,9 @@ def test_the_rescue_page(tmp_path):
     printed = words(" ".join(each.stdout for each in done))
     shown = [line for text in fenced("text", page) for line in text.splitlines()]
     stable = [
-        line for line in shown if re.search("diverged|Recommendation|auto|rescue|went back|too high", line)
+        line
+        for line in shown
+        if re.search("diverged|Recommendation|auto|rescue|went back|too high", line)
     ]
     assert len(stable) > 8
     for line in stable:
