@@ -73,6 +73,8 @@ class Verdict:
         trend, scores = self.trend, self.scores
         if self.trouble is not None and self.trouble.step <= 1:
             return False
+        if self.trouble and trend and trend.best_index < 0 and trend.windows[0].first_step <= 1:
+            return False  # Its best was the untrained loss.
         if trend is None or scores is None or not scores.metric.higher_is_better:
             return True
         return not (0 <= scores.best < _POOR_SCORE and trend.best > _POOR_LOSS * trend.first > 0)
