@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Callable, Dict, List
 
@@ -71,10 +72,8 @@ def plain(watch: Stopwatch, folder: str) -> None:
         optimizer.step()
 
 
-def lightning(watch: Stopwatch, folder: str) -> None:
+def lightning_module(optimizer: Callable) -> Any:
     import lightning as pl
-
-    from allennlp_clip.frameworks.lightning import GradientClipping
 
     class Module(pl.LightningModule):
         def __init__(self) -> None:
@@ -85,7 +84,15 @@ def lightning(watch: Stopwatch, folder: str) -> None:
             return self.net(batch)["loss"]
 
         def configure_optimizers(self) -> Any:
-            return torch.optim.SGD(self.parameters(), 0.01)
+            return optimizer(self.parameters())
+
+    return Module()
+
+
+def lightning(watch: Stopwatch, folder: str) -> None:
+    import lightning as pl
+
+    from allennlp_clip.frameworks.lightning import GradientClipping
 
     callback = GradientClipping(watch.clipper, folder)
     watch.wrap(
@@ -96,7 +103,10 @@ def lightning(watch: Stopwatch, folder: str) -> None:
         ["logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False
     )
     trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **quiet)
-    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(4 * STEPS, 8), 4))
+    trainer.fit(
+        lightning_module(partial(torch.optim.SGD, lr=0.01)),
+        torch.utils.data.DataLoader(torch.randn(4 * STEPS, 8), 4),
+    )
 
 
 def accelerate(watch: Stopwatch, folder: str) -> None:

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 import allennlp_clip
 from allennlp_clip.gradients.tensors import compat, views
-from benchmarks.adapters import Net
+from benchmarks.adapters import Net, lightning_module
 from benchmarks.timing import header, row
 
 STEPS = 7
@@ -65,17 +65,6 @@ def lightning(clipper: Any, folder: str) -> None:
 
     from allennlp_clip.frameworks.lightning import GradientClipping
 
-    class Module(pl.LightningModule):
-        def __init__(self) -> None:
-            super().__init__()
-            self.net = Net()
-
-        def training_step(self, batch: torch.Tensor) -> torch.Tensor:
-            return self.net(batch)["loss"]
-
-        def configure_optimizers(self) -> Any:
-            return torch.optim.AdamW(self.parameters())
-
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=2,
@@ -84,7 +73,10 @@ def lightning(clipper: Any, folder: str) -> None:
         barebones=True,
         callbacks=[GradientClipping(clipper, folder)],
     )
-    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(8 * STEPS, 8), 4))
+    trainer.fit(
+        lightning_module(torch.optim.AdamW),
+        torch.utils.data.DataLoader(torch.randn(8 * STEPS, 8), 4),
+    )
 
 
 def huggingface(clipper: Any, folder: str) -> None:
