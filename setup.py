@@ -73,7 +73,6 @@ setup(
         "filelock",
         "matplotlib>=3.7",
         "psutil",
-        "sortedcontainers",
         *(f'{requirement}; python_version < "3.11"' for requirement in PINNED),
         *(f'{requirement}; python_version >= "3.11"' for requirement in CURRENT),
         'jsonnet; python_version >= "3.11" and sys_platform != "win32"',

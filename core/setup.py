@@ -19,14 +19,7 @@ setup(
     package_dir={"allennlp_clip": f"{ROOT}/allennlp_clip"},
     package_data={"allennlp_clip": ["py.typed"]},
     entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
-    install_requires=[
-        "filelock",
-        "matplotlib>=3.7",
-        "numpy",
-        "psutil",
-        "sortedcontainers",
-        "torch>=1.12",
-    ],
+    install_requires=["filelock", "matplotlib>=3.7", "numpy", "psutil", "torch>=1.12"],
     extras_require={
         "lightning": ["lightning>=2", "jsonargparse[signatures]"],
         "huggingface": ["transformers>=4.49", "accelerate"],

@@ -136,3 +136,33 @@ def test_a_history_of_any_length_matches_numpy_also_after_rolling_back(size):
     expected = values[-(size or len(values)) :]
     assert list(history.values) == expected.tolist() and history.added == len(values)
     assert history.percentile(37) == approx(np.percentile(expected, 37), rel=1e-12)
+
+
+SERIES = {
+    "rising": lambda: np.arange(3000) + 50 * CHANCE.rand(3000),
+    "falling": lambda: 1 / np.arange(1, 3001),
+    "few values": lambda: CHANCE.randint(1, 4, 3000).astype(float),
+    "constant": lambda: np.ones(3000),
+    "jumping": lambda: np.repeat([1, 1e6, 1e-6], 1000) * CHANCE.rand(3000),
+}
+
+
+@pytest.mark.parametrize("series", SERIES)
+@pytest.mark.parametrize("percents", [[0], [10], [100], [5, 50, 99.5]], ids=str)
+@pytest.mark.parametrize("size", [None, 1, 700])
+def test_a_history_follows_norms_that_drift_or_tie(series, percents, size):
+    values, history = SERIES[series](), History(size)
+    for count, value in enumerate(values.tolist(), 1):
+        history.add(value)
+        found = list(map(history.percentile, percents))
+        if count % 37 == 1:
+            expected = np.percentile(values[:count][-(size or count) :], percents)
+            assert found == approx(expected.tolist(), rel=1e-12)
+
+
+def test_a_history_ranks_nan_above_every_number():
+    history = History(3, [float("nan")] * 3)
+    for value in [2.0, float("nan"), 1.0, 5.0, 4.0]:
+        history.add(value)
+        assert history.percentile(0) == np.nanmin(history.values)
+    assert history.percentile(100) == 5
