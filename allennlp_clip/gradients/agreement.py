@@ -2,7 +2,6 @@
 
 from typing import Any, List, NamedTuple, Optional, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,23 +13,24 @@ from allennlp_clip.gradients.tensors.norms import Reading
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.views import Views
 
-DTYPES: List[Any] = [None, torch.float16, torch.bfloat16, torch.float32, torch.float64]
-
 
 class Facts(NamedTuple):
-    """What a step's first read fetches beside the norms. Any of it may still be on a device."""
+    """What a read fetches beside the norms. Any of it may still be on a device."""
 
     losses: Sequence[Any] = ()
     overflows: Sequence[Tensor] = ()
     scale: Optional[Tensor] = None
     """The scaler's, where it is still in the gradients."""
+    was_clamped: bool = False
+    """Whether a clamp has just changed a gradient on this rank."""
 
 
 class Agreed(NamedTuple):
     norms: List[List[float]]
-    dtypes: List[Any]
-    """`None` where no rank has a gradient."""
+    present: Sequence[int]
+    """The positions where any rank has a gradient."""
     overflow: bool
+    was_clamped: bool
     loss: losses.Loss
 
 
@@ -48,18 +48,15 @@ def agree(
     if facts.scale is not None:
         weights = weights / exchange.row(facts.scale)
     own = [(each.norm_type, _own_norms(each, exchange) * weights) for each in readings]
-    codes = np.array([0 if view is None else DTYPES.index(view.dtype) for view in source.tensors])
-    codes[list(sharding.elsewhere)] = 0
+    is_held = [view is not None for view in source.tensors]
+    for i in sharding.elsewhere:
+        is_held[i] = False
     overflows = torch.cat([exchange.row([0.0]), *map(exchange.row, facts.overflows)]).sum()
-    beside = codes, codes > 0, overflows, losses.tally(facts.losses, exchange)
-    found, summed = whole_norms(exchange, sharding, own, (codes > 0).tolist(), transfer, beside)
-
-    code_sums, holders = summed[: 2 * len(codes)].reshape(2, -1)
-    agreed = np.ceil(code_sums / np.maximum(holders, 1)).astype(int)
-    overflow, tally = summed[2 * len(codes)], summed[-losses.TALLY_SIZE :]
-    return Agreed(
-        found, [DTYPES[code] for code in agreed], bool(overflow), losses.from_tally(tally)
-    )
+    beside = overflows, [facts.was_clamped], losses.tally(facts.losses, exchange)
+    whole = whole_norms(exchange, sharding, own, is_held, transfer, beside)
+    overflow, was_clamped = map(bool, whole.beside[:2])
+    loss = losses.from_tally(whole.beside[2:])
+    return Agreed(whole.norms, whole.present, overflow, was_clamped, loss)
 
 
 def _own_norms(reading: Reading, exchange: Exchange) -> Tensor:

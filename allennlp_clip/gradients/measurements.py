@@ -1,12 +1,10 @@
 """A step's figures: read once, the same on every rank, and kept up to date by arithmetic."""
 
 import math
-from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
-
-import torch
+from typing import Dict, List, Optional, Sequence, Set
 
 from allennlp_clip.gradients import losses
-from allennlp_clip.gradients.agreement import DTYPES, Facts, agree
+from allennlp_clip.gradients.agreement import Agreed, Facts, agree
 from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.tensors import norms, views
 from allennlp_clip.gradients.tensors.factors import Factors, multiply_at
@@ -37,11 +35,16 @@ class Measurements:
         self._peaks: Optional[List[float]] = None
         self._unsettled: Dict[float, norms.Reading] = {}
         self._stale: Set[int] = set()
-        self._agreed_dtypes: List[Any] = []
 
     def read(self, norm_types: List[float], peaks: bool, facts: Facts, transfer: Transfer) -> None:
         """The first read, which also runs whatever else is waiting in `transfer`."""
-        self._read(self._everything, norm_types, peaks and not self.is_local, facts, transfer)
+        reading = None
+        if peaks and not self.is_local:
+            reading = norms.Reading(self._source, self._everything, math.inf, transfer)
+        agreed = self._read(self._everything, norm_types, facts, transfer)
+        self.present, self.loss, self.overflow = agreed.present, agreed.loss, agreed.overflow
+        if reading is not None:
+            self._peaks = self._with_factors(reading.norms)
 
     def norms(self, positions: Sequence[int], norm_type: float) -> List[float]:
         known = self._up_to_date(positions, norm_type)
@@ -71,22 +74,15 @@ class Measurements:
         return known.index(most) if most else self.present[0]
 
     def peak_bounds(self, positions: Sequence[int]) -> List[float]:
-        """Each view's largest magnitude, or where `is_local` only a norm, which is no smaller."""
+        """The largest magnitude in each of this rank's views. Where `is_local`, a larger norm."""
         bounds = self.norms(positions, max(self._norms))
         if self.is_local:
             return bounds
-        if self._peaks is None:
-            self._read(self._everything, [], True, Facts(), Transfer())
-        assert self._peaks is not None
+        if self._peaks is None or not all(math.isfinite(self._peaks[i]) for i in positions):
+            self._peaks = self._with_factors(
+                norms.measure(self._source, self._everything, math.inf)
+            )
         return [self._peaks[i] for i in positions]
-
-    def by_dtype(self, positions: List[int]) -> List[Tuple[torch.dtype, List[int]]]:
-        """The same on every rank, also on one that has none of a gradient."""
-        if self._sharding is None:
-            kinds = self._source.kinds(positions)
-            return [(self._source.tensors[kind[0]].dtype, list(kind)) for kind in kinds]
-        found = [(d, [i for i in positions if self._agreed_dtypes[i] == d]) for d in DTYPES[1:]]
-        return [(dtype, own) for dtype, own in found if own]
 
     # What has been done to the gradients since
 
@@ -108,6 +104,24 @@ class Measurements:
         for i, norm in zip(positions, new_2_norms):
             self._norms[2][i] = norm
 
+    def clamped_on_ranks(
+        self, sharding: Sharding, positions: Sequence[int], floor: float, changed: List[int]
+    ) -> bool:
+        """
+        Whether a clamp has changed any rank's gradients, where it has `changed` these here. One
+        all-reduce tells, and brings the new norms. A norm up to `floor` has not changed anywhere.
+        """
+        assert self._peaks is not None
+        for i in changed:
+            self._peaks[i] = math.inf  # Not known.
+        bounds = self.norms(positions, max(self._norms))
+        suspects = sorted(i for i, bound in zip(positions, bounds) if bound > floor)
+        if not suspects:
+            return False
+        self._totals = {}
+        facts = Facts(was_clamped=not set(changed) <= set(sharding.elsewhere))
+        return self._read(suspects, list(self._norms), facts, Transfer()).was_clamped
+
     def settle(self) -> None:
         """Measures again the views that may have underflowed, which the total could do without."""
         for norm_type, reading in self._unsettled.items():
@@ -122,71 +136,48 @@ class Measurements:
     def _up_to_date(self, positions: Sequence[int], norm_type: float) -> List[float]:
         if self.is_stale(positions):
             stale, self._stale, self._peaks = sorted(self._stale), set(), None
-            self._read(stale, list(self._norms), False, Facts(), Transfer())
+            self._read(stale, list(self._norms), Facts(), Transfer())
         if norm_type not in self._norms:
-            self._read(self._everything, [norm_type], False, Facts(), Transfer())
+            self._read(self._everything, [norm_type], Facts(), Transfer())
         return self._norms[norm_type]
 
     def _read(
-        self,
-        positions: Sequence[int],
-        norm_types: List[float],
-        peaks: bool,
-        facts: Facts,
-        transfer: Transfer,
-    ) -> None:
-        wanted = [*norm_types, math.inf] if peaks else norm_types
-        readings = [norms.Reading(self._source, positions, each, transfer) for each in wanted]
+        self, positions: Sequence[int], norm_types: List[float], facts: Facts, transfer: Transfer
+    ) -> Agreed:
+        readings = [norms.Reading(self._source, positions, each, transfer) for each in norm_types]
         if self._sharding is None:
-            found = self._finish_alone(readings, norm_types, facts, transfer)
+            agreed = self._finish_alone(readings, facts, transfer)
         else:
-            found = self._finish_with_peers(self._sharding, readings, norm_types, facts, transfer)
+            agreed = self._finish_with_peers(self._sharding, readings, facts, transfer)
 
         if positions is self._everything:
-            self._norms.update(zip(norm_types, found))
-            self._peaks = found[-1] if peaks else self._peaks
-            return
-        for known, fresh in zip(self._norms.values(), found):
-            for i in positions:
-                known[i] = fresh[i]
+            self._norms.update(zip(norm_types, agreed.norms))
+        else:
+            for known, fresh in zip(self._norms.values(), agreed.norms):
+                for i in positions:
+                    known[i] = fresh[i]
+        return agreed
 
-    def _finish_alone(
-        self, readings: Readings, norm_types: List[float], facts: Facts, transfer: Transfer
-    ) -> List[List[float]]:
+    def _finish_alone(self, readings: Readings, facts: Facts, transfer: Transfer) -> Agreed:
         own_losses, overflows = map(transfer.fetch_numbers, (facts.losses, facts.overflows))
         if facts.scale is not None:
             transfer.add_number(facts.scale, self._receive_scale)
         transfer.run()
-        self._check(readings[: len(norm_types)])
-        if not self._norms:
-            self.loss, self.overflow = losses.of_one_rank(own_losses), any(overflows)
-        found = [reading.norms for reading in readings]
-        if not self._factors.are_all_one or self._loss_scale != 1:
-            factors = self._unwritten_factors()
-            for stored in found:
-                multiply_at(stored, self._everything, factors)
-        return found
+        self._check(readings)
+        found = [self._with_factors(reading.norms) for reading in readings]
+        loss = losses.of_one_rank(own_losses)
+        return Agreed(found, self._source.present, any(overflows), facts.was_clamped, loss)
 
     def _finish_with_peers(
-        self,
-        sharding: Sharding,
-        readings: Readings,
-        norm_types: List[float],
-        facts: Facts,
-        transfer: Transfer,
-    ) -> List[List[float]]:
+        self, sharding: Sharding, readings: Readings, facts: Facts, transfer: Transfer
+    ) -> Agreed:
         factors = self._unwritten_factors()
         if facts.scale is not None:
             transfer.add_number(facts.scale, self._receive_scale)
         if any(reading.needs_transfer for reading in readings):
             transfer.run()
-        self._check(readings[: len(norm_types)])
-        agreed = agree(self._source, sharding, readings, factors, facts, transfer)
-        if not self._norms:
-            self.loss, self.overflow = agreed.loss, agreed.overflow
-            self._agreed_dtypes = agreed.dtypes
-            self.present = [i for i, dtype in enumerate(agreed.dtypes) if dtype is not None]
-        return agreed.norms
+        self._check(readings)
+        return agree(self._source, sharding, readings, factors, facts, transfer)
 
     def _check(self, readings: Readings) -> None:
         may_wait = self.is_local and not self._norms
@@ -196,6 +187,11 @@ class Measurements:
             else:
                 reading.remeasure_underflowed()
             reading.take_moduli()
+
+    def _with_factors(self, stored: List[float]) -> List[float]:
+        if not self._factors.are_all_one or self._loss_scale != 1:
+            multiply_at(stored, self._everything, self._unwritten_factors())
+        return stored
 
     def _unwritten_factors(self) -> List[float]:
         return [factor / self._loss_scale for factor in self._factors.by_position()]

@@ -136,11 +136,9 @@ class Step:
                 holders[i].grad = weights
         found = norms.measure(Views(holders), self.everything, 2.0)
         if self.sharding is not None:
-            exchange, is_held = (
-                Exchange(self.sharding.group, self.views.device),
-                [True] * len(found),
-            )
-            (found,), _ = whole_norms(exchange, self.sharding, [(2.0, found)], is_held, Transfer())
+            exchange = Exchange(self.sharding.group, self.views.device)
+            own, is_held = [(2.0, found)], [True] * len(found)
+            (found,) = whole_norms(exchange, self.sharding, own, is_held, Transfer()).norms
         return [found[i] for i in positions]
 
     def unit_norms(self, positions: Sequence[int]) -> np.ndarray:
@@ -189,7 +187,8 @@ class Step:
         self.write()
         floor = limit / 1.02  # Views below this are cleared unread. The margin covers rounding.
         changed: List[int] = []
-        for dtype, suspects in self.measured.by_dtype([i for i in bounds if bounds[i] > floor]):
+        for kind in self.views.kinds([i for i in bounds if bounds[i] > floor]):
+            suspects, dtype = list(kind), self.views.tensors[kind[0]].dtype
             exact = writes.representable(limit * self._loss_scale, dtype)
             if not self.measured.is_local:
                 suspects = [i for i in suspects if bounds[i] * self._loss_scale > exact]
@@ -202,8 +201,10 @@ class Step:
             tensors, sizes = self.views.at(kind), list(map(self.views.sizes.__getitem__, kind))
             exact = writes.representable(limit * self._loss_scale, tensors[0].dtype)
             writes.clamp(tensors, sizes, exact)
-        self.measured.changed(written)
         self._units = None
+        if self.sharding is not None:
+            return self.measured.clamped_on_ranks(self.sharding, positions, floor, changed)
+        self.measured.changed(written)
         return bool(changed)
 
     def write(self) -> None:

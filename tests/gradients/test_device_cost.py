@@ -113,8 +113,8 @@ def test_agc_on_bert_takes_few_operations_and_no_float64(where):
 
 @needs_torch_2
 def test_a_whole_step_on_two_ranks():
-    """Shards add a collective for the update. A clamp needs maxima, and then the norm again."""
+    """Shards add a collective for the update. After a clamp, the norms are read again."""
     for (loop, rule), (reads, collectives, _) in cluster.measure().items():
-        expected = {"auto": (1, 1), "value": (2, 3), "agc": (2, 2)}[rule]
+        expected = {"auto": (1, 1), "value": (2, 2), "agc": (2, 2)}[rule]
         is_sharded = "FSDP" in loop or "ZeRO 3" in loop
         assert (reads, collectives - is_sharded) == expected, (loop, rule)

@@ -43,11 +43,13 @@ BY_NAME = [
 
 
 @contextmanager
-def all_reduces(block):
-    """One, and one more where the rule needs maxima."""
+def all_reduces(block, skipped=False):
+    """One, and one more for maxima or after a clamp."""
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
         yield
-    assert spy.call_count == 1 + ("clip_value" in str(block) or "inf" in str(block))
+    assert spy.call_count == 1 + (
+        "inf" in str(block) or ("clip_value" in str(block) and not skipped)
+    )
 
 
 def declared_shards(rank):
@@ -61,6 +63,14 @@ def declared_shards(rank):
     with all_reduces(VALUE):
         assert build(VALUE)([p], **world).clipped
     assert p.grad.item() == [0.5, 1][rank]
+
+    # Only rank 1 has an element above 3. The whole norm is above 4.5, and no element is.
+    clamps = [{"type": "value", "clip_value": limit} for limit in (4.5, 3, 3, 2)]
+    p = parameter([[2.5, 0.0], [4.0, 1.0]][rank])
+    result = build({"type": "chain", "clippers": clamps})([p], **world)
+    assert [part.clipped for part in result.parts.values()] == [False, True, False, True]
+    assert (p.grad.tolist(), result.norm_after) == ([2, rank], approx(3))
+    assert_same_on_all_ranks(repr(result))
 
     for name in ("norm", "value", "autoclip", "zclip", "monitor", "chain"):
         for absent in ("empty", "none"):
@@ -185,7 +195,7 @@ def compare(rank, wrap, block, scaled=False):
                 gradient = next(p.grad for p in sharded.parameters() if p.grad is not None)
                 getattr(gradient, "_local_tensor", gradient).fill_(math.nan)
         expected = reference(whole.named_parameters())
-        with all_reduces(block):
+        with all_reduces(block, poisoned):
             result = clipper(sharded.named_parameters(), optimizers[1], scaler)
         assert result.skipped == poisoned
         if not poisoned:

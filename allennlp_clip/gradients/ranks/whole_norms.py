@@ -1,7 +1,7 @@
 """Each parameter's norm, from the norms of what each rank holds of it."""
 
 import math
-from typing import List, Sequence, Tuple
+from typing import List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +13,14 @@ from allennlp_clip.gradients.tensors.transfer import Transfer
 _DIGITS = 280  # A power between 1e-280 and 1e280 can be summed in float64 over any number of ranks.
 
 
+class Whole(NamedTuple):
+    norms: List[List[float]]
+    """For each norm type, by position."""
+    present: List[int]
+    """The positions that any rank holds."""
+    beside: np.ndarray
+
+
 def whole_norms(
     exchange: Exchange,
     sharding: Sharding,
@@ -20,10 +28,10 @@ def whole_norms(
     is_held: Sequence[bool],
     transfer: Transfer,
     beside: Sequence[Row] = (),
-) -> Tuple[List[List[float]], np.ndarray]:
+) -> Whole:
     """
     `own` has this rank's norms for each norm type, which count where `is_held`. The figures
-    `beside` are summed in the same all-reduce, and returned second. This runs `transfer`.
+    `beside` are summed in the same all-reduce. This runs `transfer`.
     """
     held = exchange.row(is_held)
     rows = [(p, exchange.row(norms).masked_fill(held == 0, 0)) for p, norms in own]
@@ -47,7 +55,8 @@ def whole_norms(
             found.append(_relative_to_the_largest(exchange, row, p, copies))
         else:
             found.append((total / copies) ** (1 / p))
-    return [each.tolist() for each in found], rest[len(rows) :]
+    present = np.flatnonzero(holders).tolist()
+    return Whole([each.tolist() for each in found], present, rest[len(rows) :])
 
 
 def _is_out_of_range(norms: Tensor, norm_type: float) -> Tensor:
