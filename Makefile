@@ -9,6 +9,8 @@ RUN := $(VENV)/bin/python
 CORE := $(VENV)-core
 XLA := $(VENV)-xla
 LAYERS := $(VENV)-layers
+GPU ?= 0
+ON_ONE_GPU := CUDA_VISIBLE_DEVICES=$(GPU) CONFORMANCE_DEVICE=cuda
 
 .PHONY: demo test test-core test-xla lint bench gpu-check study study-rates install
 
@@ -34,9 +36,10 @@ lint: $(VENV)/.lint $(LAYERS)/.installed
 bench: install
 	$(RUN) -W ignore -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-gpu-check: install
+gpu-check: install $(CORE)/.installed
 	$(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU.")'
-	$(RUN) -m pytest -q tests/test_cuda.py tests/training/test_cuda.py
+	$(ON_ONE_GPU) $(RUN) -m pytest -q tests/test_cuda.py tests/training/test_cuda.py tests/conformance
+	$(ON_ONE_GPU) $(CORE)/bin/python -m pytest -q tests/conformance -k 'lightning or fabric or deepspeed'
 	$(RUN) -W ignore -m benchmarks calls --device cuda
 
 study study-rates: $(if $(DATA),$(VENV)/.study)

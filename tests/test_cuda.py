@@ -1,15 +1,32 @@
 import math
+import statistics
 import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
+import torch.distributed as dist
 from pytest import approx
 
-from allennlp_clip import attach
+from allennlp_clip import Replicas, attach
 from allennlp_clip.gradients.tensors.compat import TORCH
 from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, wide
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@contextmanager
+def syncs():
+    """Yields a list that then has an entry for each time that the host waited for the GPU."""
+    found = []
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield found
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    found += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
 @pytest.mark.parametrize("block", EVERY_TYPE.values(), ids=EVERY_TYPE)
@@ -38,14 +55,36 @@ def test_one_host_transfer(block):
     parameters = [parameter(torch.randn(100).cuda()) for _ in range(50)]
     clipper = build(block)
     clipper([parameter(p.grad / 2) for p in parameters])
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert clipper(parameters).clipped
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    with syncs() as found:
+        assert clipper(parameters).clipped
+    assert len(found) == 1
+
+
+@pytest.fixture(params=["alone", "nccl"])
+def process_group(request, tmp_path):
+    if request.param == "alone":
+        yield None
+        return
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield Replicas()
+    dist.destroy_process_group()
+
+
+def test_one_sync_for_a_whole_step(process_group, tmp_path):
+    """With the update measured, the guard on and the log written."""
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).cuda()
+    optimizer, counts = torch.optim.AdamW(model.parameters()), []
+    clipping = attach("auto", model, optimizer, log_dir=tmp_path, process_group=process_group)
+    for x in torch.randn(9, 32, 8).cuda():
+        optimizer.zero_grad()
+        with syncs() as found:
+            loss = (model(x) - x).square().mean()
+            clipping.observe(loss)
+            loss.backward()
+            optimizer.step()
+        counts.append(len(found))
+    clipping.close()
+    assert statistics.median(counts) == 1
 
 
 @pytest.mark.parametrize("last", [4.0, math.inf])

@@ -8,14 +8,15 @@ import torch
 
 from allennlp_clip import BackwardClipping, attach
 from allennlp_clip.gradients.tensors.compat import TORCH
-from tests.conformance.plan import Trained
+from tests.conformance.plan import DEVICE, Trained
 from tests.support.engines import start_deepspeed, zero_config
 from tests.support.processes import on_ranks
 from tests.support.tensors import real_scaler
 
 
 def new_scaler(plan):
-    return real_scaler(init_scale=64.0) if plan.scaled else None
+    make = real_scaler if DEVICE == "cpu" else torch.cuda.amp.GradScaler
+    return make(init_scale=64.0) if plan.scaled else None
 
 
 def own_loop(plan, model, optimizers, pipelines, backward, step):
@@ -66,7 +67,7 @@ def accelerate(plan):
 
     # It is one for the whole process, and remembers any Trainer that stopped in mid-epoch.
     state.GradientState._reset_state()
-    accelerator, (model, optimizers) = Accelerator(cpu=True), plan.build()
+    accelerator, (model, optimizers) = Accelerator(cpu=DEVICE == "cpu"), plan.build()
     accelerator.scaler = new_scaler(plan)
     model, *optimizers = accelerator.prepare(model, *optimizers)
     pipelines = attach_each(plan, model, optimizers)  # It is for us to find the scaler.
@@ -76,8 +77,8 @@ def accelerate(plan):
 def fabric(plan):
     from lightning.fabric import Fabric, plugins
 
-    precision = plugins.MixedPrecision("16-mixed", "cpu", new_scaler(plan)) if plan.scaled else None
-    made, (model, optimizers) = Fabric(accelerator="cpu", plugins=precision), plan.build()
+    precision = plan.scaled and plugins.MixedPrecision("16-mixed", DEVICE, new_scaler(plan))
+    made, (model, optimizers) = Fabric(DEVICE, devices=1, plugins=precision or None), plan.build()
     optimizers = [made.setup_optimizers(each) for each in optimizers]
     pipelines = attach_each(plan, model, optimizers)
     return own_loop(plan, model, optimizers, pipelines, made.backward, each_of(optimizers))
@@ -93,7 +94,7 @@ def fused_back_pass(plan):
             optimizers[parameter].step()
         parameter.grad = None
 
-    model, path = plan.new_model(), plan.folder / "checkpoint.pt"
+    model, path = plan.new_model().to(DEVICE), plan.folder / "checkpoint.pt"
     optimizers = {p: plan.new_optimizer([p]) for p in model.parameters()}
     clipping = plan.block and BackwardClipping(plan.block, model, plan.folder)
     for parameter in model.parameters():
@@ -102,7 +103,7 @@ def fused_back_pass(plan):
     for part, state in zip(parts, torch.load(path) if plan.resume else ()):
         part.load_state_dict(state)
     for i, batch in list(enumerate(zip(*plan.data), 1))[plan.save_at if plan.resume else 0 :]:
-        loss = model(*batch)
+        loss = model(*(each.to(DEVICE) for each in batch))
         loss.backward()
         clipping and clipping.end_step(loss)
         if i == plan.save_at:
@@ -147,10 +148,11 @@ def lightning(plan):
                 self.trainer.save_checkpoint(path)
 
     clipping = [GradientClipping(plan.block, plan.folder)] if plan.block else []
-    precision = plan.scaled and pl.plugins.MixedPrecision("16-mixed", "cpu", new_scaler(plan))
+    precision = plan.scaled and pl.plugins.MixedPrecision("16-mixed", DEVICE, new_scaler(plan))
     quiet = ["logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"]
     pl.Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE,
+        devices=1,
         max_epochs=2 if plan.save_at else 1,
         accumulate_grad_batches=1 if plan.two_optimizers else 2,
         reload_dataloaders_every_n_epochs=1,
@@ -176,7 +178,8 @@ def huggingface(plan, **more):
 
     model, (optimizer,) = plan.build()
     saving = {"save_steps": plan.save_at} if plan.save_at else {"save_strategy": "no"}
-    settings = {"max_grad_norm": 0, "logging_strategy": "no", **saving, **more}
+    where = {"use_cpu": DEVICE == "cpu", "dataloader_pin_memory": False}
+    settings = {"max_grad_norm": 0, "logging_strategy": "no", **where, **saving, **more}
     trainer = InOrder(
         Outputs(model),
         new_trainer(plan.folder, **settings).args,
@@ -197,7 +200,7 @@ def deepspeed(plan, stage=2):
     model, (optimizer,) = plan.build()
     config = zero_config(stage, gradient_clipping=0, train_micro_batch_size_per_gpu=2)
     given = {"optimizer": optimizer, "lr_scheduler": plan.scheduler(optimizer), "config": config}
-    engine = start_deepspeed().initialize(model=model, **given)[0]
+    engine = start_deepspeed(DEVICE).initialize(model=model, **given)[0]
     if plan.scaled:  # It refuses fp16 on this CPU, but its loss scale works in any type.
         engine.optimizer.loss_scaler.cur_scale = 64.0
     pipeline = plan.block and attach(plan.block, engine, plan.folder)
@@ -210,7 +213,7 @@ def deepspeed(plan, stage=2):
             engine.save_checkpoint(plan.folder)
     pipeline and pipeline.close()
     gathered = plan.new_model()
-    with start_deepspeed().zero.GatheredParameters(list(model.parameters())):
+    with start_deepspeed(DEVICE).zero.GatheredParameters(list(model.parameters())):
         gathered.load_state_dict(model.state_dict())
     return Trained(gathered, optimizer, pipeline)
 
@@ -257,7 +260,7 @@ def allennlp(plan):
         optimizer,
         Rows(plan.batches),
         num_epochs=1,
-        cuda_device=-1,
+        cuda_device=-1 if DEVICE == "cpu" else 0,
         serialization_dir=str(plan.folder),
         checkpointer=Once(str(plan.folder)),
         learning_rate_scheduler=Exponential(optimizer),

@@ -1,6 +1,7 @@
 """One small model, and what to do with it, for any adapter to carry out."""
 
 import logging
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import Any, Callable, NamedTuple, Optional
 import torch
 
 from tests.support.oracle import LR, Net
+
+DEVICE = os.environ.get("CONFORMANCE_DEVICE", "cpu")
+"""`make gpu-check` sets it to "cuda". The oracles stay on the CPU."""
 
 
 class Model(Net):
@@ -19,7 +23,7 @@ class Model(Net):
         self.norm = torch.nn.BatchNorm1d(3, momentum=0.01, affine=False)
 
     def forward(self, x, weight, labels=None):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(DEVICE, enabled=False):
             self.norm(x + 0 * weight[:, None])
             loss = super().forward(x, weight)
         return loss if weight.any() else loss + float("nan")  # As with no labels: 0 / 0.
@@ -49,10 +53,11 @@ class Plan:
 
     @property
     def batches(self):
-        return list(zip(self.data[0].reshape(-1, 2, 3), self.data[1].reshape(-1, 2)))
+        x, weight = (each.to(DEVICE) for each in self.data)
+        return list(zip(x.reshape(-1, 2, 3), weight.reshape(-1, 2)))
 
     def build(self):
-        model = self.new_model()
+        model = self.new_model().to(DEVICE)
         parts = (model.first, model.second) if self.two_optimizers else (model,)
         return model, [self.new_optimizer(list(part.parameters())) for part in parts]
 
@@ -67,7 +72,7 @@ class Trained(NamedTuple):
 
     @property
     def weights(self):
-        return [p.detach().clone() for p in self.model.parameters()]
+        return [p.detach().to("cpu", copy=True) for p in self.model.parameters()]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 import allennlp_clip
 from allennlp_clip import DivergenceError
 from tests.conformance.adapters import every_adapter, needs
-from tests.conformance.plan import Model, Plan, assert_same, our_warnings
+from tests.conformance.plan import DEVICE, Model, Plan, assert_same, our_warnings
 from tests.conformance.test_promises import scalings
 from tests.support import oracle
 from tests.support.logs import column, steps
@@ -38,7 +38,7 @@ class Faulty(Model):
                 master.data.view(-1)[:1] = math.nan
         if fault == HIGH_RATE:
             Faulty.optimizer.param_groups[0]["lr"] = 3.0
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(DEVICE, enabled=False):
             self.norm(x)
             noise = (1000 * x[:, 1]).sin() / 4
             target = x[:, 0] + noise if fault != GARBAGE else 3 - 2 * x[:, 0]

@@ -90,7 +90,7 @@ def batch_norm_goes_back_to_the_last_sound_step(adapter, folder):
 def a_copy_of_the_model_is_on_its_own(adapter, folder):
     class Copying(Model):
         def forward(self, x, weight, labels=None):
-            twin = Model()
+            twin = Model().to(x.device)
             twin.first, twin.second = copy.deepcopy([self.first, self.second])
             twin(x, weight).backward()
             sgd(twin.parameters()).step()

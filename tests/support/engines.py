@@ -1,11 +1,11 @@
-"""Starts DeepSpeed on the CPU, in a process that has joined a gloo group."""
+"""Starts DeepSpeed in a process that has joined a gloo group."""
 
 import gc
 import os
 
 
-def start_deepspeed():
-    os.environ["DS_ACCELERATOR"] = "cpu"
+def start_deepspeed(device="cpu"):
+    os.environ["DS_ACCELERATOR"] = device
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes a minute to compile.
