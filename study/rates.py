@@ -4,18 +4,15 @@ What happens when the learning rate is wrong: `python -m study.rates <data>`.
 It keeps every run's step log, and so also measures the report and the live guard on them.
 """
 
-import argparse
 import hashlib
-import multiprocessing
-import os
-import sys
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import Dict, Iterable, Iterator, List, Tuple
+from typing import Dict, Iterable, Iterator, List
 
-from study import corpus, rates_report, training
-from study.plan import Block, Workload
+from study import rates_report
+from study.command import Command, Job
+from study.plan import Workload
 from study.rates_plan import (
     AUTO,
     CELLS,
@@ -32,8 +29,6 @@ from study.rates_plan import (
     untrained,
 )
 from study.results import Results
-
-Job = Tuple[Workload, Block, int]
 
 
 def log_folder(out: Path, job: Job) -> Path:
@@ -70,45 +65,24 @@ def second_jobs(best: Iterable[Workload]) -> Iterator[Job]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("study.rates")
-    parser.add_argument("data", type=Path, help="a folder of CoNLL-U files")
-    parser.add_argument("--out", type=Path, default=Path("runs/rates"))
-    args = parser.parse_args()
-    try:
-        description = corpus.load(args.data).description
-    except corpus.CorpusError as error:
-        sys.exit(str(error))
-    args.out.mkdir(parents=True, exist_ok=True)
-    results = Results(args.out / "runs.jsonl", description)
+    command = Command("study.rates", "runs/rates")
+    results, folder_of = command.results, partial(log_folder, command.out)
     logs: Dict[Path, Job] = {}
 
     def run(jobs: Iterable[Job]) -> None:
-        own = {log_folder(args.out, job): job for job in jobs}
-        logs.update(own)
-        workers = min(os.cpu_count() or 1, 8)
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            running = {
-                pool.submit(training.score, args.data, *job, folder): job
-                for folder, job in own.items()
-                if not results.has(*job)
-            }
-            for count, done in enumerate(as_completed(running), 1):
-                results.add(*running[done], done.result())
-                if count % 50 == 0:
-                    print(f"{count} of {len(running)} runs", flush=True)
+        distinct = {folder_of(job): job for job in jobs}
+        logs.update(distinct)
+        command.run(distinct.values(), folder_of)
 
     run(first_jobs())
     best = best_rates(results)
     run(second_jobs(best))
-    parts = [
+    rates_report.figure(results, command.out / "rates.png")
+    command.publish(
         rates_report.sensitivities(results),
         rates_report.targets(results, best),
         rates_report.verdicts(results, logs),
-    ]
-    text = "\n\n".join([description, *parts]) + "\n"
-    (args.out / "results.md").write_text(text, encoding="utf-8")
-    rates_report.figure(results, args.out / "rates.png")
-    print(text)
+    )
 
 
 if __name__ == "__main__":

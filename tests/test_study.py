@@ -1,3 +1,5 @@
+import os
+import re
 import sys
 from statistics import mean
 from unittest import mock
@@ -9,7 +11,7 @@ from tests.support.logs import ROOT
 pytest.importorskip("conllu")
 
 from study import __main__ as study
-from study import corpus, plan, problems, training
+from study import corpus, plan, problems, rates, rates_plan, training
 from study.results import Results
 
 
@@ -75,7 +77,7 @@ def test_the_whole_study_on_a_small_plan_and_its_cache(treebank, monkeypatch):
     workload = plan.Workload("small", "Regression", "sgd", 0.5, first_limit=0.125, seeds=(1, 2))
     monkeypatch.setattr(plan, "WORKLOADS", [workload])
     monkeypatch.setattr(plan, "UNTUNED", {key: plan.UNTUNED[key] for key in ("None", "`auto`")})
-    monkeypatch.setattr(study.os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
     monkeypatch.setattr(sys, "argv", ["study", str(treebank), "--out", str(treebank / "out")])
     study.main()
     saved = (treebank / "out" / "runs.jsonl").read_text()
@@ -83,3 +85,27 @@ def test_the_whole_study_on_a_small_plan_and_its_cache(treebank, monkeypatch):
     assert (treebank / "out" / "runs.jsonl").read_text() == saved
     unclipped = mean(training.score(treebank, workload, None, seed) for seed in (1, 2))
     assert f"{-unclipped:.3f} ±" in (treebank / "out" / "results.md").read_text("utf-8")
+
+
+def test_the_study_of_the_rate_on_a_small_plan(treebank, monkeypatch):
+    cell = plan.Workload("", "Digits", "adamw", 0, seeds=(10,))
+    small = {
+        "SWEPT_PROBLEMS": ("Digits",),
+        "SWEPT_RATES": (0.01, 10.0),
+        "CONTENDERS": {k: rates_plan.CONTENDERS[k] for k in ("Norm limit of 1", "`auto`")},
+        "SEARCHED_RATES": (1e-6, 0.01),
+        "MULTIPLES": (1,),
+        "SEEDS": cell.seeds,
+        "CELLS": [cell],
+        "FINE_TUNES": [],
+    }
+    for name, value in small.items():
+        monkeypatch.setattr(rates_plan, name, value)
+        monkeypatch.setattr(rates, name, value)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(sys, "argv", ["study", str(treebank), "--out", str(treebank / "out")])
+    rates.main()
+    text = (treebank / "out" / "results.md").read_text("utf-8")
+    limited, bounded = re.findall(r"Digits \(points\) \| (\S+) \| (\S+) \|", text)[0]
+    assert float(bounded) < 5 < float(limited)
+    assert "| adamw | no | no | 1 of 1 |" in text
