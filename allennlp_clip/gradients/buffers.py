@@ -3,6 +3,7 @@
 import logging
 from typing import Any, Dict, List
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -69,17 +70,14 @@ class RunningStatistics:
 
     def _spoilt(self) -> List[str]:
         """With one read from the device, however many layers there are."""
-        each = {name: _statistics(layer) for name, layer in self._layers.items()}
-        flags = {
-            name: torch.cat([tensor.reshape(-1) for tensor in tensors]).isfinite().all()
-            for name, tensors in each.items()
-            if tensors
-        }
-        if not flags:
+        owned = [(name, each) for name, m in self._layers.items() for each in _statistics(m)]
+        if not owned:
             return []
-        device = next(iter(flags.values())).device
-        are_sound = torch.stack([flag.to(device) for flag in flags.values()]).tolist()
-        return [name for name, is_sound in zip(flags, are_sound) if not is_sound]
+        device = owned[0][1].device
+        joined = torch.cat([each.reshape(-1).to(device) for _, each in owned])
+        ends = np.cumsum([each.numel() for _, each in owned])
+        where = np.flatnonzero(~joined.isfinite().cpu().numpy())
+        return list({owned[k][0]: None for k in np.unique(ends.searchsorted(where, "right"))})
 
 
 def _statistics(layer: torch.nn.Module) -> List[Tensor]:
