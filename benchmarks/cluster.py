@@ -37,6 +37,42 @@ Counts = Tuple[int, int, int]
 """Reads, collectives and their bytes."""
 
 
+def allennlp(clipper: Any, folder: str) -> None:
+    from allennlp.data import DataLoader, Vocabulary
+    from allennlp.models import Model
+    from allennlp.nn.parallel import TorchDdpAccelerator
+
+    class Wrapped(Model):
+        def __init__(self) -> None:
+            super().__init__(Vocabulary())
+            self.net = Net()
+
+        def forward(self, inputs: torch.Tensor) -> Dict[str, torch.Tensor]:
+            return self.net(inputs)
+
+    class Batches(list, DataLoader):
+        def set_target_device(self, device: torch.device) -> None:
+            pass
+
+    model, wrapped = TorchDdpAccelerator(world_size=2, cuda_device=-1).wrap_model(Wrapped())
+    os.makedirs(folder, exist_ok=True)
+    allennlp_clip.ClippingGradientDescentTrainer(
+        model,
+        torch.optim.AdamW(model.parameters()),
+        Batches({"inputs": inputs} for inputs in torch.randn(STEPS, 4, 8)),
+        num_epochs=1,
+        serialization_dir=folder,
+        cuda_device=-1,
+        distributed=True,
+        local_rank=dist.get_rank(),
+        world_size=2,
+        ddp_wrapped_model=wrapped,
+        enable_default_callbacks=False,
+        run_confidence_checks=False,
+        gradient_clipper=clipper,
+    ).train()
+
+
 def ddp(clipper: Any, folder: str) -> None:
     _loop(clipper, folder, torch.nn.parallel.DistributedDataParallel(Net()))
 
@@ -110,6 +146,7 @@ def zero(stage: int, clipper: Any, folder: str) -> None:
 
 
 LOOPS: Dict[str, Tuple[str, Callable, List[str]]] = {
+    "AllenNLP, DDP": ("allennlp", allennlp, ["auto"]),
     "Plain torch, DDP": ("torch", ddp, [*BLOCKS]),
     "Plain torch, FSDP2": ("torch", fsdp2, ["auto", "value"]),
     "Lightning, DDP": ("lightning", lightning, ["auto"]),
