@@ -7,9 +7,18 @@ from pathlib import Path
 import torch
 
 from allennlp_clip.registry import HAS_ALLENNLP
-from benchmarks import adapters, calls, cluster, commands, resources, watching
+from benchmarks import adapters, calls, cluster, commands, extremes, resources, watching
 
-PARTS = ["calls", "resources", "commands", "whole_run", "adapters", "watching", "cluster"]
+PARTS = [
+    "calls",
+    "resources",
+    "extremes",
+    "commands",
+    "whole_run",
+    "adapters",
+    "watching",
+    "cluster",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("benchmarks")
@@ -23,6 +32,7 @@ if __name__ == "__main__":
     runners = {
         "calls": lambda: calls.main(args.device),
         "resources": resources.main,
+        "extremes": extremes.main,
         "commands": commands.main,
         "whole_run": lambda: print("\nThe whole run needs AllenNLP."),
         "adapters": adapters.main,
