@@ -91,6 +91,8 @@ class History:
 
     def _pick_band(self, share: float) -> None:
         """The margin grows as √n, which shares the cost between inserting and picking again."""
+        if not self._values:
+            raise IndexError("An empty History has no percentile.")
         self._asked = lowest, highest = min(self._asked[0], share), max(self._asked[1], share)
         numbers = np.asarray(self.values)  # A copy, which may be reordered.
         numbers[np.isnan(numbers)] = math.inf

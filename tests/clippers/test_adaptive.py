@@ -160,6 +160,11 @@ def test_a_history_follows_norms_that_drift_or_tie(series, percents, size):
             assert found == approx(expected.tolist(), rel=1e-12)
 
 
+def test_an_empty_history_has_no_percentile():
+    with pytest.raises(IndexError, match="empty"):
+        History().percentile(50)
+
+
 def test_a_history_ranks_nan_above_every_number():
     history = History(3, [float("nan")] * 3)
     for value in [2.0, float("nan"), 1.0, 5.0, 4.0]:
