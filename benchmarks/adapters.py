@@ -8,10 +8,12 @@ from collections import defaultdict
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, Callable, Dict, List
+from unittest import mock
 
 import torch
 
 import allennlp_clip
+from allennlp_clip.gradients.update import UpdateMeter
 from benchmarks.timing import header, row
 
 STEPS = 300
@@ -32,7 +34,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.clipper = allennlp_clip.NormClipper(1e-3)
-        self._seconds: Dict[int, float] = defaultdict(float)
+        self.seconds: Dict[int, float] = defaultdict(float)
         self.clipper.__class__ = type(
             "Timed",
             (type(self.clipper),),
@@ -45,16 +47,13 @@ class Stopwatch:
             try:
                 return function(*args, **kwargs)
             finally:
-                self._seconds[self.clipper.completed_steps] += sign * (time.perf_counter() - start)
+                self.seconds[self.clipper.completed_steps] += sign * (time.perf_counter() - start)
 
         return timed
 
     def wrap(self, owner: Any, names: List[str], sign: int = 1) -> None:
         for name in names:
             setattr(owner, name, self.timed(getattr(owner, name), sign))
-
-    def ms(self) -> str:
-        return f"{1e3 * statistics.median(self._seconds.values()):.2f}"
 
 
 def plain(watch: Stopwatch, folder: str) -> None:
@@ -151,6 +150,17 @@ def deepspeed(watch: Stopwatch, folder: str) -> None:
         engine.step()
 
 
+def time_adapter(run: Callable[[Stopwatch, str], None]) -> List[str]:
+    """In ms: all that it adds, and the same less the measuring of the update."""
+    watch, measuring = Stopwatch(), Stopwatch()
+    measuring.clipper = watch.clipper
+    timed_end = measuring.timed(UpdateMeter.end)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(UpdateMeter, "end", timed_end):
+        run(watch, folder)
+    rest = [seconds - measuring.seconds[step] for step, seconds in watch.seconds.items()]
+    return [f"{1e3 * statistics.median(each):.2f}" for each in (watch.seconds.values(), rest)]
+
+
 def main() -> None:
     adapters = {
         "Plain torch": plain,
@@ -158,12 +168,12 @@ def main() -> None:
         "Hugging Face": accelerate,
         "DeepSpeed": deepspeed,
     }
-    found = {}
-    for name, run in adapters.items():
-        if run is plain or find_spec(run.__name__):
-            with tempfile.TemporaryDirectory() as folder:
-                found[name] = Stopwatch()
-                run(found[name], folder)
-    header("What an adapter adds to a step, its log included", "Framework", "ms")
-    for name, watch in found.items():
-        row(name, watch.ms())
+    found = {
+        name: time_adapter(run)
+        for name, run in adapters.items()
+        if run is plain or find_spec(run.__name__)
+    }
+    title = "What an adapter adds to a step, its log and its guard included, in ms"
+    header(title, "Framework", "In all", "Without measuring the update")
+    for name, figures in found.items():
+        row(name, *figures)
