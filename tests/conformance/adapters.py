@@ -78,7 +78,8 @@ def fabric(plan):
     from lightning.fabric import Fabric, plugins
 
     precision = plan.scaled and plugins.MixedPrecision("16-mixed", DEVICE, new_scaler(plan))
-    made, (model, optimizers) = Fabric(DEVICE, devices=1, plugins=precision or None), plan.build()
+    made = Fabric(accelerator=DEVICE, devices=1, plugins=precision or None)
+    model, optimizers = plan.build()
     optimizers = [made.setup_optimizers(each) for each in optimizers]
     pipelines = attach_each(plan, model, optimizers)
     return own_loop(plan, model, optimizers, pipelines, made.backward, each_of(optimizers))
