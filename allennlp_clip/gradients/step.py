@@ -2,7 +2,7 @@
 
 import math
 from types import SimpleNamespace
-from typing import Any, Iterable, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Iterable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from allennlp_clip.gradients.optim.amp import Scaling
 from allennlp_clip.gradients.optim.parameters import Names, collect, come_from_ddp
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.gradients.ranks.exchange import Exchange
-from allennlp_clip.gradients.ranks.sharding import find_sharding, is_distributed
+from allennlp_clip.gradients.ranks.sharding import Sharding, find_sharding, is_distributed
 from allennlp_clip.gradients.ranks.whole_norms import whole_norms
 from allennlp_clip.gradients.tensors import norms, views, writes
 from allennlp_clip.gradients.tensors.compat import refuse_graph_capture
@@ -58,18 +58,23 @@ class Step:
         loss_scale: float = 1.0,
         process_group: Any = None,
     ) -> None:
-        if isinstance(parameters, Iterator):
+        if hasattr(parameters, "__next__"):
             parameters = list(parameters)
-        if process_group is None and is_distributed():
+        has_ranks = is_distributed()
+        if has_ranks and process_group is None:
             process_group = peers.replicas_of(parameters)
         self.optimizers = optimizers.as_list(optimizer)
         self.found = found = collect(parameters, self.optimizers)
         self.names, self.parameters = found.names, found.tensors
         self.everything = range(len(self.names))
-        self.sharding = find_sharding(self.names, self.parameters, self.optimizers, process_group)
-        self._shares_loss = self.sharding is None and is_distributed() and come_from_ddp(parameters)
-        self.has_unknown_peers = not self._shares_loss and peers.may_have_others(self.sharding)
+        self.sharding: Optional[Sharding] = None
+        self._shares_loss = False
+        self.has_unknown_peers = False
         """Whether ranks that we cannot see may hold copies of these weights."""
+        if has_ranks:
+            self.sharding = find_sharding(self.names, found.tensors, self.optimizers, process_group)
+            self._shares_loss = self.sharding is None and come_from_ddp(parameters)
+            self.has_unknown_peers = not self._shares_loss and peers.may_have_others(self.sharding)
         engine = self.sharding.engine if self.sharding else None
         mixes = self.sharding.mixes_parameters if self.sharding else False
         self.layout = Layout(found.all_names, found.named, engine, mixes)

@@ -107,13 +107,7 @@ def _distinct(parameters: Any) -> Tuple[Names, Sequence[Tensor], bool]:
 
 
 def _unpack(parameters: Any) -> Tuple[Optional[Names], Sequence[Tensor]]:
-    if isinstance(parameters, Tensor):
-        parameters = [parameters]
-    elif isinstance(parameters, torch.nn.Module):
-        parameters = _named_parameters(parameters)
-    elif isinstance(parameters, Mapping):
-        parameters = parameters.items()
-    items = list(parameters)
+    items = _as_list(parameters)
     if not items:
         raise ValueError(
             "The gradient clipper got no parameters. A generator is empty after its first use: "
@@ -121,13 +115,23 @@ def _unpack(parameters: Any) -> Tuple[Optional[Names], Sequence[Tensor]]:
         )
     first = items[0]
     if isinstance(first, Tensor):
-        return None, items
+        return None, list(items)
     if isinstance(first, (tuple, list)) and len(first) == 2 and isinstance(first[1], Tensor):
         return tuple(map(itemgetter(0), items)), list(map(itemgetter(1), items))
     raise TypeError(
         "The gradient clipper takes parameters or (name, parameter) pairs, such as "
         f"model.named_parameters(), but got items of type {type(first).__name__}."
     )
+
+
+def _as_list(parameters: Any) -> List[Any]:
+    if isinstance(parameters, list):
+        return parameters
+    if isinstance(parameters, Tensor):
+        return [parameters]
+    if isinstance(parameters, torch.nn.Module):
+        return _named_parameters(parameters)
+    return list(parameters.items() if isinstance(parameters, Mapping) else parameters)
 
 
 def _named_parameters(model: torch.nn.Module) -> List[Tuple[str, Tensor]]:

@@ -72,9 +72,10 @@ def refuse_deepspeed(parameters: Sequence[Tensor]) -> None:
 def find_sharding(
     names: Sequence[str], parameters: Sequence[Tensor], optimizers: Sequence[Any], declared: Any
 ) -> Optional[Sharding]:
-    """Reads parameters and not gradients, so a rank that has no gradient gets the same answer."""
-    if not is_distributed():
-        return None
+    """
+    For a distributed run. It reads parameters and not gradients, so a rank that has no gradient
+    gets the same answer.
+    """
     refuse_deepspeed(parameters)
     if declared is not None and not isinstance(declared, (Replicas, Shards)):
         declared = Shards(declared)

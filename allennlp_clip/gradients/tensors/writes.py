@@ -38,7 +38,7 @@ def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
             if 0 < factor < _SMALLEST_FACTOR:
                 multiply([tensor], factor)
         factors = [1.0 if 0 < factor < _SMALLEST_FACTOR else factor for factor in factors]
-    if 1 in factors:
+    if 1.0 in factors:
         tensors = [tensor for tensor, factor in zip(tensors, factors) if factor != 1]
         factors = [factor for factor in factors if factor != 1]
     if not tensors:
