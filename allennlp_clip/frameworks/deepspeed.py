@@ -57,8 +57,8 @@ def attach(
 
     def step(stock: Callable, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
-        metrics = pipeline.take_metrics()
         if engine.monitor.enabled and engine.global_rank == 0:
+            metrics = pipeline.take_metrics()
             engine.monitor.write_events([(k, v, engine.global_samples) for k, v in metrics.items()])
 
     pipeline.patches.add(engine, "save_checkpoint", save)
@@ -95,9 +95,8 @@ def connect(
     def backward(
         stock: Callable, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Any:
-        pipeline.observe(
-            loss.detach().float() / (engine.gradient_accumulation_steps() if scale_wrt_gas else 1)
-        )
+        batches = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
+        pipeline.observe(loss if batches == 1 else loss.detach().float() / batches)
         return stock(loss, retain_graph, scale_wrt_gas)
 
     def step(stock: Callable, *args: Any, **kwargs: Any) -> None:
