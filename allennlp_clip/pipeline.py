@@ -165,15 +165,17 @@ class Pipeline:
         log: Optional[Dict[str, Any]] = None,
     ) -> ClipResult:
         """Clips. The optimizer's step and `after_step` must follow. `log` has more keys to log."""
-        self.after_step()
+        if self._journal.waiting is not None:
+            self.after_step()
         if self._attachment is None or not self._attachment.is_for(optimizer):
             self.start(model, optimizer, scaler, process_group=process_group)
         assert self._attachment is not None
         attachment, recovery = self._attachment, self._guard.recovery
         was_written = attachment.watchdog.note_step(scaler)
-        if not self._journal.recorder.is_open:  # The report's advice depends on it.
-            log = {**(log or {}), "optimizer_kind": optimizers.kind_of_all(optimizer)}
         asked = optimizers.highest_learning_rate(optimizer)
+        log = {"learning_rate": asked, **(log or {})}
+        if not self._journal.recorder.is_open:  # The report's advice depends on it.
+            log["optimizer_kind"] = optimizers.kind_of_all(optimizer)
         caller, steps = Caller("a pipeline", self._stepping.meter), self.clipper.completed_steps
         if self.clipper.run_settings.on_divergence == "rollback":
             self.bind(model, optimizer, process_group)
@@ -184,7 +186,7 @@ class Pipeline:
             result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
         ceiling = min(self.clipper.run_settings.max_learning_rate or math.inf, recovery.ceiling)
         self._stepping.before(result, attachment.trained, scaler, asked, ceiling)
-        if was_written and "norm_before_grad_norm" not in (log or {}):
+        if was_written and "norm_before_grad_norm" not in log:
             attachment.watchdog.note_written_norm(result.norm)
         return result
 
@@ -281,6 +283,7 @@ class Pipeline:
         """Clips, and logs the step at once. It can neither lower the rate nor roll back."""
         if self._attachment is not None:
             self._attachment.watchdog.note_step(scaler)
+        log = {"learning_rate": optimizers.highest_learning_rate(optimizer), **(log or {})}
         with runner.called_by(self.clipper, self._clip_caller):
             result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
         self._end_step(result)
@@ -321,19 +324,18 @@ class Pipeline:
         loss: Any,
         loss_scale: float,
         process_group: Any,
-        log: Optional[Dict[str, Any]],
+        log: Dict[str, Any],
     ) -> ClipResult:
         parameters = self.bind(model, optimizer, process_group)
         self._begin_step()
         where = {"loss_scale": loss_scale, "process_group": self._binding.process_group}
-        more = {"learning_rate": optimizers.highest_learning_rate(optimizer), **(log or {})}
         observed = self._observed.take_losses()
         try:
             loss = observed if loss is None else loss
             result = self.clipper(parameters, optimizer, scaler, loss=loss, **where)
         except NonFiniteGradientError as error:
             if error.result is not None:
-                self._note_result(error.result, more)
+                self._note_result(error.result, log)
                 self._journal.write()
             raise
         self._binding.check_replicas_stay_alike(self.clipper)
@@ -346,7 +348,7 @@ class Pipeline:
             after = Step(parameters, optimizer, **where).total_norm(self.clipper.norm_type)
             result = replace(result, norm_after=after)
         self._is_scaled = amp.is_enabled(scaler) or loss_scale != 1
-        self._note_result(result, more)
+        self._note_result(result, log)
         return result
 
     def _begin_step(self) -> None:

@@ -32,6 +32,8 @@ def line(step: int, result: ClipResult) -> Dict[str, Any]:
 
 def loggable(value: Any, depth: int = 0) -> Any:
     """Whatever the caller asks to log, as JSON can hold it. No value may stop training."""
+    if type(value) is float:
+        return finite(value)
     try:
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, dict) and depth < _DEEPEST:

@@ -36,6 +36,8 @@ class Attachment:
     def is_for(self, optimizer: Any) -> bool:
         """A wrapper and what it wraps count as the same optimizer."""
         given, own = optimizers.as_list(optimizer), self.trained.optimizers
+        if given == own:
+            return True
         return [optimizers.layers(o)[-1] for o in given] == [optimizers.layers(o)[-1] for o in own]
 
     def remove(self) -> None:

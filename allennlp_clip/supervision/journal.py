@@ -1,7 +1,8 @@
 """Takes each step's result to the step log, the examples file and a framework's loggers."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Dict, List, NamedTuple, Optional
+from typing import Any, Dict, List, Optional
 
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.health.verdict import healthy_norms
@@ -14,7 +15,8 @@ from allennlp_clip.supervision.binding import Binding
 from allennlp_clip.supervision.observed import Observed
 
 
-class Entry(NamedTuple):
+@dataclass
+class Entry:
     """A step that has been judged, and whose line waits for the step's end."""
 
     step: int
@@ -58,7 +60,8 @@ class Journal:
 
     def amend(self, result: ClipResult, **more: Any) -> None:
         assert self.waiting is not None
-        self.waiting = self.waiting._replace(result=result, more={**self.waiting.more, **more})
+        self.waiting.result = result
+        self.waiting.more.update(more)
 
     def write(self) -> None:
         entry, self.waiting = self.waiting, None

@@ -52,21 +52,30 @@ def layers(optimizer: Any) -> List[Any]:
 def with_inner(optimizer: Any) -> List[Any]:
     """`layers`, and also the members of one that holds several, as AllenNLP's 'multi' does."""
     several = vars(optimizer).get("optimizers")
-    members = several.values() if isinstance(several, dict) else ()
-    return [*layers(optimizer), *(each for member in members for each in with_inner(member))]
+    held = several.values() if isinstance(several, dict) else ()
+    return [*layers(optimizer), *(each for member in held for each in with_inner(member))]
+
+
+def members(optimizer: Any) -> List[Any]:
+    """Those that `optimizer` holds, as AllenNLP's 'multi' does, or else itself."""
+    several = vars(optimizer).get("optimizers")
+    if not isinstance(several, dict):
+        return [optimizer]
+    return [member for each in several.values() for member in members(each)]
 
 
 def groups(optimizer: Any) -> Iterator[Tuple[type, Dict[str, Any]]]:
     """Each parameter group, with the class of the optimizer that will step it."""
-    several = vars(optimizer).get("optimizers")  # As in AllenNLP's 'multi'.
-    if isinstance(several, dict):
-        for each in several.values():
-            yield from groups(each)
-    else:
+    for member in members(optimizer):
         # The outermost layer that may change the step. A wrapper is not what it wraps.
-        own = (each for each in layers(optimizer) if not leaves_the_step_alone(each))
-        stepping = type(next(own, optimizer))
-        yield from ((stepping, group) for group in optimizer.param_groups)
+        own = (each for each in layers(member) if not leaves_the_step_alone(each))
+        stepping = type(next(own, member))
+        yield from ((stepping, group) for group in member.param_groups)
+
+
+def groups_with_a_rate(optimizer: Any) -> List[Dict[str, Any]]:
+    found = [group for member in members(optimizer) for group in member.param_groups]
+    return [group for group in found if group.get("lr") is not None]
 
 
 def kind(optimizer_class: type, group: Dict[str, Any]) -> Optional[str]:
@@ -89,8 +98,8 @@ def learning_rate(group: Dict[str, Any]) -> Optional[float]:
 
 
 def highest_learning_rate(optimizer: Any) -> Optional[float]:
-    rates = [learning_rate(group) for each in as_list(optimizer) for _, group in groups(each)]
-    return max((rate for rate in rates if rate is not None), default=None)
+    found = [group for each in as_list(optimizer) for group in groups_with_a_rate(each)]
+    return max([learning_rate(group) or 0.0 for group in found], default=None)
 
 
 def fairscale_oss(optimizers: Sequence[Any]) -> Optional[Tuple[Any, Set[int]]]:

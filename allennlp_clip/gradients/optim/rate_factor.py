@@ -43,7 +43,7 @@ class RateFactor:
         if not self._is_planned:
             return
         self.take_off()
-        groups = [group for _, group in optimizers.groups(optimizer) if group.get("lr") is not None]
+        groups = optimizers.groups_with_a_rate(optimizer)
         asked = max((optimizers.learning_rate(group) or 0.0 for group in groups), default=None)
         if asked is None:
             return
