@@ -37,7 +37,8 @@ class Segments:
 
     def norms(self, values: np.ndarray, norm_type: float) -> np.ndarray:
         if norm_type == 2 and values.dtype == np.float32:  # Every such square fits in a float64.
-            return np.sqrt(np.add.reduceat(np.square(values, dtype=np.float64), self._starts))
+            wide = values.astype(np.float64)
+            return np.sqrt(np.add.reduceat(np.square(wide, out=wide), self._starts))
         with np.errstate(all="ignore"):
             values = np.abs(values)
             largest = np.maximum.reduceat(values, self._starts).astype(np.float64)

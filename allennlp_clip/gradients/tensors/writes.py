@@ -22,7 +22,7 @@ def multiply(tensors: List[Tensor], factor: float) -> None:
     first = tensors[0]
     if views.is_host(first) and _keeps_factor(first):
         # A Python number would be wrapped in a new tensor for every view.
-        compat.foreach_multiply_(tensors, _as_tensor(factor, first))
+        compat.foreach_multiply_(tensors, _as_host_scalars([factor], first)[0])
     else:
         multiply_each(tensors, [factor] * len(tensors))
 
@@ -49,10 +49,7 @@ def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
     elif not views.is_host(first):
         torch._foreach_mul_(tensors, list(factors))
     elif _keeps_factor(first):
-        room = 1 << len(factors).bit_length()
-        numbers, scalars = _scalars(room, first.dtype == torch.float64, threading.get_ident())
-        numbers[: len(factors)] = factors
-        torch._foreach_mul_(tensors, scalars[: len(factors)])
+        torch._foreach_mul_(tensors, _as_host_scalars(factors, first))
     else:
         for tensor, factor in zip(tensors, factors):
             for chunk in tensor.view(-1).split(CHUNK):
@@ -91,6 +88,14 @@ def clamp(tensors: List[Tensor], sizes: List[int], limit: float) -> None:
         tensor.clamp_(-limit, limit)
 
 
+def _as_host_scalars(factors: Sequence[float], like: Tensor) -> Tuple[Tensor, ...]:
+    """A 0-d tensor for each factor, which holds it until the next call."""
+    room = 1 << len(factors).bit_length()
+    numbers, scalars = _scalars(room, like.dtype == torch.float64, threading.get_ident())
+    numbers[: len(factors)] = factors
+    return scalars[: len(factors)]
+
+
 @lru_cache(maxsize=32)
 def _scalars(count: int, is_double: bool, thread: int) -> Tuple[np.ndarray, Tuple[Tensor, ...]]:
     """
@@ -105,6 +110,6 @@ def _keeps_factor(view: Tensor) -> bool:
     return view.element_size() >= 4 or compat.cpu_works_in_float32(view.dtype)
 
 
-def _as_tensor(factors: object, like: Tensor) -> Tensor:
+def _as_tensor(factors: Sequence[float], like: Tensor) -> Tensor:
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     return torch.tensor(factors, dtype=dtype, device=like.device)
