@@ -145,7 +145,9 @@ class Trend:
         early = float(np.median(self.levels[: self._third]))
         if self.late == math.inf or early == math.inf:
             return 0.0
-        by_thirds = self.errors(early, self.late) * math.sqrt(self._third)
+        # Coming down from a spike is no progress.
+        has_spiked = self.errors(early, self.first, self.point_noise) > 2 * _CALM
+        by_thirds = 0.0 if has_spiked else self.errors(early, self.late) * math.sqrt(self._third)
         by_opening = self.errors(self.opening, self.late, self.point_noise)
         return max(by_thirds, by_opening, self.errors(self.levels[0], self.late))
 

@@ -115,6 +115,14 @@ def test_each_kind_of_run(tmp_path, figures, outcome, found):
     assert (report.recommendation.text == "Change nothing.") == (found in ([], ["recovered"]))
 
 
+@pytest.mark.parametrize("height", [3, 100])
+@pytest.mark.parametrize("loss, has_learnt", [(2.3 * NOISE, False), (FALLING, True)])
+def test_coming_down_from_a_spike_is_not_learning(tmp_path, height, loss, has_learnt):
+    spike = np.where(STEPS > 25, 2.3 * height ** (1 - STEPS / 300) * (STEPS < 260), 0)
+    report = allennlp_clip.report(hugging_face(tmp_path, loss=np.maximum(loss, spike * NOISE)))
+    assert (report.recommendation.text == "Change nothing.") == has_learnt
+
+
 def test_the_checkpoint_is_from_before_the_trouble_and_the_advice_is_python(tmp_path):
     run = hugging_face(tmp_path, checkpoints=[20, 40, 60], loss=DYING, learning_rate=WARM_UP)
     for given in (run, run / "checkpoint-60", run / "checkpoint-60" / "trainer_state.json"):
