@@ -201,9 +201,14 @@ class Verdict:
         return Trouble(int(self.series.steps[max(0, (explosion or 0) - 1)]), "dead", evidence)
 
     def _never_recovered(self, index: int) -> bool:
-        assert self.trend is not None
-        later = [w.level for w in self.trend.windows if w.last_step > self.series.steps[index]]
-        return min(later, default=math.inf) > self.trend.first / 2
+        """The first loss may be that of one hard batch, so a fall from it must beat its noise."""
+        trend = self.trend
+        assert trend is not None
+        later = [w.level for w in trend.windows if w.last_step > self.series.steps[index]]
+        lowest = min(later, default=math.inf)
+        if lowest > trend.first / 2:
+            return True
+        return trend.errors(trend.first, lowest, trend.point_noise) < criteria.SURE
 
     def _find_jump(self) -> Optional[int]:
         if self.trend is None:

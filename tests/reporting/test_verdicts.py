@@ -123,6 +123,16 @@ def test_coming_down_from_a_spike_is_not_learning(tmp_path, height, loss, has_le
     assert (report.recommendation.text == "Change nothing.") == has_learnt
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("end, outcome", [(1.1, "dead"), (0.2, "finished")])
+def test_one_hard_first_batch_does_not_make_a_recovery(tmp_path, seed, end, outcome):
+    """The loss explodes, and then sinks either to its untrained level or far below it."""
+    level = np.exp(np.interp(STEPS, [20, 70, 385], np.log([1.1, 300, end])))
+    losses = [2.4, *(level * np.random.RandomState(seed).lognormal(0, 0.4, 400))[1:].tolist()]
+    report = allennlp_clip.report(write_log(tmp_path / "run", [1.0, 1.1] * 200, losses=losses))
+    assert report.outcome == outcome
+
+
 def test_the_checkpoint_is_from_before_the_trouble_and_the_advice_is_python(tmp_path):
     run = hugging_face(tmp_path, checkpoints=[20, 40, 60], loss=DYING, learning_rate=WARM_UP)
     for given in (run, run / "checkpoint-60", run / "checkpoint-60" / "trainer_state.json"):
