@@ -77,6 +77,8 @@ setup(
         *(f'{requirement}; python_version >= "3.11"' for requirement in CURRENT),
         'jsonnet; python_version >= "3.11" and sys_platform != "win32"',
         'lmdb<1.6; python_version < "3.9"',  # lmdb 2.1.1 fails to import on Python 3.8.
+        # On these Pythons, 4.6 has its own Literal, which breaks the import of spaCy 3.3.
+        'typing-extensions<4.6; python_full_version < "3.10.1"',
     ],
     extras_require={
         "lightning": ["lightning>=2", "jsonargparse[signatures]"],
