@@ -1,0 +1,79 @@
+"""
+What the release `a027601` wrote in each framework opens whole, and trains on.
+
+That release wrote `tests/fixtures/a027601` by running `write` on each adapter.
+"""
+
+import json
+import shutil
+from dataclasses import replace
+
+import torch
+from pytest import approx
+
+import allennlp_clip
+from tests.conformance.adapters import every_adapter, needs
+from tests.conformance.plan import our_warnings
+from tests.conformance.test_divergence import HIGH_RATE, NAN_WEIGHT, Faulty, loss_of, plan
+from tests.support import oracle
+from tests.support.logs import ROOT, column, steps
+
+FIXTURES = ROOT / "tests" / "fixtures" / "a027601"
+FRAMEWORKS = "plain", "lightning", "huggingface", "deepspeed", "allennlp"
+STEPS, FAULT, SAVED = 120, 60, 100
+
+
+def ruinous_adam(parameters):
+    Faulty.optimizer = torch.optim.Adam(parameters, 10)
+    return Faulty.optimizer
+
+
+def released_plan(name, folder):
+    """In each, the run is rolled back, and its rate is lowered: by `auto`, or by the guard."""
+    x, weight = oracle.rows(STEPS, spike=None)
+    weight[FAULT] = {"auto": NAN_WEIGHT, "monitor": HIGH_RATE}[name]
+    made = plan({"type": name, "on_divergence": "rollback"}, (x, weight), folder, save_at=SAVED)
+    return replace(made, new_optimizer=ruinous_adam) if name == "auto" else made
+
+
+def write(adapter, name):
+    folder = FIXTURES / f"{adapter.name}_{name}"
+    trained = adapter.train(released_plan(name, folder))
+    ending = {"loss": loss_of(trained), "weights": [each.tolist() for each in trained.weights]}
+    (folder / "ending.json").write_text(json.dumps(ending))
+
+
+def resumed(adapter, name, folder):
+    kept = FIXTURES / f"{adapter.name if adapter.name in FRAMEWORKS else 'plain'}_{name}"
+    run = shutil.copytree(kept, folder / name)
+    with our_warnings() as warnings:
+        trained = adapter.train(replace(released_plan(name, run), resume=True))
+    assert not warnings
+    assert steps(run)[:SAVED] == steps(kept)[:SAVED] and len(steps(run)) == STEPS
+    for each in (kept, run):
+        assert len(allennlp_clip.report(each).rollbacks) == 1
+    factors = (column(each, "learning_rate_factor")[SAVED:] for each in (run, kept))
+    return trained, json.loads((kept / "ending.json").read_text()), *factors
+
+
+@needs("whole steps")
+def a_rate_that_the_guard_lowered_resumes_to_the_same_weights(adapter, folder):
+    trained, ending, factors, expected = resumed(adapter, "monitor", folder)
+    assert factors == approx(expected) and max(factors) < 0.1
+    for weights, want in zip(trained.weights, ending["weights"]):
+        assert torch.allclose(weights, torch.tensor(want), atol=1e-5)
+
+
+@needs("whole steps")
+def a_rate_that_auto_lowered_stays_low(adapter, folder):
+    trained, ending, factors, expected = resumed(adapter, "auto", folder)
+    assert factors[0] == approx(expected[0], rel=0.25) and max(factors) < 0.1
+    assert loss_of(trained) < ending["loss"] + 0.02
+
+
+test_release = every_adapter(
+    [
+        a_rate_that_the_guard_lowered_resumes_to_the_same_weights,
+        a_rate_that_auto_lowered_stays_low,
+    ]
+)
