@@ -72,7 +72,7 @@ class Tagger(Problem):
         embedding = nn.Embedding(len(self.words) + 1, 32)
         nn.init.xavier_uniform_(embedding.weight)
         rnn = nn.RNN(32, 64, nonlinearity="relu", batch_first=True)
-        return nn.Sequential(embedding, _Outputs(rnn), nn.Linear(64, self.classes))
+        return nn.Sequential(embedding, Outputs(rnn), nn.Linear(64, self.classes))
 
     def batches(self, chance: random.Random) -> Iterator[Batch]:
         while True:
@@ -82,7 +82,7 @@ class Tagger(Problem):
 class FineTune(Tagger):
     """Parts of speech, from a pretrained six-layer encoder whose embeddings stay frozen."""
 
-    steps = 60
+    steps, layers = 60, 6
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -110,8 +110,9 @@ class FineTune(Tagger):
         from transformers import AutoModelForTokenClassification
 
         encoder = AutoModelForTokenClassification.from_pretrained(ENCODER, num_labels=self.classes)
+        del encoder.base_model.encoder.layer[self.layers :]
         encoder.base_model.embeddings.requires_grad_(False)
-        return _Logits(encoder)
+        return Logits(encoder)
 
 
 class Lora(FineTune):
@@ -121,11 +122,11 @@ class Lora(FineTune):
         model = super().model()
         for layer in model.encoder.base_model.requires_grad_(False).encoder.layer:
             attention = layer.attention.self
-            attention.query, attention.value = _Adapted(attention.query), _Adapted(attention.value)
+            attention.query, attention.value = Adapted(attention.query), Adapted(attention.value)
         return model
 
 
-class _LanguageModel(Problem):
+class LanguageModel(Problem):
     """Scored by minus the validation loss, in nats a token."""
 
     unit = "nats"
@@ -156,7 +157,7 @@ class _LanguageModel(Problem):
         return -math.log(self.classes)  # That of a uniform guess.
 
 
-class WordLstm(_LanguageModel):
+class WordLstm(LanguageModel):
     steps = 300
 
     def tokens(self, sentences: List[corpus.Sentence]) -> List[str]:
@@ -166,19 +167,19 @@ class WordLstm(_LanguageModel):
         embedding = nn.Embedding(self.classes, 64)
         nn.init.uniform_(embedding.weight, -0.1, 0.1)
         lstm = nn.LSTM(64, 64, batch_first=True)
-        return nn.Sequential(embedding, _Outputs(lstm), nn.Linear(64, self.classes))
+        return nn.Sequential(embedding, Outputs(lstm), nn.Linear(64, self.classes))
 
 
-class CharacterLstm(_LanguageModel):
+class CharacterLstm(LanguageModel):
     steps = 400
 
     def model(self) -> nn.Module:
         lstm = nn.LSTM(32, 96, batch_first=True)
-        layers = nn.Embedding(self.classes, 32), _Outputs(lstm), nn.Linear(96, self.classes)
+        layers = nn.Embedding(self.classes, 32), Outputs(lstm), nn.Linear(96, self.classes)
         return nn.Sequential(*layers)
 
 
-class Transformer(_LanguageModel):
+class Transformer(LanguageModel):
     steps = 300
 
     def model(self) -> nn.Module:
@@ -289,30 +290,12 @@ class Ratings(Regression):
         return _Factors(100, 8)
 
 
-KINDS = {
-    kind.__name__: kind
-    for kind in (
-        Tagger,
-        FineTune,
-        WordLstm,
-        CharacterLstm,
-        Transformer,
-        Digits,
-        Regression,
-        Autoencoder,
-        Lora,
-        ResNet,
-        Ratings,
-    )
-}
-
-
 @lru_cache(maxsize=None)
-def load(name: str, folder: Path) -> Problem:
-    return KINDS[name](folder)
+def load(kind: Any, folder: Path) -> Any:
+    return kind(folder)
 
 
-class _Outputs(nn.Module):
+class Outputs(nn.Module):
     def __init__(self, recurrent: nn.Module) -> None:
         super().__init__()
         self.recurrent = recurrent
@@ -321,7 +304,7 @@ class _Outputs(nn.Module):
         return self.recurrent(inputs)[0]
 
 
-class _Adapted(nn.Module):
+class Adapted(nn.Module):
     def __init__(self, frozen: nn.Linear, rank: int = 8) -> None:
         super().__init__()
         self.frozen = frozen
@@ -353,7 +336,7 @@ class _Factors(nn.Module):
         return (self.rows[pairs[:, 0]] * self.columns[pairs[:, 1]]).sum(1, True) + self.offset
 
 
-class _Logits(nn.Module):
+class Logits(nn.Module):
     def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
         self.encoder = encoder

@@ -11,10 +11,11 @@ import numpy as np
 import allennlp_clip
 from allennlp_clip.health.live import Watch
 from allennlp_clip.runlog.run import read_run
-from study import problems
 from study import rates_plan as plan
 from study.plan import Block, Workload
+from study.report import markdown
 from study.results import Results
+from study.training import problem_named
 
 _HEALTHY, _FAILED = 0.9, 0.25  # Of the way from the untrained score to the tuned one.
 _COLOURS = "#000000", "#56B4E9", "#009E73", "#E69F00", "#D55E00"
@@ -35,7 +36,7 @@ def sensitivities(results: Results) -> str:
         curves = (curve(results, problem, name) for name in plan.CONTENDERS)
         cells = (f"{mean(each) - min(each):.3g}" for each in curves)
         rows.append([f"{_name(problem)} ({_unit(problem)})", *cells])
-    return _table(rows)
+    return markdown(rows)
 
 
 def targets(results: Results, best: Sequence[Workload]) -> str:
@@ -57,7 +58,7 @@ def targets(results: Results, best: Sequence[Workload]) -> str:
         rows.append(
             [name, *("yes" if x else "no" for x in (warmup, decay)), *counts, "; ".join(misses)]
         )
-    return _table(rows)
+    return markdown(rows)
 
 
 def verdicts(results: Results, logs: Dict[Path, Tuple[Workload, Block, int]]) -> str:
@@ -90,7 +91,7 @@ def verdicts(results: Results, logs: Dict[Path, Tuple[Workload, Block, int]]) ->
     rows = [
         [k, str(counts[k]), *(str(counts[k, key]) for key in keys)] for k in ("healthy", "failed")
     ]
-    return _table([header, *rows])
+    return markdown([header, *rows])
 
 
 def raises_an_alarm(folder: Path, is_hasty: bool) -> bool:
@@ -126,13 +127,8 @@ def figure(results: Results, path: Path) -> None:
 
 
 def _unit(problem: str) -> str:
-    return problems.KINDS[problem].unit
+    return problem_named(problem).unit
 
 
 def _name(problem: str) -> str:
     return problem + " †" * (problem in plan.HELD_OUT)
-
-
-def _table(rows: List[List[str]]) -> str:
-    lines = ["| " + " | ".join(row) + " |" for row in rows]
-    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])

@@ -4,9 +4,10 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import List
 
-from study import plan, problems
+from study import plan
 from study.plan import Block, Workload
 from study.results import Results
+from study.training import problem_named
 
 
 def shortfall(results: Results, workload: Workload, block: Block) -> float:
@@ -60,7 +61,7 @@ def figure(results: Results, path: Path) -> None:
 
 
 def _unit(workload: Workload) -> str:
-    return problems.KINDS[workload.problem].unit
+    return problem_named(workload.problem).unit
 
 
 def _cell(results: Results, workload: Workload, block: Block) -> str:
@@ -74,3 +75,8 @@ def _cell(results: Results, workload: Workload, block: Block) -> str:
 
 def _row(*cells: str) -> str:
     return "| " + " | ".join(cells) + " |"
+
+
+def markdown(rows: List[List[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in rows]
+    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])

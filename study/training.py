@@ -9,10 +9,15 @@ from typing import Any, List, Optional
 import torch
 
 import allennlp_clip
-from study import problems
+from study import problems, recipe_problems
 from study.plan import Block, Workload
 
 _WIDEST_MATRIX = 1600  # Muon's authors leave embeddings and output layers to AdamW.
+_FROM_TORCH = {name.lower(): name for name in ("Adam", "AdamW", "Adagrad", "RMSprop")}
+
+
+def problem_named(name: str) -> Any:
+    return getattr(problems, name, None) or getattr(recipe_problems, name)
 
 
 def score(
@@ -21,7 +26,7 @@ def score(
     """The validation score after the last step. Higher is better."""
     torch.set_num_threads(1)
     logging.getLogger("allennlp_clip").setLevel(logging.ERROR)
-    problem = problems.load(workload.problem, data)
+    problem = problems.load(problem_named(workload.problem), data)
     torch.manual_seed(seed)
     model = problem.model().train()
     optimizers = _optimizers(workload, [p for p in model.parameters() if p.requires_grad])
@@ -80,12 +85,12 @@ def _optimizers(workload: Workload, parameters: List[torch.Tensor]) -> List[Any]
         rest = [p for p in parameters if not any(p is each for each in matrices)]
         muon = torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
         return [muon, torch.optim.AdamW(rest, rate)]
-    if name == "stable_adamw":
-        from optimi import StableAdamW
+    if name in ("stable_adamw", "lion"):
+        from optimi import Lion, StableAdamW
 
-        return [StableAdamW(parameters, rate, triton=False)]
-    if name in ("adamw", "rmsprop"):
-        return [(torch.optim.AdamW if name == "adamw" else torch.optim.RMSprop)(parameters, rate)]
+        return [(Lion if name == "lion" else StableAdamW)(parameters, rate, triton=False)]
+    if name in _FROM_TORCH:
+        return [getattr(torch.optim, _FROM_TORCH[name])(parameters, rate)]
     return [torch.optim.SGD(parameters, rate, 0.9 if name == "momentum" else 0)]
 
 

@@ -52,9 +52,9 @@ def test_a_folder_without_data_is_explained(tmp_path):
         corpus.load(tmp_path)
 
 
-@pytest.mark.parametrize("name", sorted(set(problems.KINDS) - {"FineTune", "Lora", "Ratings"}))
+@pytest.mark.parametrize("name", sorted({w.problem for w in plan.WORKLOADS} - {"FineTune"}))
 def test_each_problem_learns_through_corrupted_batches(treebank, name):
-    problem = problems.load(name, treebank)
+    problem = problems.load(training.problem_named(name), treebank)
     workload = plan.Workload(name, name, "adamw", 0.01, corrupt_every=10)
     with mock.patch.object(problem, "steps", 40):
         learnt, idle = (
