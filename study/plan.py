@@ -9,7 +9,7 @@ class Workload(NamedTuple):
     name: str
     problem: str
     optimizer: str
-    """`"sgd"`, `"momentum"` (0.9), `"muon"`, `"lion"`, `"stable_adamw"`, or one such as `"adam"`."""
+    """`"sgd"`, `"momentum"` (0.9), `"muon"`, `"lion"`, `"stable_adamw"`, `"adam"` and so on."""
     lr: float
     warmup: bool = False
     corrupt_every: int = 0

@@ -328,10 +328,8 @@ class _Mixture(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.means = nn.Parameter(0.1 * torch.randn(16, 3))
-        self.log_widths, self.shares = (
-            nn.Parameter(torch.zeros(16, 3)),
-            nn.Parameter(torch.zeros(16)),
-        )
+        self.log_widths = nn.Parameter(torch.zeros(16, 3))
+        self.shares = nn.Parameter(torch.zeros(16))
 
     def forward(self, points: Tensor) -> Tensor:
         distances = ((points[:, None] - self.means) / self.log_widths.exp()).square() / 2

@@ -1,4 +1,4 @@
-"""Does `auto` harm a healthy recipe, or save it at a high rate? `python -m study.recipes <data>`."""
+"""Does `auto` harm a healthy recipe, or save a ruinous one? `python -m study.recipes <data>`."""
 
 from statistics import mean
 from typing import Iterator, List, Optional

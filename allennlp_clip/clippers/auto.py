@@ -1,9 +1,9 @@
 import logging
 import math
-from typing import Any, Dict, List, Sequence, Union
+from typing import Any, Dict, List, Optional, Sequence, Union
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.update_bound import UpdateBound
+from allennlp_clip.clippers.update_bound import UpdateBound, migrate
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.results import Decision
 from allennlp_clip.rule_api.base import GradientClipper
@@ -45,11 +45,12 @@ class AdaptiveStepClipper(GradientClipper):
 
     max_update : `Union[float, str, None]`, optional (default = `"auto"`)
         The most that a step may move the weights, as a share of their size. `"auto"` leaves a run
-        alone until its steps are far too long. `None` never touches the rate.
+        alone until its steps are very long, and gives the rate back if the run calls for it.
+        `None` never touches the rate.
     """
 
     may_skip = False
-    collapse_advice = "Under SGD, the learning rate is far too high: lower it."
+    collapse_advice = "Either the learning rate is far too high, or most norms are near 0."
 
     def __init__(self, max_update: Union[float, str, None] = "auto", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -91,17 +92,31 @@ class AdaptiveStepClipper(GradientClipper):
         self.state["norms"] = History(_RECENT_NORMS, norms)
         return True
 
+    def after_load(self) -> None:
+        migrate(self.state.get("update", {}))
+
     def _wants_to_bound(self, groups: List[ParameterGroup]) -> bool:
         """Under SGD, the limits on the gradient bound the update already."""
         is_sgd = bool(groups) and all(group.kind == "sgd" for group in groups)
         return self.max_update is not None and not (is_sgd and self.max_update == "auto")
 
     def _rate_factor(self, gradients: Gradients, groups: List[ParameterGroup]) -> float:
-        if not (self._wants_to_bound(groups) and gradients.can_lower_rate):
+        if not self._wants_to_bound(groups) or self._obstacle(gradients, groups):
             return 1.0
         limit = self.max_update if isinstance(self.max_update, float) else None
-        rate = max((group.learning_rate or 0.0 for group in groups), default=0.0)
-        return UpdateBound(self.state.setdefault("update", {}), limit).factor(gradients, rate)
+        rate = max(group.learning_rate or 0.0 for group in groups)
+        bound = UpdateBound(self.state.setdefault("update", {}), limit, _names(groups))
+        return bound.factor(gradients, rate)
+
+    def _obstacle(self, gradients: Gradients, groups: List[ParameterGroup]) -> Optional[str]:
+        """What keeps it from bounding the update, if anything."""
+        if not groups:
+            return "it was given no optimizer="
+        if not gradients.can_lower_rate or all(group.learning_rate is None for group in groups):
+            return f"the steps of {_names(groups)} cannot be measured and shortened here"
+        if self.max_update == "auto" and any({"d", "k"} <= g.settings.keys() for g in groups):
+            return f"{_names(groups)} finds its own rate"
+        return None
 
     def _usual_norm(self) -> float:
         """The lower median, so that of two norms the spike never counts."""
@@ -145,21 +160,21 @@ class AdaptiveStepClipper(GradientClipper):
         return limit if is_believable else math.inf
 
     def _announce_fallback(self, gradients: Gradients, groups: List[ParameterGroup]) -> None:
-        has_rate = any(group.learning_rate is not None for group in groups)
-        can_bound = gradients.can_lower_rate and has_rate
-        if self.state.get("has_announced") or can_bound or not self._wants_to_bound(groups):
+        if self.state.get("has_announced") or not self._wants_to_bound(groups):
             return
-        self.state["has_announced"] = True
-        name = groups[0].optimizer if groups else None
-        cause = (
-            f"cannot measure and shorten the steps of {name} here" if name else "has no optimizer="
-        )
-        logger.warning(
-            "'auto' %s, so it is not bounding the update. It clips at no more than twice the "
-            "recent median norm, which stops spikes, but not a learning rate that is too high. "
-            "It can under allennlp_clip.attach(), where the parameter groups have a rate.",
-            cause,
-        )
+        obstacle = self._obstacle(gradients, groups)
+        # An obstacle that turns up while the update is being bounded is announced where it does.
+        if obstacle is not None and "ratio" not in self.state.get("update", {}):
+            self.state["has_announced"] = True
+            logger.warning(
+                "'auto' cannot lower the rate, because %s. It clips at no more than twice the "
+                "recent median norm, which stops spikes, but not a learning rate that is too high.",
+                obstacle,
+            )
+
+
+def _names(groups: List[ParameterGroup]) -> str:
+    return " and ".join(dict.fromkeys(group.optimizer for group in groups))
 
 
 def _ignores_scale(group: ParameterGroup) -> bool:

@@ -1,4 +1,11 @@
-"""The part of `auto` that bounds the update, by lowering the learning rate."""
+"""
+The part of `auto` that bounds the update, by lowering the learning rate.
+
+A long step is only a suspicion: weights that start small and have far to go take long steps
+rightly. The run itself says which it is. If the loss would fall were all weights larger, they are
+behind where they need to be, and the rate rises again. If it would fall were they smaller, the
+steps' noise has inflated them, and the rate falls further.
+"""
 
 import logging
 import math
@@ -9,134 +16,175 @@ from allennlp_clip.results import Update
 
 logger = logging.getLogger(__name__)
 
-_HELD_RATIO = 0.06  # Once a run is held, a step moves its weights by this share of their size.
-_HELD_DROP = 0.6  # And it may promise to remove this share of the loss that the run began with.
+# Update ratios, against the size that the weights began with. A step up to the first is never
+# shortened for its length, and no evidence shortens one below the second.
+_LONG, _SHORT = 0.2, 0.07
+_RISE, _FALL = 0.05, 0.2  # So the bound rises only if four steps in five ask for larger weights.
 
-# A run is left alone until its steps are this many times too long.
-_RATIO_TOLERANCE, _DROP_TOLERANCE = 3.6, 2.7
-_FIRST_STEPS = 3.0  # With no warm-up, the first steps are long: step n gets 1 + this / n.
+# A pretrained model is ruined by steps that look short. They show in what they promise: once that
+# is this many times the highest loss so far, a step may promise only the loss that is left.
+_OVERPROMISE = 2.0
+_HARMLESS = 0.001  # A large model's steps promise much, and do no harm below this update ratio.
+_BELIEVABLE = 0.02  # A loss that calls for under this share of that is near 0 by accident.
 
-# A large model's steps promise much and do no harm, so the promise never holds one below this.
-_HARMLESS_RATIO = 0.001
-_LEAST_BELIEVABLE = 0.02  # A loss that calls for under this share of that is near 0 by accident.
-_OPENING_LOSSES = 10
-
-# Steps without momentum mostly cancel each other, so they may be up to this much longer.
-_WANDERING, _ALIGNED = 3.0, 0.7
-
-_DECAY = 0.9  # Of the running means.
-_MOST_GROWTH = 3.0  # A high rate inflates the weights. Growth up to this earns no longer steps.
-_SETTLING_STEPS, _LEAST_SETTLED = 20, 0.3  # A held rate that no schedule lowers falls as 1/√n.
-_LEVELS_TO_A_DOUBLING = 4  # A held rate takes few values, since each may cost a compilation.
+_SPAN = 10  # Steps. That of the running means, and the wait before a warning.
+_NEW_SCHEDULE = 0.5  # A rate that falls to under this share in one step was chosen afresh.
+_IGNORED = 1000  # Steps that have grown so much for a unit of rate do not follow the rate.
+_LEVELS_TO_A_DOUBLING = 4  # A lowered rate takes few values, since each may cost a compilation.
 _LEAST_RATE_TO_REVIEW = 1e-4  # Below this, no first step is worth a copy of the weights.
 
 
 class UpdateBound:
     """
-    Works on a dict that is checkpointed. With a `limit`, it holds the update ratio to that from
-    the start. Without one, it leaves a run alone until its steps are far too long.
+    Works on a dict that is checkpointed. With a `limit`, it keeps the update ratio to that from
+    the start. Without one, it leaves a run alone until its steps are very long.
     """
 
-    def __init__(self, state: Dict[str, Any], limit: Optional[float]) -> None:
-        self._state, self._limit = state, limit
+    def __init__(self, state: Dict[str, Any], limit: Optional[float], optimizer: str) -> None:
+        self._state, self._limit, self._optimizer = state, limit, optimizer
 
     def factor(self, gradients: Gradients, rate: float) -> float:
-        state = self._state
+        state, update = self._state, gradients.last_update
         self._note_loss(gradients.loss, gradients.step)
-        if gradients.last_update is not None:
-            self._note_update(gradients.last_update)
-        state["is_warming_up"] = rate > state.get("highest", math.inf)
-        state["highest"] = max(state.get("highest", 0.0), rate)
-        if "ratio" not in state:
-            if rate > (0 if self._limit else _LEAST_RATE_TO_REVIEW) and not state.get("reviewed"):
-                state["reviewed"] = True
-                gradients.review_update(lambda update: self._review(update, rate))
+        if update is not None and self._note_update(update) and self._was_in_charge(update):
+            self._announce(update)
+            if self._limit is None and self._full_ratio() > _LONG:
+                change = _RISE if gradients.slope_along_weights() < 0 else -_FALL
+                state["bound"] *= math.exp(change)
+        if not rate:
             return 1.0
-        return self._factor(gradients.step, rate)
+        if rate < _NEW_SCHEDULE * state.get("asked", 0.0) or state.get("factor", 1) == 1:
+            state.update(highest=rate, overpromises=False)
+        state.update(asked=rate, highest=max(rate, state["highest"]))
+        if "ratio" in state:
+            return self._decide(gradients.step)
+        if rate > (0 if self._limit else _LEAST_RATE_TO_REVIEW) and not state.get("reviewed"):
+            state["reviewed"] = True
+            gradients.review_update(self._review)
+        return 1.0
 
-    def _review(self, update: Update, rate: float) -> float:
+    def _review(self, update: Update) -> float:
         """The first step comes before anything is measured, and can be the fatal one."""
-        self._note_update(update)
-        rate_in_force = update.learning_rate
-        if "ratio" not in self._state or not rate_in_force:
+        if not (self._note_update(update) and update.learning_rate):
             return 1.0
-        return self._factor(update.step, rate) * rate / rate_in_force
+        return self._decide(update.step) * self._state["asked"] / update.learning_rate
 
-    def _factor(self, step: int, rate: float) -> float:
+    def _decide(self, step: int) -> float:
+        """The limit is on the highest rate so far, so that a schedule keeps its decay."""
         state = self._state
-        if not rate or ("held_since" not in state and rate <= self._tolerated_rate()):
-            return 1.0
-        since = state.get("held_since", step)
-        level = math.floor(_LEVELS_TO_A_DOUBLING * math.log2(self._safe_rate(step - since, rate)))
-        # Over the highest rate so far, and not today's, so that the schedule keeps its decay.
-        factor = min(1.0, 2 ** (level / _LEVELS_TO_A_DOUBLING) / state["highest"])
-        if "held_since" not in state and factor < 1:
-            state["held_since"] = step
-            logger.warning(
-                "Step %d: the learning rate of %.3g would move the weights too far, so 'auto' "
-                "holds it to %.3g. Ask for a rate near that in your next run, or set max_update "
-                "to null to leave the rate alone.",
-                step,
-                rate,
-                rate * factor,
-            )
+        if self._limit is not None:
+            allowed = self._limit / max(math.exp(state["ratio"]), state["last_ratio"])
+        else:
+            allowed = math.inf if self._is_ignored() else min(self._by_ratio(), self._by_promise())
+        factor = 1.0
+        if allowed < state["highest"]:
+            level = math.floor(_LEVELS_TO_A_DOUBLING * math.log2(allowed))
+            factor = 2 ** (level / _LEVELS_TO_A_DOUBLING) / state["highest"]
+            if "ratio_when_lowered" not in state:
+                state["ratio_when_lowered"] = state["ratio"]
+                logger.info("Step %d: 'auto' begins to lower %s's rate.", step, self._optimizer)
+        state["factor"] = factor
         return factor
 
-    def _tolerated_rate(self) -> float:
-        if self._limit is not None:
-            return self._strict_rate(self._limit)
-        allowance = 1 if self._state["is_warming_up"] else 1 + _FIRST_STEPS / self._state["updates"]
-        by_ratio = _RATIO_TOLERANCE * allowance * _HELD_RATIO / self._unit_ratio()
-        return min(by_ratio, _DROP_TOLERANCE * self._rate_by_drop())
+    def _by_ratio(self) -> float:
+        state, full = self._state, self._full_ratio()
+        # A run that is just over the line is never slowed by much, and one under it not at all.
+        least = max(_SHORT, _LONG * min(1.0, _LONG / full))
+        state["bound"] = max(least, min(state.setdefault("bound", _LONG), max(full, _LONG)))
+        return state["highest"] * (state["bound"] / full)
 
-    def _safe_rate(self, steps_held: int, rate: float) -> float:
-        if self._limit is not None:
-            return self._strict_rate(self._limit)
-        settled = max(_LEAST_SETTLED, math.sqrt(_SETTLING_STEPS / max(steps_held, _SETTLING_STEPS)))
-        beyond_schedule = min(1.0, settled * self._state["highest"] / rate)
-        return beyond_schedule * min(_HELD_RATIO / self._unit_ratio(), self._rate_by_drop())
-
-    def _strict_rate(self, limit: float) -> float:
-        return limit / max(math.exp(self._state["ratio"]), self._state["last_ratio"])
-
-    def _unit_ratio(self) -> float:
-        """The update ratio at a rate of 1, against the size that the weights began with."""
-        growth = self._state["size"] / self._state["first_size"]
-        return math.exp(self._state["ratio"]) * min(max(growth, 1.0), _MOST_GROWTH) / self._leeway()
-
-    def _leeway(self) -> float:
-        wandering = 1 - self._state.get("alignment", 1.0) / _ALIGNED
-        return 1 + (_WANDERING - 1) * min(max(wandering, 0.0), 1.0)
-
-    def _rate_by_drop(self) -> float:
+    def _full_ratio(self) -> float:
+        """That of a step at the highest rate, against the size that the weights began with."""
         state = self._state
-        if not state.get("losses") or state.get("loss_has_no_floor") or "drop" not in state:
+        growth = max(1.0, state["size"] / state["first_size"])
+        return state["highest"] * math.exp(state["ratio"]) * growth
+
+    def _by_promise(self) -> float:
+        state = self._state
+        if state.get("loss_has_no_floor") or not {"loss", "drop"} <= state.keys():
             return math.inf
-        opening = math.exp(sum(map(math.log, state["losses"])) / len(state["losses"]))
-        rate = _HELD_DROP * opening * math.sqrt(self._leeway()) / math.exp(state["drop"])
-        harmless = _HARMLESS_RATIO / math.exp(state["ratio"])
-        return max(rate, harmless) if rate > _LEAST_BELIEVABLE * harmless else math.inf
+        harmless = _HARMLESS / math.exp(state["ratio"])
+        allowed = max(harmless, math.exp(min(state["loss"] - state["drop"], 700)))
+        by_highest_loss = state["highest_loss"] / math.exp(state["drop"])
+        is_too_much = _BELIEVABLE * harmless < by_highest_loss < state["asked"] / _OVERPROMISE
+        goes_on = state.get("overpromises", False) and allowed < state["highest"]
+        state["overpromises"] = is_too_much or goes_on
+        return allowed if state["overpromises"] else math.inf
+
+    def _was_in_charge(self, update: Update) -> bool:
+        """Where a ceiling or a roll-back had lowered it further, the step says nothing of ours."""
+        own = self._state.get("asked", 0.0) * self._state.get("factor", 1.0)
+        return (update.learning_rate or 0.0) > own * 2 ** (-1 / _LEVELS_TO_A_DOUBLING) > 0
+
+    def _is_ignored(self) -> bool:
+        state = self._state
+        growth = state["ratio"] - state.get("ratio_when_lowered", math.inf)
+        if growth > math.log(_IGNORED) and not state.get("is_ignored"):
+            state["is_ignored"] = True
+            logger.warning(
+                "The steps of %s do not follow its learning rate, so 'auto' cannot lower the rate.",
+                self._optimizer,
+            )
+        return state.get("is_ignored", False)
+
+    def _announce(self, update: Update) -> None:
+        """Once the rate has stayed lowered, and once more if it has then stayed given back."""
+        state, is_lowered = self._state, self._state.get("factor", 1) < 1
+        said = state.setdefault("announcements", 0)
+        is_news = said < 2 and is_lowered == (said == 0) and not state.get("is_ignored")
+        state["steps_of_news"] = state.get("steps_of_news", 0) + 1 if is_news else 0
+        if state["steps_of_news"] < _SPAN:
+            return
+        state.update(announcements=said + 1, steps_of_news=0)
+        start = f"Step {update.step}: 'auto' has"
+        if is_lowered:
+            logger.warning(
+                f"{start} lowered {self._optimizer}'s learning rate of {state['asked']:.3g} to "
+                f"{update.learning_rate:.3g}, because its steps were too long. It gives the rate "
+                "back if the run calls for it. If it does not, ask for a rate near "
+                f"{state['highest'] * state['factor']:.3g} next time. To leave the rate alone, "
+                "set max_update to null."
+            )
+        else:
+            logger.warning(
+                f"{start} given {self._optimizer} its full learning rate back, which is now "
+                f"{update.learning_rate:.3g}."
+            )
 
     def _note_loss(self, loss: Optional[float], step: int) -> None:
-        losses = self._state.setdefault("losses", [])
-        if loss is not None and (loss < 0 or (loss == 0 and not losses)):
-            self._state["loss_has_no_floor"] = True
-        elif loss and step <= _OPENING_LOSSES:  # A rule that joins later never learns that scale.
-            losses.append(loss)
+        state = self._state
+        if loss is not None and (loss < 0 or (loss == 0 and "loss" not in state)):
+            state["loss_has_no_floor"] = True
+        elif loss and (step <= _SPAN or "loss" in state):  # One that joins later lacks the scale.
+            state["highest_loss"] = max(loss, state.get("highest_loss", 0.0))
+            self._average("loss", loss, state.get("updates", 0) + 1)
 
-    def _note_update(self, update: Update) -> None:
-        """Keeps geometric running means for a unit of rate, which one spike hardly moves."""
+    def _note_update(self, update: Update) -> bool:
+        """Keeps its figures for a unit of rate. Returns whether there was anything new."""
         state, rate = self._state, update.learning_rate
         if update.step == state.get("last_step") or not rate or not 0 < update.ratio < math.inf:
-            return
+            return False
         state.update(last_step=update.step, updates=state.get("updates", 0) + 1)
         state.update(size=update.weight_size, last_ratio=update.ratio / rate)
         state.setdefault("first_size", update.weight_size)
-        weight = (1 - _DECAY) / (1 - _DECAY ** state["updates"])
-        if update.alignment is not None:
-            earlier = state.get("alignment", update.alignment)
-            state["alignment"] = (1 - weight) * earlier + weight * update.alignment
         for key, value in (("ratio", update.ratio), ("drop", update.loss_drop)):
             if value and value < math.inf:
-                logarithm = math.log(value / rate)
-                state[key] = (1 - weight) * state.get(key, logarithm) + weight * logarithm
+                self._average(key, value / rate, state["updates"])
+        return True
+
+    def _average(self, key: str, value: float, count: int) -> None:
+        """A running mean of logarithms, which one spike hardly moves."""
+        weight, logarithm = 1 / _SPAN / (1 - (1 - 1 / _SPAN) ** count), math.log(value)
+        self._state[key] = (1 - weight) * self._state.get(key, logarithm) + weight * logarithm
+
+
+def migrate(state: Dict[str, Any]) -> None:
+    """Brings up to date what the release `a027601` saved, where a rate was lowered for good."""
+    losses, was_lowered = state.pop("losses", None), state.pop("held_since", None) is not None
+    if losses:
+        state.update(highest_loss=max(losses), loss=math.log(min(losses)))
+    if was_lowered:
+        state.update(bound=_SHORT, overpromises=True, announcements=1)
+        state.update(asked=state["highest"], factor=_NEW_SCHEDULE)  # Any that is below 1.
+    for key in ("alignment", "is_warming_up"):
+        state.pop(key, None)

@@ -144,6 +144,13 @@ class Gradients:
         """The same for each parameter, in the order of `names`."""
         return self._step.weight_norms(self._positions)
 
+    def slope_along_weights(self) -> float:
+        """
+        The sum of each gradient times its weight. It is below 0 if the loss would fall were all
+        these weights a little larger. Each call reads them.
+        """
+        return self._step.slope_along_weights(self._positions)
+
     def unit_norms(self) -> np.ndarray:
         """
         The 2-norm of each unit's gradient, one parameter after another. A unit is a slice along

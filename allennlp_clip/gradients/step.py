@@ -21,6 +21,7 @@ from allennlp_clip.gradients.tensors import norms, views, writes
 from allennlp_clip.gradients.tensors.compat import refuse_graph_capture
 from allennlp_clip.gradients.tensors.factors import Factors
 from allennlp_clip.gradients.tensors.host import Segments
+from allennlp_clip.gradients.tensors.products import with_own_gradient
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.units import Units
 from allennlp_clip.gradients.tensors.views import Views
@@ -145,6 +146,21 @@ class Step:
             own, is_held = [(2.0, found)], [True] * len(found)
             (found,) = whole_norms(exchange, self.sharding, own, is_held, Transfer()).norms
         return [found[i] for i in positions]
+
+    def slope_along_weights(self, positions: Sequence[int]) -> float:
+        factors = np.array(self._factors.by_position()) / self._loss_scale
+        if self.sharding is not None:  # A piece counts once, however many ranks hold it.
+            exchange = Exchange(self.sharding.group, self.views.device)
+            factors *= np.array(self.sharding.pieces) / exchange.ranks
+            factors[list(self.sharding.elsewhere)] = 0
+        own = [i for i in positions if self.views.sizes[i] and factors[i]]
+        found = [with_own_gradient(self.parameters[i]).to(self.views.device) for i in own]
+        transfer, products = Transfer(), torch.stack(found) if found else torch.zeros(0)
+        if self.sharding is not None:
+            products = exchange.add_up((exchange.row(products) * exchange.row(factors[own])).sum())
+        each = transfer.fetch(products)
+        transfer.run()
+        return float(each.sum() if self.sharding is not None else each @ factors[own])
 
     def unit_norms(self, positions: Sequence[int]) -> np.ndarray:
         units = self._fresh_units(positions)

@@ -9,7 +9,7 @@ from pytest import approx
 
 from allennlp_clip import ConfigurationError, Decision, GradientClipper
 from tests.conformance.adapters import every_adapter, needs
-from tests.conformance.plan import Model, Plan, assert_same, our_warnings
+from tests.conformance.plan import DEVICE, Model, Plan, assert_same, our_warnings
 from tests.conformance.test_promises import SOUND, scalings
 from tests.support import oracle
 from tests.support.logs import column
@@ -68,15 +68,38 @@ def a_rules_own_factor_works_or_is_refused(adapter, folder):
 
 
 @needs("whole steps")
-def auto_holds_a_ruinous_rate_and_resumes_exactly(adapter, folder):
+def auto_lowers_a_ruinous_rate_and_resumes_exactly(adapter, folder):
     for scaled in scalings(adapter):
         plan = Plan("auto", CALM, folder / str(scaled), scaled, new_optimizer=adam(10), save_at=9)
         with our_warnings() as warnings:
             whole = adapter.train(plan)
-        assert len(warnings) == 1 and "rate of 10 " in warnings[0]
+        assert len(warnings) == 1 and "Adam's learning rate of 10 " in warnings[0]
         assert max(column(plan.folder, "update_ratio")) < 0.25
         assert max(column(plan.folder, "loss")[-10:]) < 0.2 * column(plan.folder, "loss")[0]
         assert_same(whole, adapter.train(replace(plan, resume=True)))
+
+
+class FarAway(Model):
+    """A line whose weights start small, and have far to go."""
+
+    def forward(self, x, weight, labels=None):
+        with torch.autocast(DEVICE, enabled=False):
+            unused = sum(each.sum() for each in self.second.parameters())
+            target = x @ torch.tensor([5.0, -20, 40], device=x.device)
+            return (self.first(x) - target[:, None]).square().mean() / 100 + 0 * unused
+
+
+@needs("whole steps")
+def auto_gives_back_a_rate_that_was_right(adapter, folder):
+    data = oracle.rows(steps=200, spike=None)
+    plan = Plan("auto", data, folder, new_model=FarAway, new_optimizer=adam(0.5), save_at=15)
+    with our_warnings() as warnings:
+        whole = adapter.train(plan)
+    factors = column(folder, "learning_rate_factor")
+    assert factors[0] < 0.2 and set(factors[60:]) == {1}
+    assert len(warnings) == 2 and "full learning rate back, which is now 0.5" in warnings[1]
+    assert whole.weights[0].tolist() == [approx([5, -20, 40], abs=0.5)] * 4
+    assert_same(whole, adapter.train(replace(plan, resume=True)))
 
 
 @needs("whole steps")
@@ -93,7 +116,8 @@ test_rate = every_adapter(
         the_update_is_measured,
         a_ceiling_scales_the_whole_schedule_and_no_scheduler_sees_it,
         a_rules_own_factor_works_or_is_refused,
-        auto_holds_a_ruinous_rate_and_resumes_exactly,
+        auto_lowers_a_ruinous_rate_and_resumes_exactly,
+        auto_gives_back_a_rate_that_was_right,
         auto_leaves_a_healthy_rate_exactly_alone,
     ]
 )

@@ -193,9 +193,9 @@ def sharded(rank):
     def ratios(model):
         optimizer, found = torch.optim.Adam(model.parameters(), 5.0), []
         clipping = attach("auto", model, optimizer)
-        for _ in range(4):
+        for _ in range(12):
             optimizer.zero_grad()
-            model(torch.ones(2, 5)).square().sum().backward()
+            (model(torch.ones(2, 5)) - 9).square().sum().backward()
             optimizer.step()
             found.append(
                 (clipping.last_result.update_ratio, clipping.last_result.learning_rate_factor)
@@ -206,13 +206,38 @@ def sharded(rank):
     for model in (fsdp2(new_model()), fsdp1(new_model(), use_orig_params=True)):
         found = ratios(model)
         assert_same_on_all_ranks(found.tolist())
-        # Shards estimate the angle between updates from other sums, which may move the factor once.
-        assert torch.allclose(found[:3], expected[:3], rtol=1e-3)
-        assert torch.allclose(found, expected, rtol=0.2)
-        assert torch.allclose(torch.div(*found[3]), torch.div(*expected[3]), rtol=1e-3)
+        assert torch.allclose(found, expected, rtol=1e-3)
         assert found.max() < 0.3
 
 
 @needs_torch_2
 def test_shards_agree_with_replicas(tmp_path):
     on_ranks(sharded, tmp_path)
+
+
+class Sloping(GradientClipper):
+    def clip(self, gradients):
+        gradients.split(lambda name: name)["dense"].scale(0.5)
+        self.state["slope"] = gradients.slope_along_weights()
+        return Decision()
+
+
+def test_the_slope_along_the_weights_is_that_of_float64():
+    torch.manual_seed(0)
+    tensors = {
+        "dense": torch.randn(5, 3).T,
+        "half": torch.randn(7).bfloat16(),
+        "complex": torch.randn(4, dtype=torch.complex64),
+        "sparse": torch.randn(6, 2),
+    }
+    weights = {name: torch.nn.Parameter(each) for name, each in tensors.items()}
+    for each in weights.values():
+        each.grad = torch.randn_like(each)
+    weights["sparse"].grad = torch.sparse_coo_tensor([[1, 4, 1]], torch.randn(3, 2), (6, 2))
+    expected = sum(
+        (p.grad.to_dense().cdouble().conj() * p).real.sum().item() / (8 if name == "dense" else 4)
+        for name, p in weights.items()
+    )
+    rule = Sloping()
+    rule({**weights, "unused": torch.nn.Parameter(torch.ones(2))}, loss_scale=4)
+    assert rule.state["slope"] == approx(expected, rel=1e-5)
