@@ -20,13 +20,13 @@ class Attachment:
         self._patches = Patches()
         self.member = Member(trained, clipper)
         self._patches.on_removal(self.member.leave)
-        for layer in (layer for each in trained.optimizers for layer in optimizers.layers(each)):
+        for layer in (each for own in trained.optimizers for each in optimizers.with_inner(own)):
             # In advance, since a closure may call the clipper from inside the step.
             if hasattr(layer, "step") and not optimizers.only_delegates(layer):
                 gate = skipping.install_gate(layer)
                 gate.is_attached = True
                 self._patches.on_removal(gate.remove)
-                if layer is optimizers.layers(layer)[-1]:
+                if optimizers.with_inner(layer) == [layer]:
                     gate.rate = rate
         owned = optimizers.owned(trained.optimizers)
         self.watchdog = Watchdog(owned, next(iter(trained.optimizers), None), self._patches)

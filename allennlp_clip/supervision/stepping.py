@@ -29,7 +29,9 @@ class Stepping:
         if result.skipped:
             self.meter.cancel()
             return
-        self.rate.plan(asked, result.learning_rate_factor, ceiling)
+        self.rate.plan(
+            optimizers.name_of(trained.optimizers), asked, result.learning_rate_factor, ceiling
+        )
         weights = trained.weights().values() if self.meter.reviews else []
         if sum(each.numel() * each.element_size() for each in weights) <= _MOST_BYTES_TO_REVIEW:
             self._copies = [(each, each.to("cpu", copy=True)) for each in weights]

@@ -1,5 +1,6 @@
 """Reads optimizers: what they wrap, what they own and how they step."""
 
+from itertools import takewhile
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 from torch import Tensor
@@ -17,6 +18,9 @@ _KINDS = {
 _DELEGATING = {"AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer"}
 # These step a part of the parameters on each rank, as the optimizer inside does.
 _PARTITIONING = {"OSS", "ZeroRedundancyOptimizer"}
+_STOCK_ATTRIBUTES = {"state", "param_groups", "defaults"}
+# With one of these set, a group's steps do not follow its rate, as under Adafactor and Rprop.
+_OWN_STEP_SIZES = "relative_step", "step_sizes"
 
 
 def as_list(optimizer: Any) -> List[Any]:
@@ -36,32 +40,38 @@ def owned(optimizers: Sequence[Any]) -> List[Tensor]:
 
 
 def layers(optimizer: Any) -> List[Any]:
-    """`optimizer`, the one that it wraps, and so on. The last one changes the weights."""
+    """`optimizer`, the one that it wraps, and so on, down to one that holds none or several."""
     found = [optimizer]
-    while True:
-        inner = [
-            value
-            for value in vars(found[-1]).values()
-            if isinstance(value, Optimizer) and value not in found
-        ]
-        if not inner:
-            return found
-        found.append(inner[0])
+    while len(inner := [each for each in _held(found[-1]) if each not in found]) == 1:
+        found += inner
+    return found
 
 
 def with_inner(optimizer: Any) -> List[Any]:
     """`layers`, and also the members of one that holds several, as AllenNLP's 'multi' does."""
-    several = vars(optimizer).get("optimizers")
-    held = several.values() if isinstance(several, dict) else ()
-    return [*layers(optimizer), *(each for member in held for each in with_inner(member))]
+    found = [optimizer]
+    for each in found:
+        found += [inner for inner in _held(each) if inner not in found]
+    return found
 
 
 def members(optimizer: Any) -> List[Any]:
-    """Those that `optimizer` holds, as AllenNLP's 'multi' does, or else itself."""
-    several = vars(optimizer).get("optimizers")
-    if not isinstance(several, dict):
-        return [optimizer]
-    return [member for each in several.values() for member in members(each)]
+    """The several that `optimizer` holds, or else itself."""
+    own = layers(optimizer)
+    several = [each for each in _held(own[-1]) if each not in own]
+    return [member for each in several for member in members(each)] or [optimizer]
+
+
+def _held(optimizer: Any) -> List[Any]:
+    """The optimizers among its attributes, or in a list or a dict there."""
+    found = []
+    for name, value in vars(optimizer).items():
+        if isinstance(value, Optimizer):
+            found.append(value)
+        elif type(value) in (list, tuple, dict) and name not in _STOCK_ATTRIBUTES:
+            items = value.values() if isinstance(value, dict) else value
+            found += takewhile(lambda each: isinstance(each, Optimizer), items)
+    return list(dict.fromkeys(found))
 
 
 def groups(optimizer: Any) -> Iterator[Tuple[type, Dict[str, Any]]]:
@@ -75,7 +85,11 @@ def groups(optimizer: Any) -> Iterator[Tuple[type, Dict[str, Any]]]:
 
 def groups_with_a_rate(optimizer: Any) -> List[Dict[str, Any]]:
     found = [group for member in members(optimizer) for group in member.param_groups]
-    return [group for group in found if group.get("lr") is not None]
+    return list(filter(_has_a_rate, found))
+
+
+def _has_a_rate(group: Dict[str, Any]) -> bool:
+    return group.get("lr") is not None and not any(map(group.get, _OWN_STEP_SIZES))
 
 
 def kind(optimizer_class: type, group: Dict[str, Any]) -> Optional[str]:
@@ -91,7 +105,7 @@ def kind_of_all(optimizer: Any) -> Optional[str]:
 
 
 def learning_rate(group: Dict[str, Any]) -> Optional[float]:
-    if group.get("lr") is None:
+    if not _has_a_rate(group):
         return None
     # Optimizers that find their own rate keep it in `d`, and `lr` is only a factor on that.
     return float(group["lr"]) * (float(group["d"]) if "d" in group and "k" in group else 1.0)
@@ -127,3 +141,9 @@ def leaves_the_step_alone(optimizer: Any) -> bool:
 
 def _class_names(optimizer: Any) -> Iterator[str]:
     return (each.__name__ for each in type(optimizer).__mro__)
+
+
+def name_of(optimizer: Any) -> str:
+    """For messages: that of the class that steps, or of each where there are several."""
+    names = (stepping.__name__ for each in as_list(optimizer) for stepping, _ in groups(each))
+    return " and ".join(dict.fromkeys(names))

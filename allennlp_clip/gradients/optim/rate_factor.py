@@ -28,15 +28,16 @@ class RateFactor:
         """The highest rate of the last step, with its factor."""
         self.is_scalable = True
         self._wanted, self._ceiling = 1.0, math.inf
-        self._is_planned = False
+        self._name, self._is_planned = "", False
         self._lowered: Dict[int, _Lowered] = {}
 
-    def plan(self, asked: Optional[float], wanted: float, ceiling: float) -> None:
+    def plan(self, name: str, asked: Optional[float], wanted: float, ceiling: float) -> None:
         """Comes before each step that will be taken. `asked` is its highest rate."""
+        self._name = name
         self._wanted, self._ceiling, self._is_planned, self.in_force = wanted, ceiling, True, None
         self._note(asked or 0.0)
         if asked is None and (wanted < 1 or ceiling < math.inf):
-            self.cannot_scale("has no learning rate in its parameter groups")
+            self.cannot_scale("has no learning rate that its steps follow")
 
     def apply(self, optimizer: Any) -> None:
         """Call it as late as can be, since a wrapper may set the rate as it steps."""
@@ -78,14 +79,15 @@ class RateFactor:
 
     def cannot_scale(self, reason: str) -> None:
         if self.is_scalable:
-            self.is_scalable = False
+            self.is_scalable, self.factor = False, 1.0
             logger.warning(
-                "The optimizer %s, so the gradient clipper cannot lower the rate. max_update, "
+                "%s %s, so the gradient clipper cannot lower the rate. max_update, "
                 "max_learning_rate and any rule's learning_rate_factor have no effect.",
+                self._name,
                 reason,
             )
 
     def _note(self, asked: float) -> None:
         self.highest = max(self.highest, asked)
         under_ceiling = self._ceiling / self.highest if self.highest else 1.0
-        self.factor = min(1.0, self._wanted, under_ceiling)
+        self.factor = min(1.0, self._wanted, under_ceiling) if self.is_scalable else 1.0
