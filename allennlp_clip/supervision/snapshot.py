@@ -1,7 +1,8 @@
 """A copy of a run's state in host memory, which can be put back in place. Each rank has its own."""
 
 import copy
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+import math
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -41,6 +42,17 @@ class Trained(NamedTuple):
     def buffers(self) -> Dict[Any, Tensor]:
         named = self.module.named_buffers() if self.module is not None else ()
         return _distinct({(id(self.module), name): buffer for name, buffer in named})
+
+    def copies_in_optimizers(self) -> List[Tuple[Tensor, Tensor]]:
+        """Each tensor of an optimizer's state that now equals its parameter, with the latter."""
+        states = (item for each in self.stepping() for item in each.state.items())
+        return [
+            (local_part(value), local_part(parameter))
+            for parameter, state in states
+            if isinstance(state, dict)
+            for value in state.values()
+            if isinstance(value, Tensor) and _is_a_copy(local_part(value), local_part(parameter))
+        ]
 
     def stepping(self) -> List[Any]:
         """Each optimizer that has a state, wrapped ones too."""
@@ -124,6 +136,14 @@ def _distinct(tensors: Dict[Any, Tensor]) -> Dict[Any, Tensor]:
         reach = max(reach, (device, start - minus_length))
     pairs = enumerate(zip(real, local))
     return {key: each for i, (key, each) in pairs if i not in inside and each.numel()}
+
+
+def _is_a_copy(value: Tensor, weights: Tensor) -> bool:
+    """To within the rounding of a step, and in any precision."""
+    if type(value) is not Tensor or value.is_sparse or value.shape != weights.shape:
+        return False
+    distance = (value.to(weights) - weights).abs().sum()
+    return bool(distance < math.sqrt(torch.finfo(weights.dtype).eps) / 10 * weights.abs().sum())
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Stepping:
     def after(self, result: ClipResult, trained: Trained) -> ClipResult:
         self.rate.end_step()
         self.meter.end()
-        kept = self._review() if self._copies else 1.0
+        kept = self._review(trained) if self._copies else 1.0
         if kept < 1:
             trained.weights_written()
         update, ratio = self.meter.last, None
@@ -81,7 +81,7 @@ class Stepping:
         self.meter.let_go()
         self._copies = []
 
-    def _review(self) -> float:
+    def _review(self, trained: Trained) -> float:
         """Shortens the step that has just been taken, if a rule asks to."""
         copies, self._copies = self._copies, []
         self.meter.read_now()
@@ -90,11 +90,14 @@ class Stepping:
             return 1.0
         kept = min(1.0, *(review(update) for review in self.meter.reviews))
         if kept < 1:
+            twins = trained.copies_in_optimizers()
             for weights, copy in copies:
                 wide = torch.promote_types(copy.dtype, torch.float32)
                 copy.copy_(copy.to(wide).lerp(weights.to("cpu", wide), kept))
             for weights, copy in copies:  # Only now, since some may share memory.
                 weights.copy_(copy)
+            for twin, weights in twins:
+                twin.copy_(weights)
             self.meter.last = update._replace(
                 ratio=update.ratio * kept,
                 loss_drop=_times(update.loss_drop, kept),

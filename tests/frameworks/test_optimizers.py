@@ -33,6 +33,14 @@ def fit(new_optimizer, block, folder=None, steps=150, new_scheduler=None):
     return loss.item()
 
 
+def test_a_second_copy_of_the_weights_is_shortened_with_them():
+    def at(rate):
+        return lambda parameters: module.AdamWScheduleFree(parameters, rate)
+
+    module = pytest.importorskip("schedulefree")
+    assert fit(at(1), "auto") < min(fit(at(1), None), fit(at(0.03), None) + 0.05)
+
+
 def test_one_that_finds_its_own_rate_is_left_alone_with_one_message(tmp_path, caplog):
     prodigy = pytest.importorskip("prodigyopt").Prodigy
     assert fit(prodigy, "auto", tmp_path) < fit(prodigy, None) + 0.02
