@@ -93,6 +93,7 @@ class UpdateMeter:
 
     def cancel(self) -> None:
         self._before, self.reviews = None, []
+        self._samples.let_go()
 
     @_never_fatal
     def end(self) -> None:

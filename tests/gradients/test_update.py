@@ -2,7 +2,10 @@
 
 import copy
 import math
+import re
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
@@ -71,7 +74,8 @@ def test_on_a_device_it_adds_no_read_and_no_operation_for_each_tensor():
                 pipeline.before_step(weights, optimizer)
                 torch._foreach_add_([each.data for each in weights], step / 1000)
                 ratios.append(pipeline.after_step().update_ratio)
-        counts.append((reads, sum(n for k, n in kernels.calls.items() if "detach" not in k)))
+        launched = (n for k, n in kernels.calls.items() if not re.search("detach|as_strided", k))
+        counts.append((reads, sum(launched)))
         assert ratios[-1] == approx(0.003, rel=0.01)  # It is one step old.
     assert counts[0] == counts[1] and counts[0][0] == ["cpu"]
 
@@ -241,3 +245,15 @@ def test_the_slope_along_the_weights_is_that_of_float64():
     rule = Sloping()
     rule({**weights, "unused": torch.nn.Parameter(torch.ones(2))}, loss_scale=4)
     assert rule.state["slope"] == approx(expected, rel=1e-5)
+
+
+def test_the_memory_of_weights_that_are_cast_between_steps_is_freed():
+    (model, optimizer), memory = start(), np.zeros(2, np.float32)
+    model.weight.data, alive = torch.from_numpy(memory), weakref.ref(memory)
+    clipping = attach("monitor", model, optimizer)
+    train(model, optimizer, 2)
+    del memory
+    model.double()
+    assert alive() is None
+    train(model, optimizer)
+    assert clipping.last_result.update_ratio == approx(0.5)

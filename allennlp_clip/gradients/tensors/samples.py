@@ -2,7 +2,7 @@
 
 import math
 from itertools import accumulate
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -20,7 +20,10 @@ _ONE_IN = 128  # Between those bounds. A large embedding needs it, as few of its
 
 
 class Samples:
-    """Evenly spaced elements, so that no random numbers are drawn."""
+    """
+    Evenly spaced elements, so that no random numbers are drawn. Between steps it keeps no view of
+    the tensors, since that would keep alive the memory of weights that are then moved or cast.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
@@ -28,12 +31,12 @@ class Samples:
         self._sampled = [tensor for tensor, each in zip(tensors, flat) if each is not None]
         self._addresses = _addresses(self._sampled)
         self.sizes = np.array([0 if each is None else len(each) for each in flat], dtype=float)
-        self._kinds: Dict[Tuple[torch.device, torch.dtype], List[Tuple[int, Tensor]]] = {}
+        kinds: Dict[Tuple[torch.device, torch.dtype], List[Tuple[int, Tensor]]] = {}
         for i, (tensor, each) in enumerate(zip(tensors, flat)):
             if each is not None:
                 sample = each[:: _stride(len(each), tensor.shape[-1] if tensor.dim() else 1)]
-                self._kinds.setdefault((each.device, each.dtype), []).append((i, sample))
-        members = [member for kind in self._kinds.values() for member in kind]
+                kinds.setdefault((each.device, each.dtype), []).append((i, sample))
+        members = [member for kind in kinds.values() for member in kind]
         self._positions = np.array([i for i, _ in members], dtype=int)
         self._shares = self.sizes[self._positions] / [len(sample) for _, sample in members]
         blocks = [math.ceil(len(sample) / _BLOCK) for _, sample in members]
@@ -41,10 +44,14 @@ class Samples:
         self._by_block = [
             torch.from_numpy(np.repeat(each, blocks)) for each in (self._shares, self._positions)
         ]
-        self._pieces = [_padded([sample for _, sample in kind]) for kind in self._kinds.values()]
+        self._recipes = [
+            [(tensors[i], each.shape, each.stride(), _padding(each)) for i, each in kind]
+            for kind in kinds.values()
+        ]
+        self._pieces: List[List[Tensor]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._pieces)
+        return bool(self._recipes)
 
     def are_for(self, tensors: Sequence[Tensor]) -> bool:
         return list(map(id, tensors)) == list(map(id, self._tensors)) and not self.have_moved()
@@ -54,12 +61,17 @@ class Samples:
         return _addresses(self._sampled) != self._addresses
 
     def take(self) -> List[Tensor]:
+        self._pieces = self._pieces or list(map(_pieces, self._recipes))
         taken = (torch.cat(pieces) for pieces in self._pieces)
         return [each.float() if each.element_size() < 4 else each for each in taken]
+
+    def let_go(self) -> None:
+        self._pieces = []
 
     def compare(self, before: List[Tensor]) -> Tensor:
         """On the device, for `squares` to read: how the samples have changed."""
         changes = [now.sub_(then).view(-1, _BLOCK) for now, then in zip(self.take(), before)]
+        self.let_go()
         rows = [*changes, *(each.view(-1, _BLOCK) for each in before)]
         found = [*(torch.linalg.vector_norm(each, 2, 1) for each in rows), changes[0].sum(0)]
         return torch.cat([each.to(found[0]) for each in found] if changes[1:] else found)
@@ -103,7 +115,16 @@ def _stride(size: int, row: int) -> int:
     return stride
 
 
-def _padded(samples: List[Tensor]) -> List[Tensor]:
-    zeros = samples[0].new_zeros(_BLOCK)
-    pairs = ((sample, zeros[: -len(sample) % _BLOCK]) for sample in samples)
-    return [piece for pair in pairs for piece in pair if len(piece)]
+def _padding(sample: Tensor) -> List[Tensor]:
+    missing = -len(sample) % _BLOCK
+    return [sample.new_zeros(missing)] if missing else []
+
+
+@torch.no_grad()
+def _pieces(recipes: List[Tuple[Tensor, Any, Any, List[Tensor]]]) -> List[Tensor]:
+    pieces = []
+    for tensor, shape, stride, padding in recipes:
+        is_plain = type(tensor) is torch.nn.Parameter and not tensor.is_complex()
+        memory: Any = tensor.data if is_plain else _flat(tensor)
+        pieces += memory.as_strided(shape, stride), *padding
+    return pieces
