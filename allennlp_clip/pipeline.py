@@ -71,12 +71,14 @@ class Pipeline:
         self._statistics = buffers.RunningStatistics()
         self._rules_without_history: List[GradientClipper] = []
         self._is_scaled = False
+        self._last_asked: Optional[float] = None
         self._stepping = Stepping()
         self._binding = Binding()
         self._attachment: Optional[Attachment] = None
 
     def __getstate__(self) -> Dict[str, Any]:
         """A copy has the history, and is tied to no model."""
+        self._rate_asked()
         return {**vars(self), "_attachment": None, "_binding": Binding()}
 
     # The hooks, in their order
@@ -122,8 +124,12 @@ class Pipeline:
         is_taken = self.clipper.bookkeeping.is_taken
         adopted = adopt(self.clipper, self._unused_state if state is None else state["clipper"])
         self.clipper.bookkeeping.is_taken = is_taken
-        self._stepping.load(saved.pop("stepping", {}))
         self._guard = Guard(self.clipper.run_settings, saved.pop("guard", None))
+        stepping = saved.pop("stepping", {})
+        has_ceiling = self._guard.recovery.ceiling < math.inf
+        if not (has_ceiling or "max_learning_rate=" in saved.get("block", "")):
+            stepping.pop("highest_rate", None)  # The release a027601 kept it all the same.
+        self._stepping.load(stepping, self._rate_asked())
         if self._attachment is not None:
             self._attachment.member.snapshots = None  # They are of other weights.
         self._journal.waiting = None
@@ -200,7 +206,12 @@ class Pipeline:
             return None
         result = self._stepping.after(self._journal.waiting.result, self._attachment.trained)
         factor = result.learning_rate_factor
-        self._journal.amend(result, update_ratio=result.update_ratio, learning_rate_factor=factor)
+        self._journal.amend(
+            result,
+            update_ratio=result.update_ratio,
+            learning_rate_factor=factor,
+            learning_rate_in_force=None if result.skipped else self._stepping.rate.in_force,
+        )
         return self._end_step(result)
 
     def finish(self, error: Optional[BaseException] = None, summary: Optional[dict] = None) -> None:
@@ -220,7 +231,7 @@ class Pipeline:
         recorder = {
             **self._journal.recorder.save(),
             "block": repr(self.clipper),
-            "stepping": self._stepping.save(),
+            "stepping": self._stepping.save(self._rate_asked()),
             "guard": self._guard.save(),
         }
         return {
@@ -395,7 +406,14 @@ class Pipeline:
             self._journal.recorder.write_ending(self.log_dir, error, summary or {"finished": True})
         self._journal.recorder.close()
 
+    def _rate_asked(self) -> Optional[float]:
+        """The optimizer's as it now is, which a scheduler may have changed since the last step."""
+        if self._attachment is not None:
+            self._last_asked = optimizers.highest_learning_rate(self._attachment.trained.optimizers)
+        return self._last_asked
+
     def _detach(self) -> None:
+        self._rate_asked()
         if self._attachment is not None:
             self._attachment.remove()
         self._attachment = None

@@ -48,24 +48,26 @@ class Stepping:
         kept = self._review(trained) if self._copies else 1.0
         if kept < 1:
             trained.weights_written()
+            self.rate.in_force = _times(self.rate.in_force, kept)
         update, ratio = self.meter.last, None
         if update is not None and update.step != self._reported_step:
             self._reported_step, ratio = update.step, update.ratio
         factor = 1.0 if result.skipped else self.rate.factor * kept
         return replace(result, learning_rate_factor=factor, update_ratio=ratio)
 
-    def save(self) -> Dict[str, Any]:
+    def save(self, asked: Optional[float]) -> Dict[str, Any]:
         self.meter.read_now()
         last, direction = self.meter.last, self.meter.direction
         return {
             "highest_rate": self.rate.highest,
+            "asked_rate": asked,
             "update": None if last is None else list(last),
             "direction": None if direction is None else torch.tensor(direction, device="cpu"),
         }
 
-    def load(self, saved: Dict[str, Any]) -> None:
+    def load(self, saved: Dict[str, Any], asked: Optional[float]) -> None:
         self.meter.let_go()
-        self.rate.highest = saved.get("highest_rate", 0.0)
+        self.rate.resume(saved.get("highest_rate", 0.0), saved.get("asked_rate", asked))
         self.meter.last = Update(*saved["update"]) if saved.get("update") else None
         direction = saved.get("direction")
         self.meter.direction = None if direction is None else direction.numpy()

@@ -10,6 +10,10 @@ from allennlp_clip.gradients.optim import optimizers
 
 logger = logging.getLogger(__name__)
 
+# A rate that falls to under this share was set by hand, and starts a schedule of its own. The
+# steepest usual schedule falls tenfold. While a run is stopped, none moves far.
+_BY_HAND, _BY_HAND_ON_RESUME = 0.099, 0.5
+
 
 class _Lowered(NamedTuple):
     group: Dict[str, Any]
@@ -22,7 +26,8 @@ class RateFactor:
 
     def __init__(self) -> None:
         self.highest = 0.0
-        """The highest rate asked for so far. A ceiling scales that down, and the rest with it."""
+        """The highest asked for under a ceiling, which scales that down, and the rest with it."""
+        self._asked, self._by_hand = 0.0, _BY_HAND
         self.factor = 1.0
         self.in_force: Optional[float] = None
         """The highest rate of the last step, with its factor."""
@@ -33,11 +38,18 @@ class RateFactor:
 
     def plan(self, name: str, asked: Optional[float], wanted: float, ceiling: float) -> None:
         """Comes before each step that will be taken. `asked` is its highest rate."""
-        self._name = name
+        if 0 < (asked or 0) < self._by_hand * self._asked:
+            self.highest = 0.0
+        self._name, self._asked, self._by_hand = name, asked or self._asked, _BY_HAND
         self._wanted, self._ceiling, self._is_planned, self.in_force = wanted, ceiling, True, None
         self._note(asked or 0.0)
         if asked is None and (wanted < 1 or ceiling < math.inf):
             self.cannot_scale("has no learning rate that its steps follow")
+
+    def resume(self, highest: float, asked: Optional[float]) -> None:
+        """`asked` is the optimizer's rate when the run was saved."""
+        self.highest = highest
+        self._asked, self._by_hand = asked or 0.0, _BY_HAND_ON_RESUME
 
     def apply(self, optimizer: Any) -> None:
         """Call it as late as can be, since a wrapper may set the rate as it steps."""
@@ -88,6 +100,6 @@ class RateFactor:
             )
 
     def _note(self, asked: float) -> None:
-        self.highest = max(self.highest, asked)
+        self.highest = max(self.highest, asked) if self._ceiling < math.inf else 0.0
         under_ceiling = self._ceiling / self.highest if self.highest else 1.0
         self.factor = min(1.0, self._wanted, under_ceiling) if self.is_scalable else 1.0

@@ -1,0 +1,95 @@
+"""The rate in force, across changes and resumes. The oracle is how far Adam moves a weight."""
+
+import re
+
+import pytest
+import torch
+from pytest import approx
+
+from allennlp_clip import attach
+from tests.support.logs import column
+
+CEILING = {"type": "monitor", "max_learning_rate": 0.003}
+
+
+class Line:
+    """A run in plain torch, which can take over from another as from a checkpoint."""
+
+    def __init__(self, block, folder=None, earlier=None):
+        torch.manual_seed(0)
+        self.model, self.steps = torch.nn.Linear(30, 3), earlier.steps if earlier else 0
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+        self.clipping = attach(block, self.model, self.optimizer, log_dir=folder)
+        if earlier:
+            self.model.load_state_dict(earlier.model.state_dict())
+            self.optimizer.load_state_dict(earlier.optimizer.state_dict())
+        self.optimizer.state = Spy(self.optimizer)
+
+    def train(self, rates, weight=1):
+        """Returns the rate that the optimizer found on each step."""
+        for rate in rates:
+            self.steps += 1
+            x = torch.randn(16, 31, generator=torch.Generator().manual_seed(self.steps))
+            loss = weight * (self.model(x[:, 1:]) - x[:, :3] / 2).square().mean()
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.clipping.observe(loss)
+            self.optimizer.param_groups[0]["lr"] = rate
+            self.optimizer.step()
+            yield self.optimizer.state.rate
+
+
+class Spy(dict):
+    """An optimizer's state, which notes the rate whenever the step looks something up."""
+
+    def __init__(self, optimizer):
+        super().__init__(optimizer.state)
+        self.optimizer = optimizer
+
+    def __getitem__(self, key):
+        self.rate = self.optimizer.param_groups[0]["lr"]
+        return self.setdefault(key, {})
+
+
+def test_a_run_that_is_resumed_at_the_advised_rate_trains_at_it(tmp_path, caplog):
+    first = Line("auto", tmp_path)
+    found = list(first.train([1] * 40))
+    (message,) = caplog.messages
+    step, in_force, advised = map(float, re.findall(r"(?:Step|to|near) ([\d.]*\d)", message))
+    assert "Adam" in message and in_force == approx(found[int(step) - 1], rel=0.01)
+    assert column(tmp_path, "learning_rate_in_force")[1:] == approx(found[1:])
+    assert set(Line("auto", None, first).train([advised] * 40)) == {advised}
+
+
+@pytest.mark.parametrize(
+    "before, after, expected",
+    [("monitor", 0.001, 0.001), (CEILING, 0.001, 0.001), (CEILING, 0.02, 0.003)],
+)
+def test_a_ceiling_does_not_cut_a_rate_again_that_was_lowered_on_a_resume(before, after, expected):
+    first = Line(before)
+    list(first.train([0.1] * 5))
+    assert list(Line(CEILING, None, first).train([after] * 3)) == approx([expected] * 3)
+
+
+def test_a_ceiling_keeps_the_steps_of_a_schedule_also_across_a_resume():
+    first = Line(CEILING)
+    assert list(first.train([0.1, 0.01])) == approx([0.003, 0.0003])
+    first.optimizer.param_groups[0]["lr"] = 0.001  # As a scheduler does, before the checkpoint.
+    assert list(Line(CEILING, None, first).train([0.001])) == approx([0.00003])
+
+
+@pytest.mark.parametrize("block", ["auto", {**CEILING, "max_learning_rate": 0.01}])
+@pytest.mark.parametrize("when", [0, 30])
+def test_one_step_at_a_ruinous_rate_is_forgotten(block, when):
+    found = list(Line(block).train([0.003] * when + [3] + [0.003] * 30))
+    assert found[when + 1 :] == [0.003] * 30
+
+
+def test_a_loss_that_is_scaled_up_lowers_nothing():
+    run = Line("auto")
+    assert {*run.train([0.003] * 50), *run.train([0.003] * 50, 1000)} == {0.003}
+
+
+def test_auto_says_nothing_of_a_rate_that_a_ceiling_has_lowered_further(caplog):
+    assert set(Line({**CEILING, "type": "auto"}).train([1] * 40)) == {0.003}
+    assert not caplog.messages
