@@ -104,6 +104,9 @@ class _Clipping(TrainerCallback):
             where: Any = {"process_group": _processes(), "log_dir": folder}
             pipeline.start(trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where)
         self._during_training.add(trainer.accelerator, "backward", self.around_backward)
+        self._during_training.add(
+            trainer.callback_handler, "on_optimizer_step", self.around_step_hooks
+        )
         pipeline.resume(state_from_text(state.stateful_callbacks.get(STATE_KEY)), state.global_step)
 
     def around_batch(self, stock: Callable, model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
@@ -127,8 +130,10 @@ class _Clipping(TrainerCallback):
                 trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where
             )
 
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def around_step_hooks(self, hooks: Callable, *args: Any, **kwargs: Any) -> Any:
+        """The step ends before any callback sees the weights, such as one that averages them."""
         self._pipeline.after_step()
+        return hooks(*args, **kwargs)
 
     def around_log(self, log: Callable, logs: Dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._pipeline.last_result is not None:

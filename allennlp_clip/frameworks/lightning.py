@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Deque, Dict, List, Optional, Union
@@ -92,10 +93,11 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             refuse("Lightning", kinds[0], "it is not known how it spreads the gradients")
         self._patches.remove()
         plugin = trainer.precision_plugin
-        require_hooks("Lightning", plugin, "pre_backward", "_after_closure")
+        require_hooks("Lightning", plugin, "pre_backward", "_after_closure", "optimizer_step")
         self._patches.add(plugin, "clip_gradients", _refusing_a_limit)
         self._patches.add(plugin, "pre_backward", self._before_backward)
         self._patches.add(plugin, "_after_closure", self._after_closure)
+        self._patches.add(plugin, "optimizer_step", partial(self._around_step, trainer))
         if self.clipper.run_settings.on_divergence in ("stop", "rollback"):
             SparedCheckpoints(self.pipelines).patch(trainer, self._patches)
 
@@ -166,16 +168,22 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if pipeline.clipper.completed_steps % max(1, trainer.log_every_n_steps) == 0:
             self._due_to_log[index] = trainer.global_step
 
+    def _around_step(self, trainer: Any, stock: Callable, *args: Any, **kwargs: Any) -> Any:
+        """The step ends before any callback sees the weights, such as one that averages them."""
+        outcome = stock(*args, **kwargs)
+        self._observe_figures(trainer, are_all=False)
+        for pipeline in self.pipelines:
+            pipeline.after_step()
+        return outcome
+
     def _forget_batches(self) -> None:
         self._losses.clear()
         self._batches.clear()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._observe_figures(trainer, are_all=False)
-        for index, pipeline in enumerate(self.pipelines):
-            pipeline.after_step()
-            if index in self._due_to_log:
-                self._log(trainer, index, self._due_to_log.pop(index))
+        for index in list(self._due_to_log):
+            self._log(trainer, index, self._due_to_log.pop(index))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:

@@ -366,3 +366,17 @@ def sharded_root(rank, tmp_path):
 
 def test_a_sharded_root_after_the_sanity_check(tmp_path):
     on_ranks(sharded_root, tmp_path, 2, tmp_path)
+
+
+def test_an_average_of_the_weights_is_the_same_in_either_order(tmp_path):
+    class Ruinous(Module):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 1)
+
+    found = []
+    for order in (1, -1):
+        callbacks = [pl.callbacks.WeightAveraging(), GradientClipping({"type": "auto"})][::order]
+        module = Ruinous()
+        new_trainer(tmp_path, NORM, callbacks=callbacks, enable_checkpointing=False).fit(module)
+        found.append(torch.cat([p.detach().flatten() for p in module.parameters()]))
+    assert torch.equal(*found)
