@@ -191,7 +191,7 @@ class Pipeline:
         with runner.called_by(self.clipper, caller):
             result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
         ceiling = min(self.clipper.run_settings.max_learning_rate or math.inf, recovery.ceiling)
-        self._stepping.before(result, attachment.trained, scaler, asked, ceiling)
+        self._stepping.before(result, attachment.trained, asked, ceiling)
         if was_written and "norm_before_grad_norm" not in log:
             attachment.watchdog.note_written_norm(result.norm)
         return result

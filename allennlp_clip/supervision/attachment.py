@@ -28,6 +28,8 @@ class Attachment:
                 self._patches.on_removal(gate.remove)
                 if optimizers.with_inner(layer) == [layer]:
                     gate.rate = rate
+        if amp.is_enabled(trained.scaler):
+            self._patches.add(trained.scaler, "step", skipping.through_the_gate)
         owned = optimizers.owned(trained.optimizers)
         self.watchdog = Watchdog(owned, next(iter(trained.optimizers), None), self._patches)
         self.watchdog.scaler = trained.scaler

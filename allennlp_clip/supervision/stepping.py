@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Optional, Tuple
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients.optim import amp, optimizers
+from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.gradients.update import UpdateMeter
 from allennlp_clip.results import ClipResult, Update
@@ -23,9 +23,7 @@ class Stepping:
         self._copies: List[Tuple[Tensor, Tensor]] = []
         self._reported_step = 0
 
-    def before(
-        self, result: ClipResult, trained: Trained, scaler: Any, asked: Any, ceiling: float
-    ) -> None:
+    def before(self, result: ClipResult, trained: Trained, asked: Any, ceiling: float) -> None:
         if result.skipped:
             self.meter.cancel()
             return
@@ -35,11 +33,6 @@ class Stepping:
         weights = trained.weights().values() if self.meter.reviews else []
         if sum(each.numel() * each.element_size() for each in weights) <= _MOST_BYTES_TO_REVIEW:
             self._copies = [(each, each.to("cpu", copy=True)) for each in weights]
-        if amp.is_enabled(scaler) and len(trained.optimizers) == 1:
-            # Under a scaler, Accelerate puts a step of its own in place of our gate.
-            layers = optimizers.layers(trained.optimizers[0])
-            if all(map(optimizers.only_delegates, layers[:-1])):
-                self.rate.apply(layers[-1])
 
     @torch.no_grad()
     def after(self, result: ClipResult, trained: Trained) -> ClipResult:

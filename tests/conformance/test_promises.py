@@ -5,6 +5,7 @@ import gc
 import random
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -45,6 +46,24 @@ def a_spike_and_a_nan_across_a_resume(adapter, folder):
             assert all("is skipped" in each for each in warnings), warnings
             aside = plan.folder / "gradient_clipping_abandoned_1.jsonl"
             assert aside.read_text().splitlines() == first[3:]
+
+
+class Restless(torch.optim.SGD):
+    """It counts its steps, with or without gradients."""
+
+    def step(self, closure=None):
+        loss = super().step(closure)
+        Restless.steps += 1
+        return loss
+
+
+@needs("whole steps")
+def a_step_that_a_rule_skips_never_reaches_the_optimizer(adapter, folder):
+    for scaled in scalings(adapter):
+        Restless.steps, run = 0, folder / str(scaled)
+        restless = partial(Restless, lr=oracle.LR)
+        adapter.train(Plan(BLOCKS["skip"], SOUND, run, scaled, new_optimizer=restless))
+        assert Restless.steps == column(run, "skipped").count(False) == 5
 
 
 def watching_is_harmless(adapter, folder):
@@ -195,6 +214,7 @@ def any_sequence_of_events_matches_float64(adapter, folder):
 test_promises = every_adapter(
     [
         a_spike_and_a_nan_across_a_resume,
+        a_step_that_a_rule_skips_never_reaches_the_optimizer,
         watching_is_harmless,
         a_log_that_cannot_be_written_stops_nothing,
         a_batch_without_labels_costs_no_step,

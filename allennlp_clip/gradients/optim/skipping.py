@@ -8,7 +8,7 @@ from typing import Any, Callable, Optional, Sequence
 from allennlp_clip.gradients.optim.optimizers import layers, owned
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.gradients.tensors.versions import GradientVersions
-from allennlp_clip.patching import Patch
+from allennlp_clip.patching import Patch, patched
 
 GATE = "_allennlp_clip_gate"
 
@@ -93,3 +93,12 @@ def cancel_next_step(optimizers: Sequence[Any], under_scaler: bool) -> None:
         for layer in layers(optimizer)[-1 if under_scaler else 0 :]:
             if hasattr(layer, "step"):
                 install_gate(layer).closed_on = GradientVersions(owned([layer]))
+
+
+def through_the_gate(scaler_step: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Just before a scaler's `step`, Accelerate puts a step of its own in a gate's place."""
+    gate = vars(optimizer).get(GATE)
+    if gate is None or isinstance(optimizer.step, Patch):
+        return scaler_step(optimizer, *args, **kwargs)
+    with patched(optimizer, "step", gate):
+        return scaler_step(optimizer, *args, **kwargs)
