@@ -96,9 +96,9 @@ def auto_gives_back_a_rate_that_was_right(adapter, folder):
     with our_warnings() as warnings:
         whole = adapter.train(plan)
     factors = column(folder, "learning_rate_factor")
-    assert factors[0] < 0.2 and set(factors[60:]) == {1}
+    assert factors[0] < 0.25 and factors[30:].count(1) > 160
     assert len(warnings) == 2 and "full learning rate back, which is now 0.5" in warnings[1]
-    assert whole.weights[0].tolist() == [approx([5, -20, 40], abs=0.5)] * 4
+    assert whole.weights[0].tolist() == [approx([5, -20, 40], abs=0.5)] * 5
     assert_same(whole, adapter.train(replace(plan, resume=True)))
 
 

@@ -19,18 +19,21 @@ def fit(new_optimizer, block, folder=None, steps=150, new_scheduler=None):
     optimizer = new_optimizer(list(model.parameters()))
     scheduler = new_scheduler and new_scheduler(optimizer)
     clipping = block and attach(block, model, optimizer, log_dir=folder)
-    getattr(optimizer, "train", lambda: None)()
-    for x in [*torch.randn(steps, 32, 10), torch.randn(2000, 10)]:
-        if len(x) > 32:
-            getattr(optimizer, "eval", lambda: None)()
+
+    def loss_on(x):
         labels = (x @ teacher + torch.randn(len(x), 4)).argmax(1)
-        loss = torch.nn.functional.cross_entropy(model(x), labels)
+        return torch.nn.functional.cross_entropy(model(x), labels)
+
+    getattr(optimizer, "train", lambda: None)()
+    for x in torch.randn(steps, 32, 10):
         optimizer.zero_grad()
+        loss = loss_on(x)
         loss.backward()
         clipping and clipping.observe(loss)
         optimizer.step()
         scheduler and scheduler.step()
-    return loss.item()
+    getattr(optimizer, "eval", lambda: None)()
+    return loss_on(torch.randn(2000, 10)).item()
 
 
 def test_a_second_copy_of_the_weights_is_shortened_with_them():
