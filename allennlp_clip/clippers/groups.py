@@ -129,4 +129,4 @@ def _valid_regex(label: str, regex: Any) -> str:
 
 def _listed(names: Sequence[str], most: int = 12) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return ", ".join(repr(name)[1:-1] for name in names[:most]) + more  # No escape codes.

@@ -61,7 +61,7 @@ class RunningStatistics:
         if spoilt and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "Step %d: a batch left the running statistics of '%s' not finite, so they go back "
+                "Step %d: a batch left the running statistics of %r not finite, so they go back "
                 "to %s.",
                 step,
                 spoilt[0],

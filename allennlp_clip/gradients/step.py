@@ -254,7 +254,7 @@ class Step:
             if not units.is_supported(i):
                 raise ValueError(
                     f"Clipping by unit needs dense weights with dense or COO gradients, which "
-                    f"'{self.names[i]}' lacks. Give that parameter another rule, with 'groups'."
+                    f"{self.names[i]!r} lacks. Give that parameter another rule, with 'groups'."
                 )
         transfer = Transfer()
         self._read_units(units, missing, transfer)

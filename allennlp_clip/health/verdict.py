@@ -166,7 +166,7 @@ class Verdict:
             code = "diverged" if start else "dead"
             return Trouble(int(run.step[start]), code, "No loss has been finite since.")
         name = run.words[run.largest[start]]
-        where = f" It first shows in '{name}'." if name else ""
+        where = f" It first shows in {name!r}." if name else ""
         loss = ", though the loss is" if (run.loss[start:] < math.inf).all() else ""
         return Trouble(int(run.step[start]), "dead", f"No gradient since is finite{loss}.{where}")
 

@@ -43,7 +43,7 @@ class CollapseWatch:
         for name, count in deep_cuts.most_common():
             if count >= (_MOST if name else calls * _MOST / _WINDOW):
                 self.has_warned = True
-                return f"the gradient of '{name}'" if name else "the gradient"
+                return f"the gradient of {name!r}" if name else "the gradient"
         return None
 
 

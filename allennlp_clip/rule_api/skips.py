@@ -49,7 +49,7 @@ class Skips:
         if result.reason == NONFINITE_LOSS:
             event = f"Step {step}: the loss is {result.loss}"
         else:
-            culprit = f"'{result.largest}'" if result.largest else "a parameter"
+            culprit = repr(result.largest) if result.largest else "a parameter"
             event = f"Step {step}: the gradient of {culprit} is not finite"
         # A scaler overflows on purpose now and then, but that never makes the loss NaN.
         is_overflow = amp and not math.isnan(result.loss or 0)

@@ -51,7 +51,7 @@ class MetricsCallback(TrainerCallback):
 
     def explain_failure(self) -> None:
         lines = [
-            f"  step {step}: norm {result.norm:.4g}, largest gradient in '{result.largest}'"
+            f"  step {step}: norm {result.norm:.4g}, largest gradient in {result.largest!r}"
             + (" (skipped)" if result.skipped else " (clipped)" if result.clipped else "")
             for step, result in self._recent
         ]

@@ -155,14 +155,14 @@ def _dtensor_spread(name: str, parameter: Any) -> _Spread:
         parameter.grad = gradient.redistribute(mesh, parameter.placements)
     if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
         raise ConfigurationError(
-            f"The gradient clipper cannot clip the DTensor '{name}': its mesh has {mesh.ndim} "
+            f"The gradient clipper cannot clip the DTensor {name!r}: its mesh has {mesh.ndim} "
             "dimensions but leaves some processes out. Use a 1-D mesh, or one of all ranks."
         )
     pieces = 1
     for dimension, placement in enumerate(parameter.placements):
         if placement.is_partial():
             raise ConfigurationError(
-                f"The gradient clipper cannot clip the DTensor '{name}', whose placement is "
+                f"The gradient clipper cannot clip the DTensor {name!r}, whose placement is "
                 f"{placement}. Only Shard and Replicate are allowed."
             )
         if not placement.is_replicate():
@@ -176,7 +176,7 @@ def _fairscale_spread(name: str, parameter: Tensor, group: Any) -> _Spread:
     ranks, padded = dist.get_world_size(group), vars(parameter).get("_full_param_padded")
     if padded is not None and padded.numel() != ranks * parameter.numel():
         raise ConfigurationError(
-            f"fairscale's FSDP shards '{name}' over {padded.numel() // parameter.numel()} ranks, "
+            f"fairscale's FSDP shards {name!r} over {padded.numel() // parameter.numel()} ranks, "
             f"and not over {ranks}. Pass its group to the gradient clipper as process_group=."
         )
     return _Spread(group, ranks, "fairscale FSDP", True)
@@ -186,12 +186,12 @@ def _fsdp1_spread(name: str, parameter: Tensor) -> _Spread:
     facts = fsdp1.facts(parameter)
     if facts is None:
         raise ConfigurationError(
-            f"The gradient clipper cannot tell how FSDP shards '{name}'. It supports the FSDP of "
+            f"The gradient clipper cannot tell how FSDP shards {name!r}. It supports the FSDP of "
             "torch 2.1 and later, and must be called once before any gc.freeze()."
         )
     if facts.over_tensor_parallelism:
         raise ConfigurationError(
-            f"The gradient clipper cannot clip FSDP1 over tensor parallelism: '{name}' no longer "
+            f"The gradient clipper cannot clip FSDP1 over tensor parallelism: {name!r} no longer "
             "says which of its elements are shards. Use fully_shard (FSDP2) in place of FSDP1."
         )
     return _Spread(facts.group, facts.pieces, "FSDP", facts.mixes_parameters)
