@@ -259,9 +259,13 @@ class Pipeline:
         self._guard.note_figures(figures, are_all)
 
     def note_checkpoint(self, path: Any) -> None:
-        """Call it before the framework writes one, so that `DivergenceError` can name it."""
-        if self._guard.keeps_checkpoints:
+        """Call it before the framework writes one, so that the last good one can be kept."""
+        if self.clipper.run_settings.on_divergence == "ignore":
+            return
+        if self._binding.has_finite_weights_here():  # The last step may have been the fatal one.
             self._guard.checkpoints.add(self.clipper.completed_steps, path)
+        else:
+            self._guard.checkpoints.is_in_doubt = True
 
     @property
     def good_checkpoints(self) -> GoodCheckpoints:

@@ -2,8 +2,9 @@
 
 import copy
 import logging
+import shutil
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Set
 
 from transformers import TrainerCallback
 
@@ -150,16 +151,18 @@ class _Clipping(TrainerCallback):
         pipeline.note_checkpoint(Path(folder, f"checkpoint-{trainer.state.global_step}"))
         # The trainer's own way to save a callback refuses tensors, and loses them on resume.
         trainer.state.stateful_callbacks[STATE_KEY] = state_as_text(pipeline)
-        limit, needed = trainer.args.save_total_limit, pipeline.good_checkpoints.saved
-        if limit and needed:  # It removes the oldest, so the limit must reach back to the good one.
-            steps = (path.name.partition("-")[2] for path in Path(folder).glob("checkpoint-*"))
-            since = {int(each) for each in steps if each.isdigit() and int(each) >= needed[0][0]}
-            has_best = trainer.state.best_model_checkpoint is not None
-            trainer.args.save_total_limit = max(limit, len({*since, needed[-1][0]}) + has_best)
-        try:
+        limit, needed = trainer.args.save_total_limit, pipeline.good_checkpoints.needed
+        if not limit or not needed:
             return save(*args, **kwargs)
+        trainer.args.save_total_limit = None  # The trainer would remove the oldest.
+        try:
+            outcome = save(*args, **kwargs)
         finally:
             trainer.args.save_total_limit = limit
+        if trainer.args.should_save:
+            best = trainer.state.best_model_checkpoint
+            _rotate(Path(folder), limit, best and Path(best), {step for step, _ in needed})
+        return outcome
 
     def around_pushing(self, push: Callable, *args: Any, **kwargs: Any) -> Any:
         """The trainer leaves out a name that starts with `_` only at the top of its folder."""
@@ -184,6 +187,16 @@ class _Clipping(TrainerCallback):
 
     def _line_in_log(self) -> Dict[str, Any]:
         return {"epoch": int(self._trainer.state.epoch or 0)}
+
+
+def _rotate(folder: Path, limit: int, best: Optional[Path], needed_steps: Set[int]) -> None:
+    """Leaves the checkpoints that the trainer's own limit would, and those that are needed."""
+    found = {path.name.partition("-")[2]: path for path in folder.glob("checkpoint-*")}
+    steps = sorted(int(step) for step, path in found.items() if step.isdigit() and path.is_dir())
+    others = [step for step in steps if best is None or found[str(step)].name != best.name]
+    room = max(1, limit - (len(steps) - len(others)))
+    for step in set(others[:-room]) - needed_steps:
+        shutil.rmtree(found[str(step)], ignore_errors=True)
 
 
 def _keep_no_examples(pipeline: Pipeline, folder: Any) -> None:

@@ -98,7 +98,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._patches.add(plugin, "pre_backward", self._before_backward)
         self._patches.add(plugin, "_after_closure", self._after_closure)
         self._patches.add(plugin, "optimizer_step", partial(self._around_step, trainer))
-        if self.clipper.run_settings.on_divergence in ("stop", "rollback"):
+        if self.clipper.run_settings.on_divergence != "ignore":
             SparedCheckpoints(self.pipelines).patch(trainer, self._patches)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -20,6 +20,17 @@ class SparedCheckpoints:
         patches.add(trainer.strategy, "remove_checkpoint", self._remove)
 
     def _save(self, save: Callable, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        self._move_aside(filepath)
+        for pipeline in self._pipelines:
+            pipeline.note_checkpoint(filepath)
+        self._move_aside(filepath)  # That has looked at the weights, which may have shown trouble.
+        outcome = save(filepath, *args, **kwargs)
+        overdue, self._overdue = self._overdue, []
+        for each in overdue:
+            self._trainer.strategy.remove_checkpoint(each)
+        return outcome
+
+    def _move_aside(self, filepath: Any) -> None:
         path, step = Path(filepath), self._step_of(filepath)
         if step is not None and step < self._pipelines[0].clipper.completed_steps:
             kept = path.with_name(f"{path.stem}-step={step}{path.suffix}")
@@ -28,13 +39,6 @@ class SparedCheckpoints:
             for pipeline in self._pipelines:
                 pipeline.good_checkpoints.move(filepath, kept)
             self._overdue.append(str(kept))
-        for pipeline in self._pipelines:
-            pipeline.note_checkpoint(filepath)
-        outcome = save(filepath, *args, **kwargs)
-        overdue, self._overdue = self._overdue, []
-        for each in overdue:
-            self._trainer.strategy.remove_checkpoint(each)
-        return outcome
 
     def _remove(self, remove: Callable, filepath: Any) -> None:
         if self._step_of(filepath) is None:

@@ -67,9 +67,12 @@ class Binding:
         return float(total / count) if count and not self.has_unknown_peers else None
 
     def has_finite_weights(self) -> bool:
+        return all(self.from_each_peer(self.has_finite_weights_here()))
+
+    def has_finite_weights_here(self) -> bool:
         weights = (stored_values(p.detach()) for _, p in self.parameters if p.is_floating_point())
         sums = (each.sum(dtype=torch.float32) for each in weights if each.element_size() > 1)
-        return all(self.from_each_peer(all(each.isfinite() for each in sums)))
+        return all(each.isfinite() for each in sums)
 
     def check_replicas_stay_alike(self, clipper: GradientClipper) -> None:
         if not peers.is_joining(self._ddp_wrappers):

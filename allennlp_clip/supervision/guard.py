@@ -1,7 +1,7 @@
 """Acts on a run that goes wrong, as `on_divergence` says: it warns, stops or rolls back."""
 
 import logging
-from typing import Any, Callable, Dict, List, Mapping, NoReturn, Optional
+from typing import Any, Callable, Dict, List, Mapping, NoReturn, Optional, Tuple
 
 import torch
 
@@ -10,7 +10,7 @@ from allennlp_clip.results import ClipResult, Rollback
 from allennlp_clip.rule_api.run_settings import RunSettings
 from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT
 from allennlp_clip.supervision.binding import Binding
-from allennlp_clip.supervision.good_checkpoints import GoodCheckpoints
+from allennlp_clip.supervision.good_checkpoints import GoodCheckpoints, LastCalmCheckpoint
 from allennlp_clip.supervision.recovery import MOST_ROLLBACKS, Recovery
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Guard:
         name = settings.divergence_metric
         self._watch = Watch(name[1:], name[0] == "+", is_hasty=self._action == "rollback")
         self.recovery = Recovery(self._watch)
-        self.checkpoints = GoodCheckpoints()
+        self.checkpoints = GoodCheckpoints() if self.keeps_checkpoints else LastCalmCheckpoint()
         self._said: List[str] = []
         self._nonfinite_steps = self._idle_steps = self._steps = 0
         self._has_had_a_figure = self._has_moved = False
@@ -93,6 +93,8 @@ class Guard:
             self._has_had_a_figure = True
             alarm = self._watch.add(step, figure, rate or 0.0)
         self._check_signal()
+        is_stuck = self._nonfinite_steps > is_scaled  # One overflow is a scaler's routine.
+        self.checkpoints.is_in_doubt = bool(alarm) or is_stuck or not self._watch.is_calm
         if alarm is not None:
             return self._act(step, alarm)
         if self.keeps_checkpoints and not self._nonfinite_steps:
@@ -178,8 +180,8 @@ class Guard:
         if self._action == "warn":
             self._say_once(
                 "trouble",
-                f"Step {step}: {message} Run clip-report on its folder for the cause and a way "
-                "back, or set on_divergence to 'rollback' in the block.",
+                f"Step {step}: {message}{self._last_good()[1]} Run clip-report on its folder for "
+                "the cause and a way back, or set on_divergence to 'rollback' in the block.",
             )
             return None
         if self._action == "stop":
@@ -194,11 +196,15 @@ class Guard:
 
     def _stop(self, since: int, message: str) -> NoReturn:
         self.checkpoints.note_spoilt(since - 1)  # A loss is measured on the step before's weights.
-        checkpoint = self.checkpoints.saved[-1][1] if self.checkpoints.saved else None
-        where = f" The last good checkpoint is {checkpoint}." if checkpoint else ""
+        checkpoint, where = self._last_good()
         error = DivergenceError(f"{message}{where}\nFor the cause and a way back, run clip-report.")
         error.step, error.checkpoint = since, checkpoint
         raise error
+
+    def _last_good(self) -> Tuple[Optional[str], str]:
+        """The checkpoint, and a sentence that names it."""
+        path = self.checkpoints.saved[-1][1] if self.checkpoints.saved else None
+        return path, f" The last good checkpoint is {path}." if path else ""
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:

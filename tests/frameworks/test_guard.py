@@ -1,6 +1,7 @@
 """The live guard: what it judges by, when it gives up, and that it works on shards."""
 
 import math
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,13 +10,20 @@ import pytest
 import torch
 from pytest import approx
 
-from allennlp_clip import ConfigurationError, DivergenceError, Pipeline, attach
+from allennlp_clip import (
+    ConfigurationError,
+    DivergenceError,
+    NonFiniteGradientError,
+    Pipeline,
+    attach,
+)
 from allennlp_clip.supervision import rollback
 from tests.conformance import adapters
 from tests.conformance.plan import Trained, assert_same
 from tests.conformance.test_divergence import (
     FAULT,
     FAULTS,
+    NAN_WEIGHT,
     ROLLBACK,
     STEPS,
     Faulty,
@@ -251,3 +259,51 @@ def test_lightning_neither_removes_nor_overwrites_it(tmp_path, name):
         trainer.fit(Module(), [0] * STEPS)
     assert torch.load(stopped.value.checkpoint)["global_step"] == approx(135, abs=5)
     assert len(list(tmp_path.glob("*.ckpt"))) < 8
+
+
+def finite_checkpoints(paths, load):
+    states = {path.name: load(path) for path in paths}
+    return {name: all(v.isfinite().all() for v in each.values()) for name, each in states.items()}
+
+
+@pytest.mark.parametrize("fault, kept", [(None, [240, 260]), (99, [80, 120, 140])])
+def test_by_default_hugging_face_keeps_its_limit_and_one_finite_checkpoint(tmp_path, fault, kept):
+    pytest.importorskip("accelerate")
+    from safetensors.torch import load_file
+
+    rows = data()
+    rows[1][fault or 0] = NAN_WEIGHT if fault else 1
+    with pytest.raises(NonFiniteGradientError) if fault else nullcontext():
+        adapters.huggingface(plan("monitor", rows, tmp_path, save_at=20), save_total_limit=2)
+    found = finite_checkpoints(
+        tmp_path.glob("checkpoint-*"), lambda path: load_file(path / "model.safetensors")
+    )
+    assert found == {f"checkpoint-{step}": not fault or step < fault for step in kept}
+
+
+@pytest.mark.parametrize("name", ["{step}", "same"])
+@pytest.mark.parametrize("fault", [None, 39])
+def test_by_default_so_does_lightning(tmp_path, name, fault):
+    pl = pytest.importorskip("lightning.pytorch")
+    from allennlp_clip.frameworks.lightning import GradientClipping
+
+    class Module(pl.LightningModule, Line):
+        def training_step(self, batch, index):
+            return Line.forward(self)
+
+        def optimizer_step(self, epoch, index, *args):
+            super().optimizer_step(epoch, index, *args)
+            if index == fault:  # After the step, and before its checkpoint.
+                self.weight.data.fill_(math.nan)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.001)
+
+    saving = pl.callbacks.ModelCheckpoint(
+        tmp_path, name, every_n_train_steps=10, enable_version_counter=False
+    )
+    callbacks = [GradientClipping({"type": "monitor"}, tmp_path), saving]
+    trainer = pl.Trainer(max_steps=80, callbacks=callbacks, logger=False, enable_progress_bar=False)
+    trainer.fit(Module(), [0] * 80)
+    found = finite_checkpoints(tmp_path.glob("*.ckpt"), lambda p: torch.load(p)["state_dict"])
+    assert sorted(found.values()) == ([False, True] if fault else [True])
