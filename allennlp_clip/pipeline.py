@@ -368,13 +368,17 @@ class Pipeline:
 
     def _begin_step(self) -> None:
         """Does what must wait for the first step, when all processes are known to be there."""
+        recorder, steps = self._journal.recorder, self.clipper.completed_steps
         folder = self.log_dir if self._binding.is_first_rank else None
+        must_open = folder is not None and not recorder.is_open
+        if folder is not None and must_open:
+            self.log_dir = folder = recorder.take_folder(folder, peers.rank())
         if self._rules_without_history:
-            norms = self._journal.healthy_norms(folder, self.clipper.completed_steps, self._binding)
+            norms = self._journal.healthy_norms(folder, steps, self._binding)
             resuming.start_from_norms(self._rules_without_history, norms)
             self._rules_without_history = []
-        if folder is not None:
-            self.log_dir = self._journal.open(folder, self.clipper)
+        if folder is not None and must_open:
+            recorder.open(folder, steps, self.clipper.to_config())
 
     def _note_result(self, result: ClipResult, more: Dict[str, Any]) -> None:
         self.last_result = result

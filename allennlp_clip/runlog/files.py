@@ -5,8 +5,9 @@ import json
 import os
 import re
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterable, Iterator, NamedTuple, Optional
+from typing import Any, BinaryIO, Dict, Iterable, Iterator, NamedTuple, Optional
 
 from allennlp_clip.runlog.decoding import open_text
 
@@ -92,12 +93,22 @@ def read_json(path: Path) -> Any:
         return None
 
 
+def records(path: Path) -> Iterator[Dict[str, Any]]:
+    return (entry.record for entry in entries(path) if isinstance(entry.record, dict))
+
+
 def replace(path: Path, records: Iterable[Any]) -> None:
+    with replacing(path) as file:
+        file.writelines(f"{json.dumps(each, separators=(',', ':'))}\n".encode() for each in records)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Writes a whole file, or leaves the old one as it is."""
     draft = path.with_name(f".{path.name}.draft")
     try:
-        with open(draft, "w", encoding="utf-8", newline="\n") as file:
-            file.writelines(json.dumps(each, separators=(",", ":")) + "\n" for each in records)
+        with open(draft, "wb") as file:
+            yield file
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)

@@ -4,12 +4,13 @@ import json
 import logging
 import math
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Dict, Optional, Sequence, Tuple
 
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.history import History
-from allennlp_clip.runlog import files, lines
+from allennlp_clip.runlog import files, identity, lines
 from allennlp_clip.runlog.examples import ExampleLog
 from allennlp_clip.runlog.folders import Lease
 from allennlp_clip.runlog.run import Run, read_run
@@ -38,6 +39,7 @@ class Recorder:
         self._close_files()
         self._lease.renew()
         self._saved = saved
+        self._marks: identity.Marks = saved.get("marks", {})
         self._recent: History = saved.get("recent") or History(_RECENT)
         self._lister = lines.PartLister(self._parts_every, saved.get("overspent", 0.0))
 
@@ -52,21 +54,27 @@ class Recorder:
     def reserve(self, folder: Path) -> None:
         self._lease.reserve(folder)
 
-    def open(self, folder: Path, after: int, block: Dict[str, Any], rank: int = 0) -> Path:
-        """Carries on the files of a run that has done `after` steps. Returns where they are."""
+    def take_folder(self, wanted: Path, rank: int) -> Path:
+        """Returns where the files go, which is a subfolder if another run has the `wanted` one."""
         if self._lease.is_lost:  # The log that is there is no longer this run's.
             self._close_files()
-            self._lease, self._saved = Lease.for_a_copy(), {}
-        folder = self._lease.take(folder, self._earlier_folder(folder), rank)
-        earlier = self._earlier_folder(folder)
-        backlog = self._saved.get("backlog", ())
-        self._log = StepLog(folder / files.LOG_NAME, after, earlier / files.LOG_NAME, backlog)
+            self._lease, self._saved, self._marks = Lease.for_a_copy(), {}, {}
+        return self._lease.take(wanted, self._earlier_folder(wanted), rank)
+
+    def open(self, folder: Path, after: int, block: Dict[str, Any]) -> None:
+        """Carries on the files of a run that has done `after` steps."""
+        log, earlier = folder.absolute() / files.LOG_NAME, self._earlier_folder(folder)
+        elsewhere = identity.steps_elsewhere(log, earlier / files.LOG_NAME, self._marks)
+        self._log = StepLog(log, after, elsewhere, self._saved.get("backlog", ()))
         with suppress(OSError):
             if not (folder / files.EXAMPLES_NAME).exists():
                 (folder / files.RELEASED_EXAMPLES_NAME).rename(folder / files.EXAMPLES_NAME)
-        kept = None
+        kept: Any = None
         with suppress(OSError):
-            kept = files.find_examples(folder) or files.find_examples(earlier)
+            if elsewhere is not None:  # Any that are here are then another run's too.
+                source = files.find_examples(earlier) if earlier != folder.absolute() else None
+                kept = partial(files.records, source) if source else None
+                kept = kept or (list if files.find_examples(folder) else None)
         self._examples = ExampleLog(folder / files.EXAMPLES_NAME, after, kept)
         self._block = json.loads(json.dumps(block, default=repr, skipkeys=True), parse_constant=str)
         self._has_ended = False
@@ -75,7 +83,6 @@ class Recorder:
         for name in (files.ERROR_NAME, files.SUMMARY_NAME):
             with suppress(OSError):
                 (folder / name).unlink()
-        return folder
 
     def compare_with_usual(self, result: ClipResult) -> Tuple[float, bool]:
         """How many times the usual norm a step's is, and whether to log it as a spike."""
@@ -90,6 +97,7 @@ class Recorder:
 
     def write(self, step: int, result: ClipResult, is_spike: bool, more: Dict[str, Any]) -> None:
         parts = self._lister.entries(step, result.parts, is_spike)
+        self._marks = identity.with_mark(self._marks, step, lines.finite(result.norm))
         if self._log is None:
             return
         record = {**lines.line(step, result), "epoch": 0, **lines.loggable(more), **parts}
@@ -106,8 +114,10 @@ class Recorder:
     def readable_run(self, folder: Path) -> Optional[Run]:
         """The log so far, from `folder` or from where it was before a resume."""
         for each in (folder, self._earlier_folder(folder)):
+            log = each / files.LOG_NAME
             with suppress(files.ReportError):
-                return read_run(str(each))
+                if identity.steps_elsewhere(log, log, self._marks) is None:
+                    return read_run(str(each))
         return None
 
     def write_ending(
@@ -143,6 +153,7 @@ class Recorder:
 
     def save(self) -> Dict[str, Any]:
         saved = {**self._saved, "recent": self._recent, "overspent": self._lister.overspent}
+        saved["marks"] = self._marks
         if self._log is not None:
             self._log.flush()
             saved.update(
@@ -151,7 +162,7 @@ class Recorder:
         return saved
 
     def _earlier_folder(self, folder: Path) -> Path:
-        return Path(self._saved.get("folder") or folder)
+        return Path(self._saved.get("folder") or folder.absolute())
 
 
 def _as_json(summary: Dict[str, Any]) -> str:

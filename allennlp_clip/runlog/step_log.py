@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, BinaryIO, Deque, Dict, Iterable, List, Optional
+from typing import Any, BinaryIO, Callable, Deque, Dict, Iterable, List, Optional
 
 from allennlp_clip.runlog import files
 
@@ -19,16 +19,19 @@ logger = logging.getLogger(__name__)
 _STEP = re.compile(rb'"step":\s*(\d+)')
 
 
+Records = Callable[[], Iterable[Dict[str, Any]]]
+
+
 class StepLog:
     """
     Carries on the log of a run that has done `after` steps. Anything later in the file is moved
-    to another at the first write. If there is no file, it begins as a copy of `earlier`.
+    to another at the first write. If the run's steps are not in the file, `earlier` gives them.
     """
 
     most_held_back = 10_000
 
     def __init__(
-        self, path: Path, after: int, earlier: Optional[Path] = None, backlog: Iterable[str] = ()
+        self, path: Path, after: int, earlier: Optional[Records] = None, backlog: Iterable[str] = ()
     ) -> None:
         self.path = path
         self.backlog: Deque[str] = deque(backlog, maxlen=self.most_held_back)
@@ -71,26 +74,27 @@ class StepLog:
         self._file = None
 
 
-def keep_until(step: int, path: Path, earlier: Optional[Path] = None) -> None:
-    """Leaves at `path` a plain log that ends with `step`, from that file or else from `earlier`."""
-    source = files.find(path) or (files.find(earlier) if earlier else None)
-    if source is None or not source.is_file():
-        return
-    if source == path and files.is_as_written(path):
-        _cut_after(step, path)
-        return
-    records = (entry.record for entry in files.entries(source) if isinstance(entry.record, dict))
+def keep_until(step: int, path: Path, earlier: Optional[Records] = None) -> None:
+    """
+    Leaves at `path` a plain log that ends with `step`: from `earlier`, or else from that file.
+    Whatever else the file held is kept under another name.
+    """
+    found = files.find(path)
     try:
-        if source == path:
-            later = (entry.record for entry in files.entries(source))
-            later_steps = [r for r in later if isinstance(r, dict) and r["step"] > step]
-            if later_steps:
-                files.replace(_free_name(path, step), later_steps)
-        files.replace(path, takewhile(lambda record: record["step"] <= step, records))
-    except (files.ReportError, KeyError, TypeError):
-        if source == path:
-            source = path.rename(path.with_name(f"{path.name}.damaged"))
-        logger.warning("%s cannot be read, so the log goes on without its steps.", source)
+        if earlier is not None:
+            draft = path.with_name(f".{path.name}.earlier")
+            files.replace(draft, takewhile(lambda record: record["step"] <= step, earlier()))
+            if path.is_file():
+                path.rename(_free_name(path, 0))
+            draft.replace(path)
+        elif found is not None and found.is_file():
+            if found != path or not files.is_as_written(path):
+                files.replace(path, files.records(found))
+            _cut_after(step, path)
+    except (files.ReportError, KeyError, TypeError) as error:
+        if path.is_file():
+            path.rename(path.with_name(f"{path.name}.damaged"))
+        logger.warning("The log goes on without its earlier steps, which cannot be read: %s", error)
 
 
 def _cut_after(step: int, path: Path) -> None:
@@ -106,7 +110,7 @@ def _cut_after(step: int, path: Path) -> None:
         file.seek(kept)
         if file.readline().endswith(b"\n"):
             file.seek(kept)
-            with open(_free_name(path, step), "xb") as aside:
+            with files.replacing(_free_name(path, step)) as aside:
                 shutil.copyfileobj(file, aside)
         file.seek(kept)
         file.truncate()
@@ -114,9 +118,9 @@ def _cut_after(step: int, path: Path) -> None:
             file.write(b"\n")
 
 
-def set_aside(path: Path) -> List[Path]:
-    """The files with steps of the log at `path` that a resume has abandoned."""
-    return sorted(path.parent.glob(f"{glob.escape(path.stem)}_abandoned_*"))
+def set_aside(path: Path, kind: str = "abandoned") -> List[Path]:
+    """The files with steps that a resume has abandoned, or with those of an `earlier_run`."""
+    return sorted(path.parent.glob(f"{glob.escape(path.stem)}_{kind}_*"))
 
 
 def _free_name(path: Path, step: int) -> Path:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
-from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.health.verdict import healthy_norms
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.base import GradientClipper
@@ -30,14 +29,6 @@ class Journal:
         self.recorder = Recorder(parts_every)
         self.waiting: Optional[Entry] = None
         self._interval = Tally()
-
-    def open(self, folder: Path, clipper: GradientClipper) -> Path:
-        """Returns where the files are, which is a subfolder if another run has this one."""
-        if self.recorder.is_open:
-            return folder
-        return self.recorder.open(
-            folder, clipper.completed_steps, clipper.to_config(), peers.rank()
-        )
 
     def healthy_norms(self, folder: Optional[Path], steps: int, binding: Binding) -> List[float]:
         run = self.recorder.readable_run(folder) if folder else None

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Dict, Iterator, Optional
 
@@ -213,8 +214,12 @@ def _copy_run(
             name = f"metrics_epoch_{epoch.number}.json"
             shutil.copyfile(source / name, target / name)
     if log is not None:
-        keep_until(checkpoint.steps(log), target / files.LOG_NAME, source / files.LOG_NAME)
-        keep_until(checkpoint.steps(log), target / files.EXAMPLES_NAME, files.find_examples(source))
+        for name, path in [
+            (files.LOG_NAME, files.find(source / files.LOG_NAME)),
+            (files.EXAMPLES_NAME, files.find_examples(source)),
+        ]:
+            if path is not None:
+                keep_until(checkpoint.steps(log), target / name, partial(files.records, path))
 
     last = (
         files.read_json(source / f"metrics_epoch_{outcome.epochs[-1].number}.json")

@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+import shutil
 import weakref
 from dataclasses import replace
 from functools import partial
@@ -132,6 +133,27 @@ def a_second_run_inherits_nothing_and_erases_nothing(adapter, folder):
     assert (folder / "gradient_clipping_earlier_run_1.jsonl").read_text() == log
 
 
+def a_resumed_run_takes_no_steps_from_one_that_has_logged_there_since(adapter, folder):
+    first = Plan(BLOCKS["value"], SOUND, folder, save_at=3)
+    adapter.train(first)
+    expected, kept = steps(folder), shutil.copytree(folder, folder.with_name("kept"))
+    adapter.train(Plan("monitor", [each.flip(0) for each in SOUND], folder))
+    others = (folder / "gradient_clipping.jsonl").read_text()
+    shutil.copytree(kept, folder, ignore=shutil.ignore_patterns("*.jsonl"), dirs_exist_ok=True)
+    adapter.train(replace(first, resume=True))
+    assert column(folder, "norm") == [line["norm"] for line in expected]
+    assert (folder / "gradient_clipping_earlier_run_2.jsonl").read_text() == others
+
+
+@needs("two optimizers")
+def each_optimizer_of_a_resumed_run_starts_from_its_own_norms(adapter, folder):
+    first = Plan("monitor", oracle.rows(spike=None), folder, two_optimizers=True, save_at=3)
+    adapter.train(first)
+    adapter.train(replace(first, block={"type": "autoclip", "percentile": 0}, resume=True))
+    for own in (folder, folder / "optimizer_1"):
+        assert column(own, "threshold")[3] == min(column(own, "norm")[:4])
+
+
 @needs("whole steps")
 def a_second_attach_is_refused(adapter, folder):
     def attached(parameters):
@@ -221,6 +243,8 @@ test_promises = every_adapter(
         batch_norm_goes_back_to_the_last_sound_step,
         a_copy_of_the_model_is_on_its_own,
         a_second_run_inherits_nothing_and_erases_nothing,
+        a_resumed_run_takes_no_steps_from_one_that_has_logged_there_since,
+        each_optimizer_of_a_resumed_run_starts_from_its_own_norms,
         a_second_attach_is_refused,
         two_optimizers_have_two_histories,
         a_run_goes_on_after_an_error_that_was_caught,

@@ -232,3 +232,35 @@ def test_a_torn_line_in_the_examples_costs_only_itself(tmp_path, ending):
     path = tmp_path / EXAMPLES_NAME
     path.write_text('{"step":1,"ratio":5,"examples":["a"]}\n{"step":2,"ra' + ending)
     assert [record["step"] for record in examples.read(path)] == [1]
+
+
+def resumed(state, folder):
+    pipeline = Pipeline(NORM, folder)
+    pipeline.load_state_dict(state)
+    return pipeline
+
+
+def test_a_run_gets_back_the_steps_that_another_resume_abandoned(tmp_path):
+    pipeline = train([[1, 0], [2, 0]], NORM, tmp_path, closes=False)
+    early = pipeline.state_dict()
+    late = train([[3, 0], [4, 0]], NORM, tmp_path, pipeline=pipeline).state_dict()
+    train([[7, 0]] * 3, NORM, tmp_path, pipeline=resumed(early, tmp_path))
+    train([[5, 0]], NORM, tmp_path, pipeline=resumed(late, tmp_path))
+    assert column(tmp_path, "norm") == [1, 2, 3, 4, 5]
+
+
+def test_a_resume_on_a_full_disk_abandons_its_steps_in_one_file(tmp_path):
+    resource = pytest.importorskip("resource")
+    pipeline = train([[1, 0]], NORM, tmp_path, closes=False)
+    state = pipeline.state_dict()
+    train([[2, 0]] * 3, NORM, tmp_path, pipeline=pipeline)
+    pipeline, limits = resumed(state, tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        train([[3, 0]] * 5, NORM, tmp_path, closes=False, pipeline=pipeline)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    train([[4, 0]], NORM, tmp_path, pipeline=pipeline)
+    (abandoned,) = tmp_path.glob("*abandoned*")
+    assert len(abandoned.read_text().splitlines()) == 3
+    assert column(tmp_path, "norm") == [1, 3, 3, 3, 3, 3, 4]
