@@ -125,6 +125,8 @@ class Pipeline:
         adopted = adopt(self.clipper, self._unused_state if state is None else state["clipper"])
         self.clipper.bookkeeping.is_taken = is_taken
         self._guard = Guard(self.clipper.run_settings, saved.pop("guard", None))
+        place = saved.pop("place", [0, 0 if state is None and not steps else None])
+        self._observed.epoch, self._observed.batches_before = place
         stepping = saved.pop("stepping", {})
         has_ceiling = self._guard.recovery.ceiling < math.inf
         if not (has_ceiling or "max_learning_rate=" in saved.get("block", "")):
@@ -155,7 +157,7 @@ class Pipeline:
             self._observed.add_loss(loss)
             if self._attachment is not None:
                 self._attachment.watchdog.note_batch()
-        if batch is not None and self.clipper.run_settings.log_examples:
+        if batch is not None:
             self._observed.add_batch(batch)
 
     @outside_compile
@@ -232,6 +234,7 @@ class Pipeline:
             **self._journal.recorder.save(),
             "block": repr(self.clipper),
             "stepping": self._stepping.save(self._rate_asked()),
+            "place": [self._observed.epoch, self._observed.batches_before],
             "guard": self._guard.save(),
         }
         return {

@@ -23,6 +23,7 @@ from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.ownership import unshared
+from allennlp_clip.runlog import examples
 from allennlp_clip.runlog.files import RELEASED_EXAMPLES_NAME
 from allennlp_clip.supervision.attachment import refuse_if_attached
 from allennlp_clip.supervision.observed import Describe
@@ -168,7 +169,8 @@ class _Clipping(TrainerCallback):
         """The trainer leaves out a name that starts with `_` only at the top of its folder."""
         top = Path(self._trainer.args.output_dir)
         for path in top.rglob(f"*{Path(RELEASED_EXAMPLES_NAME).stem}*"):
-            if not path.relative_to(top).parts[0].startswith(("_", "checkpoint-")):
+            is_uploaded = not path.relative_to(top).parts[0].startswith(("_", "checkpoint-"))
+            if is_uploaded and any(record["examples"] for record in examples.read(path)):
                 raise ConfigurationError(
                     f"{path} holds the text of training examples, and push_to_hub() would upload "
                     "it. Move it out of output_dir, and push again."

@@ -28,7 +28,8 @@ def summarise(run: Run) -> Summary:
     levels = np.percentile(norms, list(PERCENTILES.values())).tolist() if len(norms) else None
     verdict = Verdict(run)
     trouble, found = verdict.trouble, list(findings(verdict))
-    suspected = _suspects(run, trouble)
+    records = _spike_records(run, trouble)
+    suspected = _suspects(run, trouble, records)
     strong = sum(each["stands_out"] for each in suspected.examples)
     if strong:
         which = "One example is" if strong == 1 else f"{strong} examples are"
@@ -53,6 +54,7 @@ def summarise(run: Run) -> Summary:
         "loss": finite(final_loss(run)),
         "validation": _validation(run),
         "spikes": _spikes(run),
+        "batches": _batches(records),
         "suspects": suspected.examples,
         "rollbacks": [{"step": step, **each} for step, each in rollbacks if isinstance(each, dict)],
         "parts": {
@@ -125,7 +127,7 @@ def _spikes(run: Run) -> List[Dict[str, Any]]:
     ]
 
 
-def _suspects(run: Run, trouble: Optional[Trouble]) -> suspects.Suspects:
+def _spike_records(run: Run, trouble: Optional[Trouble]) -> List[Dict[str, Any]]:
     path = files.find_examples(run.folder)
     try:
         records = examples.read(path) if path else []
@@ -133,7 +135,21 @@ def _suspects(run: Run, trouble: Optional[Trouble]) -> suspects.Suspects:
         raise files.ReportError(f"Cannot read {path}: {error.strerror}.") from None
     # Once the weights have blown up every batch spikes, through no fault of its own.
     last = trouble.step if trouble else run.step[-1]
-    records = [record for record in records if record["step"] <= last]
+    return [record for record in records if record["step"] <= last]
+
+
+def _batches(records: List[Dict[str, Any]]) -> List[Dict[str, Any]]:
+    """Where the batches of the worst spikes stood."""
+    placed = [each for each in records if "batch" in each and suspects.is_strong(each)]
+    keys = "step", "epoch", "batch", "batches", "rank", "ids"
+    worst = sorted(placed, key=examples.severity, reverse=True)[:_MOST_SPIKES]
+    return [{key: each.get(key) for key in keys} for each in worst]
+
+
+def _suspects(
+    run: Run, trouble: Optional[Trouble], records: List[Dict[str, Any]]
+) -> suspects.Suspects:
+    last = trouble.step if trouble else run.step[-1]
     severe = {record["step"] for record in records if (record["ratio"] or 0) >= _SEVERE}
     severe.update(run.step[run.because("nonfinite_loss")].tolist(), run.noted("nonfinite_batches"))
     epochs = len(np.unique(run.epoch[run.step <= last]))

@@ -31,9 +31,11 @@ class Suspects(NamedTuple):
 
 def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -> Suspects:
     """Examples of the `severe` steps are listed too, though one step cannot tell them apart."""
-    strong = [each for each in records if each["ratio"] is None or each["ratio"] >= _STRONG]
+    has_text = any(each["examples"] for each in records)
+    records = [each for each in records if each["examples"]] if has_text else _by_ids(records)
+    strong = list(filter(is_strong, records))
     batches = [list(map(str, each["examples"])) for each in strong]
-    word = _common_word(batches)
+    word = _common_word(batches) if has_text else None
     carriers = {text for batch in batches for text in batch if word in _words(text)}
     if word is not None:  # A spike that the word explains is no evidence against its batch-mates.
         strong = [each for each, batch in zip(strong, batches) if carriers.isdisjoint(batch)]
@@ -44,7 +46,20 @@ def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -
         for each in ranked(records)
         if each["text"] in named or not (named or severe.isdisjoint(each["steps"]))
     ]
-    return Suspects(listed[:MOST], word)
+    return Suspects([each if has_text else {**each, "text": ""} for each in listed[:MOST]], word)
+
+
+def is_strong(record: Record) -> bool:
+    return record["ratio"] is None or record["ratio"] >= _STRONG
+
+
+def _by_ids(records: Sequence[Record]) -> List[Record]:
+    """One record for each step, over all ranks, in which the ids stand in for the texts."""
+    ids: Dict[int, List[Any]] = {}
+    for each in records:
+        ids.setdefault(each["step"], []).extend(each.get("ids") or ())
+    one_each = {each["step"]: each for each in records if ids[each["step"]]}.items()
+    return [{**each, "ids": ids[n], "examples": list(map(str, ids[n]))} for n, each in one_each]
 
 
 def ranked(records: Sequence[Record]) -> List[Dict[str, Any]]:

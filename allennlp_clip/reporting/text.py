@@ -82,7 +82,7 @@ def _details(summary: Summary) -> List[str]:
             rows.append([name, percent(part["clip_rate"]), *numbers])
         lines += [*_table(rows, "<>>>"), *_more(len(parts) - _MOST_PARTS, "parts"), ""]
 
-    lines += _suspects(summary)
+    lines += _suspects(summary) + _batches(summary)
     for text in [finding["text"] for finding in summary["findings"]] or ["Nothing stands out."]:
         lines += _wrapped(f"- {text}")
     advice = summary["recommendation"]
@@ -94,6 +94,22 @@ def _details(summary: Summary) -> List[str]:
     if advice["command"] is not None:
         lines += ["", "This command does so:", "", f"    {advice['command']}"]
     return lines
+
+
+def _batches(summary: Summary) -> List[str]:
+    """Only without their text, which says more."""
+    if not summary["batches"] or any(each["text"] for each in summary["suspects"]):
+        return []
+    rows = [["batches that spiked", "epoch", "batch", "rank", "ids"]]
+    for each in summary["batches"]:
+        first, count = each["batch"], each["batches"]
+        several = type(first) is type(count) is int and count > 1
+        batch = f"{first} to {first + count - 1}" if several else first
+        ids = textwrap.shorten(", ".join(map(str, each["ids"] or "-")), 50, placeholder=" …")
+        rows.append(
+            [f"step {each['step']}", *map(_setting, [each["epoch"], batch, each["rank"]]), ids]
+        )
+    return [*_table(rows, "<>>><"), "To keep their text too, set log_examples to true.", ""]
 
 
 def _suspects(summary: Summary) -> List[str]:

@@ -27,8 +27,8 @@ class GradientClipper(Registrable):
         `"skip"` or `"error"`. An overflow under a `GradScaler` is always a skip.
     max_consecutive_skips : `int`, optional (default = `50`)
         One more non-finite step in a row than this is an error.
-    log_examples : `bool`, optional (default = `True`)
-        Whether the text of a batch that spiked is written beside the step log.
+    log_examples : `bool`, optional (default = `False`)
+        Whether a spike's record has the text of its batch, and not only its place and its ids.
     log_parts_every : `int`, optional (default = `None`)
         How often the step log lists every part. `None` lets it choose.
     max_learning_rate : `float`, optional (default = `None`)
@@ -68,7 +68,7 @@ class GradientClipper(Registrable):
         *,
         on_nonfinite: str = "skip",
         max_consecutive_skips: int = 50,
-        log_examples: bool = True,
+        log_examples: bool = False,
         log_parts_every: Optional[int] = None,
         max_learning_rate: Optional[float] = None,
         on_divergence: str = "warn",

@@ -10,7 +10,7 @@ from allennlp_clip import checks
 class RunSettings:
     on_nonfinite: str = "skip"
     max_consecutive_skips: int = 50
-    log_examples: bool = True
+    log_examples: bool = False
     log_parts_every: Optional[int] = None
     max_learning_rate: Optional[float] = None
     on_divergence: str = "warn"

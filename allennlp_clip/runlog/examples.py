@@ -1,4 +1,4 @@
-"""Keeps the text of batches that spiked, and ranks the examples in them."""
+"""Keeps a record of each batch that spiked: where it stood, its ids and, if asked, its text."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import math
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Dict, List, Sequence
 
 from allennlp_clip.runlog import files
 from allennlp_clip.runlog.step_log import StepLog
@@ -25,14 +25,13 @@ class ExampleLog(StepLog):
 
     most_held_back = 4
 
-    def add(
-        self, step: int, ratio: Optional[float], texts: Sequence[str], ids: Sequence[Any] = ()
-    ) -> None:
-        """`ratio` is the norm over the usual one, and `None` where the step was not finite."""
+    def add(self, spike: Dict[str, Any], texts: Sequence[str], ids: Sequence[Any] = ()) -> None:
+        """The `spike` has its step, its place, and its norm's `ratio` to the usual one."""
         sizes = accumulate(len(files.encode(text)) + 1 for text in texts[:MOST_EXAMPLES])
         kept = [text for text, size in zip(texts, sizes) if size < _MOST_BYTES_A_STEP]
-        known = {"ids": list(ids[: len(kept)])} if any(each is not None for each in ids) else {}
-        self.write({"step": step, "ratio": ratio, "examples": kept, **known})
+        ids = ids[: len(kept) if texts else MOST_EXAMPLES]
+        known = {"ids": list(ids)} if any(each is not None for each in ids) else {}
+        self.write({**spike, "examples": kept, **known})
         with suppress(OSError, files.ReportError):  # Writing has warned of it.
             if self.path.stat().st_size > _MOST_BYTES:
                 self._keep_worst()
@@ -70,6 +69,11 @@ def read(path: Path) -> List[Dict[str, Any]]:
         and isinstance(record.get("examples"), list)
         and isinstance(record.get("ids") or [], list)
     ]
+
+
+def copied(path: Path, block: Dict[str, Any]) -> List[Dict[str, Any]]:
+    """The records for a run that goes on in another folder, under `block`."""
+    return [each if block.get("log_examples") else {**each, "examples": []} for each in read(path)]
 
 
 def severity(record: Dict[str, Any]) -> float:

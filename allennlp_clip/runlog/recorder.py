@@ -10,7 +10,7 @@ from typing import Any, Dict, Optional, Sequence, Tuple
 
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.history import History
-from allennlp_clip.runlog import files, identity, lines
+from allennlp_clip.runlog import examples, files, identity, lines
 from allennlp_clip.runlog.examples import ExampleLog
 from allennlp_clip.runlog.folders import Lease
 from allennlp_clip.runlog.run import Run, read_run
@@ -73,7 +73,7 @@ class Recorder:
         with suppress(OSError):
             if elsewhere is not None:  # Any that are here are then another run's too.
                 source = files.find_examples(earlier) if earlier != folder.absolute() else None
-                kept = partial(files.records, source) if source else None
+                kept = partial(examples.copied, source, block) if source else None
                 kept = kept or (list if files.find_examples(folder) else None)
         self._examples = ExampleLog(folder / files.EXAMPLES_NAME, after, kept)
         self._block = json.loads(json.dumps(block, default=repr, skipkeys=True), parse_constant=str)
@@ -106,10 +106,16 @@ class Recorder:
         self._log.write(record)
         self._lease.note_write()
 
-    def write_examples(self, step: int, ratio: float, found: Sequence[Tuple[str, Any]]) -> None:
-        """Each example is its text, and its id or `None`."""
-        if self._examples is not None and found:
-            self._examples.add(step, lines.finite(ratio), *zip(*found))
+    def write_examples(self, spike: Dict[str, Any], found: Sequence[Tuple[int, Any]]) -> None:
+        """`found` has each rank with its examples, of which each is its text and its id."""
+        if self._examples is None or not found:
+            return
+        everything = [pair for _, own in found for pair in own]
+        if any(text is not None for text, _ in everything):
+            self._examples.add(spike, *zip(*everything))
+            return
+        for rank, own in found:
+            self._examples.add({**spike, "rank": rank}, [], [key for _, key in own])
 
     def readable_run(self, folder: Path) -> Optional[Run]:
         """The log so far, from `folder` or from where it was before a resume."""

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
+from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.health.verdict import healthy_norms
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.skips import SAT_OUT
+from allennlp_clip.runlog.lines import finite, loggable
 from allennlp_clip.runlog.recorder import Recorder
 from allennlp_clip.runlog.tally import Tally
 from allennlp_clip.supervision.binding import Binding
@@ -44,10 +46,17 @@ class Journal:
     ) -> None:
         ratio, is_spike = self.recorder.compare_with_usual(result)
         self.waiting = Entry(clipper.completed_steps, result, more, is_spike)
-        if is_spike and clipper.run_settings.log_examples and result.reason != SAT_OUT:
-            found = [pair for each in binding.from_each_peer(observed.examples()) for pair in each]
-            self.recorder.write_examples(clipper.completed_steps, ratio, found)
-        observed.clear()
+        is_noted, with_text = (
+            is_spike and result.reason != SAT_OUT,
+            clipper.run_settings.log_examples,
+        )
+        found = (
+            binding.from_each_peer((peers.rank(), observed.examples(with_text))) if is_noted else []
+        )
+        place = observed.end_step(loggable(more.get("epoch", 0)))
+        self.recorder.write_examples(
+            {"step": self.waiting.step, "ratio": finite(ratio), **place}, found
+        )
 
     def amend(self, result: ClipResult, **more: Any) -> None:
         assert self.waiting is not None

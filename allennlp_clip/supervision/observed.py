@@ -4,7 +4,7 @@ import logging
 import random
 from collections import deque
 from contextlib import contextmanager
-from typing import Any, Callable, Deque, Iterable, Iterator, List, Mapping, Optional, Tuple
+from typing import Any, Callable, Deque, Dict, Iterable, Iterator, List, Mapping, Optional, Tuple
 
 import numpy as np
 import torch
@@ -27,6 +27,10 @@ class Observed:
         self._losses = BatchLosses()
         self._batches: Deque[Any] = deque(maxlen=MOST_BATCHES)
         self._describe_has_failed = False
+        self._loss_count = 0
+        self.epoch: Any = 0
+        self.batches_before: Optional[int] = 0
+        """In the epoch, before this step's. `None` where a checkpoint did not say."""
 
     def add_loss(self, loss: Any) -> None:
         if len(self._losses) == MOST_BATCHES:
@@ -34,6 +38,7 @@ class Observed:
         if isinstance(loss, torch.Tensor):  # A CUDA graph refills one tensor for every batch.
             loss = loss.detach().to(torch.float32, copy=True)
         self._losses.append(loss)
+        self._loss_count += 1
 
     def add_batch(self, batch: Any) -> None:
         self._batches.append(batch)
@@ -45,12 +50,22 @@ class Observed:
     def clear(self) -> None:
         self.take_losses()
         self._batches.clear()
+        self._loss_count = 0
 
-    def examples(self) -> List[Tuple[str, Any]]:
+    def end_step(self, epoch: Any) -> Dict[str, Any]:
+        """Returns where the step's batches stood: their epoch, the first one, and how many."""
+        if epoch != self.epoch:
+            self.epoch, self.batches_before = epoch, 0
+        first, count = self.batches_before, max(len(self._batches), self._loss_count, 1)
+        self.batches_before = None if first is None else first + count
+        self.clear()
+        return {"epoch": epoch, "batch": first, "batches": count}
+
+    def examples(self, with_text: bool) -> List[Tuple[Optional[str], Any]]:
         """Each one's text and id. That is never worth a run, nor a change to its random numbers."""
-        if not self._batches:
-            return []
         try:
+            if not with_text:
+                return [(None, key) for batch in self._batches for key in _ids(batch, None)]
             with _random_state_kept():
                 found = [pair for batch in self._batches for pair in self._described(batch)]
                 return [(shortened(str(text)), key) for text, key in found[:MOST_EXAMPLES]]
@@ -63,7 +78,7 @@ class Observed:
     def _described(self, batch: Any) -> Iterable[Tuple[Any, Any]]:
         found = self.describe_batch(batch)
         texts = [found] if isinstance(found, str) else list(found)
-        return zip(texts, _ids(batch, len(texts)))
+        return zip(texts, _ids(batch, len(texts)) or [None] * len(texts))
 
 
 @contextmanager
@@ -83,16 +98,18 @@ def _strings(batch: Any) -> Iterable[str]:
     return batch if is_text else []
 
 
-def _ids(batch: Any, count: int) -> List[Any]:
+def _ids(batch: Any, count: Optional[int]) -> List[Any]:
     """From a column of the batch, or from a list of dicts such as AllenNLP's metadata."""
     table = batch if isinstance(batch, Mapping) else {"rows": batch}
     columns = [table[key] for key in _ID_KEYS if key in table]
+    if count is None and isinstance(table.get("ids"), torch.Tensor):  # They may be of tokens.
+        columns = [column for column in columns if column is not table["ids"]]
     for rows in table.values():
         if isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
             columns += [[row.get(key) for row in rows] for key in _ID_KEYS if key in rows[0]]
     for column in columns:
         values = column.tolist() if hasattr(column, "tolist") else column
-        is_whole = isinstance(values, (list, tuple)) and len(values) == count
+        is_whole = isinstance(values, (list, tuple)) and count in (len(values), None)
         if is_whole and all(type(value) in (int, str) for value in values):
             return [value if isinstance(value, int) else value[:_LONGEST_ID] for value in values]
-    return [None] * count
+    return []

@@ -23,7 +23,8 @@ from allennlp_clip.reporting.findings import when
 from allennlp_clip.reporting.readers.allennlp import Position, positions
 from allennlp_clip.reporting.report import report
 from allennlp_clip.reporting.sources import Source
-from allennlp_clip.runlog import files
+from allennlp_clip.rule_api.blocks import as_settings
+from allennlp_clip.runlog import examples, files
 from allennlp_clip.runlog.files import ReportError
 from allennlp_clip.runlog.outcome import Outcome, flattened
 from allennlp_clip.runlog.run import Run
@@ -50,7 +51,14 @@ def run(args: argparse.Namespace) -> None:
     print(*_changes(files.read_json(source / "config.json"), config), sep="\n", flush=True)
     if checkpoint is not None:
         log = verdict.run if verdict.run.is_ours else None
-        _copy_run(source, target, checkpoint, log, verdict.run.outcome)
+        _copy_run(
+            source,
+            target,
+            checkpoint,
+            log,
+            verdict.run.outcome,
+            as_settings(config["trainer"]["gradient_clipper"]),
+        )
         (target / "config.json").write_text(json.dumps(config, indent=4), encoding="utf-8")
     try:
         train.train_model(
@@ -202,7 +210,12 @@ def _is_sound(source: Path, checkpoint: Position) -> bool:
 
 
 def _copy_run(
-    source: Path, target: Path, checkpoint: Position, log: Optional[Run], outcome: Outcome
+    source: Path,
+    target: Path,
+    checkpoint: Position,
+    log: Optional[Run],
+    outcome: Outcome,
+    block: Any,
 ) -> None:
     """Leaves in `target` the run as it was at the checkpoint. Links would tie it to `source`."""
     target.mkdir(parents=True, exist_ok=True)
@@ -214,12 +227,11 @@ def _copy_run(
             name = f"metrics_epoch_{epoch.number}.json"
             shutil.copyfile(source / name, target / name)
     if log is not None:
-        for name, path in [
-            (files.LOG_NAME, files.find(source / files.LOG_NAME)),
-            (files.EXAMPLES_NAME, files.find_examples(source)),
-        ]:
-            if path is not None:
-                keep_until(checkpoint.steps(log), target / name, partial(files.records, path))
+        steps, spikes = checkpoint.steps(log), files.find_examples(source)
+        earlier = files.find(source / files.LOG_NAME)
+        keep_until(steps, target / files.LOG_NAME, earlier and partial(files.records, earlier))
+        kept = spikes and partial(examples.copied, spikes, block)
+        keep_until(steps, target / files.EXAMPLES_NAME, kept)
 
     last = (
         files.read_json(source / f"metrics_epoch_{outcome.epochs[-1].number}.json")

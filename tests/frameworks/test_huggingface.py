@@ -13,7 +13,7 @@ from tests.support.engines import start_deepspeed, zero_config
 from tests.support.logs import clip_report, column, steps
 from tests.support.oracle import BLOCKS, LR, Net
 from tests.support.processes import on_ranks
-from tests.support.tensors import NORM, real_scaler
+from tests.support.tensors import NORM, WITH_TEXT, real_scaler
 
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers", "4.49")
@@ -160,7 +160,7 @@ def test_the_tokenizer_names_the_examples(tmp_path, capsys):
     trainer = transformers.Trainer(
         Poisoned(22, 1), arguments, train_dataset=rows, processing_class=tokenizer
     )
-    attach("monitor", trainer)
+    attach({"type": "monitor", **WITH_TEXT}, trainer)
     trainer.train()
     capsys.readouterr()
     clip_report(tmp_path, "--json")
@@ -177,7 +177,9 @@ def test_push_to_hub_would_upload_no_training_text(tmp_path, inside):
     if not inside:  # From a run of the release.
         line = '{"step":0,"ratio":9,"examples":["secret"]}\n'
         (tmp_path / "gradient_clipping_examples.jsonl").write_text(line)
-    attach(NORM, trainer, tmp_path / inside, describe_batch=lambda batch: ["secret"])
+    attach(
+        {**NORM, **WITH_TEXT}, trainer, tmp_path / inside, describe_batch=lambda batch: ["secret"]
+    )
     trainer.args.push_to_hub, trainer._push_from_checkpoint = True, lambda *_: None
     trainer._finish_current_push = lambda: None
     trainer.train()
@@ -190,7 +192,9 @@ def test_push_to_hub_would_upload_no_training_text(tmp_path, inside):
 def test_pushing_by_hand_refuses_examples_that_would_be_uploaded(tmp_path):
     trainer = new_trainer(tmp_path)
     trainer.push_to_hub = lambda: pytest.fail("It would have been uploaded.")
-    attach(NORM, trainer, tmp_path / "logs", describe_batch=lambda batch: ["secret"])
+    attach(
+        {**NORM, **WITH_TEXT}, trainer, tmp_path / "logs", describe_batch=lambda batch: ["secret"]
+    )
     trainer.train()
     with pytest.raises(ConfigurationError, match="would upload"):
         trainer.push_to_hub()

@@ -15,7 +15,7 @@ from tests.support import oracle
 from tests.support.logs import clip_report, column, steps
 from tests.support.oracle import BLOCKS, LR, Net
 from tests.support.processes import on_ranks
-from tests.support.tensors import NORM, close, real_scaler
+from tests.support.tensors import NORM, WITH_TEXT, close, real_scaler
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -123,7 +123,7 @@ def test_no_hyperparameter_stops_a_run_from_finishing(tmp_path, has_cycle):
 
 
 def test_its_loggers_and_the_report(tmp_path, capsys):
-    new_trainer(tmp_path, NORM).fit(Module())
+    new_trainer(tmp_path, {**NORM, **WITH_TEXT}).fit(Module())
     folder = tmp_path / "lightning_logs" / "version_0"
     rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
     norms = column(folder, "norm")

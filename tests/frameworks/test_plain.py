@@ -15,7 +15,7 @@ from tests.support import oracle
 from tests.support.logs import column, steps
 from tests.support.oracle import BLOCKS, LR, Net
 from tests.support.processes import assert_same_on_all_ranks, on_ranks
-from tests.support.tensors import NORM, close, needs_torch_2, real_scaler
+from tests.support.tensors import NORM, WITH_TEXT, close, needs_torch_2, real_scaler
 
 DATA = oracle.rows(nan=2)
 
@@ -43,7 +43,12 @@ def test_matches_float64_across_a_resume(tmp_path, rule, way):
             model.parameters(), LR, **({"fused": True} if way == "fused" else {})
         )
         scaler = None if way == "plain" else real_scaler(init_scale=64.0)
-        return model, optimizer, attach(BLOCKS[rule], model, optimizer, scaler, tmp_path), scaler
+        return (
+            model,
+            optimizer,
+            attach({**BLOCKS[rule], **WITH_TEXT}, model, optimizer, scaler, tmp_path),
+            scaler,
+        )
 
     model, optimizer, clipping, scaler = start()
     loop(model, optimizer, clipping, [each[:3] for each in DATA], scaler)
@@ -285,7 +290,7 @@ def two_ranks(rank, tmp_path, way):
                 if way == "sharded"
                 else DistributedDataParallel(model)
             )
-        clipping = attach(BLOCKS[rule], wrapped, optimizer, log_dir=folder)
+        clipping = attach({**BLOCKS[rule], **WITH_TEXT}, wrapped, optimizer, log_dir=folder)
         own = slice(2 * rank, 2 * rank + 2)
         for x, weight in zip(*DATA):
             wrapped.zero_grad()

@@ -15,6 +15,7 @@ import pytest
 import torch
 from pytest import approx
 
+import allennlp_clip
 from allennlp_clip import Pipeline
 from allennlp_clip.reporting.suspects import ranked
 from allennlp_clip.runlog import examples, step_log
@@ -23,6 +24,8 @@ from allennlp_clip.runlog.step_log import StepLog
 from tests.support.logs import ROOT, column, steps
 from tests.support.loops import train
 from tests.support.tensors import NORM
+
+WITH_TEXT = {**NORM, "log_examples": True}
 
 
 def test_what_a_line_holds(tmp_path):
@@ -172,19 +175,20 @@ def test_describing_a_batch_is_rare_keeps_the_random_state_and_cannot_stop_a_run
             torch.get_rng_state().tolist(),
         )
 
-    calls, pipeline, before = [], Pipeline(NORM, tmp_path, describe), states()
+    calls, pipeline, before = [], Pipeline(WITH_TEXT, tmp_path, describe), states()
     for size, batch in [(1, {}), (1, {}), (9, {"text": "x" * 9999}), (1, {}), (9, {})]:
         pipeline.observe(batch=batch)
         train([[size, 0]], NORM, tmp_path, closes=False, pipeline=pipeline)
     assert len(calls) == 2 and states() == before and "Cannot turn a batch" in caplog.text
-    (record,) = examples.read(tmp_path / EXAMPLES_NAME)
+    record, without_text = examples.read(tmp_path / EXAMPLES_NAME)
+    assert (without_text["step"], without_text["examples"]) == (5, [])
     assert (record["step"], record["ratio"], len(record["examples"][0])) == (3, approx(9), 400)
 
 
 def test_the_examples_file_is_bounded_and_keeps_the_worst(tmp_path):
     log = examples.ExampleLog(tmp_path / EXAMPLES_NAME, 0)
     for step in range(1, 200):
-        log.add(step, 1000.0 if step == 2 else 4.0, ["x" * 400] * 200)
+        log.add({"step": step, "ratio": 1000.0 if step == 2 else 4.0}, ["x" * 400] * 200)
         assert log.path.stat().st_size <= 4_000_000
     assert 2 in [record["step"] for record in examples.read(log.path)]
 
@@ -214,13 +218,13 @@ def test_a_second_process_leaves_a_live_log_whole(tmp_path):
 def test_as_many_examples_of_a_huge_spike_as_fit_are_kept(tmp_path):
     log = examples.ExampleLog(tmp_path / EXAMPLES_NAME, 0)
     for step in (1, 2, 3):
-        log.add(step, 10.0 / step, ["語" * 390] * 1024)
+        log.add({"step": step, "ratio": 10.0 / step}, ["語" * 390] * 1024)
     assert 800 < len(examples.read(log.path)[0]["examples"]) < 1024
 
 
 def test_spikes_in_a_folder_that_cannot_be_written_cost_two_warnings(tmp_path, caplog):
     (tmp_path / "file").touch()
-    pipeline = Pipeline(NORM, tmp_path / "file" / "run")
+    pipeline = Pipeline(WITH_TEXT, tmp_path / "file" / "run")
     for step in range(900):
         pipeline.observe(batch=["x" * 400] * 50)
         train([[1 if step % 3 < 2 else 50, 0]], NORM, None, closes=False, pipeline=pipeline)
@@ -264,3 +268,34 @@ def test_a_resume_on_a_full_disk_abandons_its_steps_in_one_file(tmp_path):
     (abandoned,) = tmp_path.glob("*abandoned*")
     assert len(abandoned.read_text().splitlines()) == 3
     assert column(tmp_path, "norm") == [1, 3, 3, 3, 3, 3, 4]
+
+
+def spike_with_a_secret(pipeline):
+    for size in (1, 1, 1, 90):
+        for batch in ("a", "b"):
+            pipeline.observe(batch={"id": [f"{batch}{size}"], "text": ["a secret"]})
+        train([[size, 0]], NORM, None, closes=False, pipeline=pipeline)
+    pipeline.close()
+    return pipeline
+
+
+def has_a_secret(folder):
+    return any("secret" in path.read_text() for path in folder.iterdir())
+
+
+def test_by_default_a_spike_has_its_place_and_its_ids_and_no_text(tmp_path):
+    spike_with_a_secret(Pipeline(NORM, tmp_path, lambda batch: batch["text"]))
+    place = {"step": 4, "epoch": 0, "batch": 6, "batches": 2, "rank": 0, "ids": ["a90", "b90"]}
+    found = allennlp_clip.report(tmp_path)
+    assert found.batches == [place] and not has_a_secret(tmp_path)
+    assert "6 to 7" in repr(found) and {each["id"] for each in found.suspects} == {"a90", "b90"}
+
+
+@pytest.mark.parametrize("block", [NORM, WITH_TEXT])
+def test_a_resume_in_a_new_folder_copies_text_only_if_it_is_asked_for(tmp_path, block):
+    first = spike_with_a_secret(Pipeline(WITH_TEXT, tmp_path / "old", lambda batch: batch["text"]))
+    second = Pipeline(block, tmp_path / "new")
+    second.load_state_dict(first.state_dict())
+    spike_with_a_secret(second)
+    assert has_a_secret(tmp_path / "old") and has_a_secret(tmp_path / "new") == (block is WITH_TEXT)
+    assert [each["batch"] for each in examples.read(tmp_path / "new" / EXAMPLES_NAME)] == [6, 14]

@@ -275,7 +275,11 @@ def test_suspects_are_what_frequency_and_length_do_not_explain(tmp_path, bad, se
     texts = [" ".join(f"w{n}" for n in chance.zipf(1.5, chance.randint(2, 20))) for _ in range(900)]
     texts[:bad] = [f"see http {text}" for text in texts[:bad]]
     texts += ["Thanks"] * 60
-    pipeline = Pipeline("monitor", tmp_path, lambda batch: [texts[i] for i in batch["id"]])
+    pipeline = Pipeline(
+        {"type": "monitor", "log_examples": True},
+        tmp_path,
+        lambda batch: [texts[i] for i in batch["id"]],
+    )
     for epoch in range(4):
         for ids in chance.permutation(len(texts)).reshape(-1, 8):
             size = math.nan if (ids < bad).any() else chance.lognormal(0, 0.9)

@@ -10,6 +10,7 @@ from allennlp_clip.gradients.tensors.compat import TORCH
 
 needs_torch_2 = pytest.mark.skipif(TORCH < (2, 6), reason="needs the current stack")
 
+WITH_TEXT = {"log_examples": True}
 NORM = {"type": "norm", "max_norm": 1}
 VALUE = {"type": "value", "clip_value": 1}
 EVERY_TYPE = {

@@ -119,5 +119,5 @@ def test_a_nan_loss_on_one_rank_is_skipped_on_both(tmp_path):
     assert_ranks_agree(run)
     assert column(run, "skipped") == [False, False, True, False, False]
     assert runs.metrics(run)["training_loss"] == approx(sum(filter(None, column(run, "loss"))) / 4)
-    (kept,) = (run / "_gradient_clipping_examples.jsonl").read_text().splitlines()
-    assert len(json.loads(kept)["examples"]) == 16
+    kept = map(json.loads, (run / "_gradient_clipping_examples.jsonl").read_text().splitlines())
+    assert [(each["batch"], each["rank"]) for each in kept] == [(2, 0), (2, 1)]

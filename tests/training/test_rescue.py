@@ -83,10 +83,10 @@ def test_a_run_that_had_no_block_is_rescued_with_a_given_one(tmp_path):
 
 def test_a_runs_grad_clipping_becomes_a_link_ahead_of_the_block(tmp_path):
     run = failed(tmp_path / "run", blows_up(None, grad_clipping=1e30))
-    block = "{type: 'auto', log_examples: false}"
+    block = "{type: 'auto', log_examples: true}"
     allennlp("clip-rescue", run, "-s", tmp_path / "new", "--block", block)
     links = [{"type": "value", "clip_value": 1e30}, AUTO]
-    expected = {"type": "chain", "clippers": links, "log_examples": False}
+    expected = {"type": "chain", "clippers": links, "log_examples": True}
     assert runs.steps(tmp_path / "new")[0]["clipper"] == expected
     assert metrics(tmp_path / "new")["validation_accuracy"] > 0.9
 
