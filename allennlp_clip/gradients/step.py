@@ -61,7 +61,7 @@ class Step:
     ) -> None:
         if hasattr(parameters, "__next__"):
             parameters = list(parameters)
-        has_ranks = is_distributed()
+        has_ranks, self.declared = is_distributed(), process_group
         if has_ranks and process_group is None:
             process_group = peers.replicas_of(parameters)
         self.optimizers = optimizers.as_list(optimizer)

@@ -14,6 +14,8 @@ import torch
 
 from allennlp_clip.gradients.absence import AbsenceWatch
 from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.ranks.sharding import is_distributed
+from allennlp_clip.gradients.ranks.stages import refuse_a_stage
 from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.results import ClipResult, Decision
 from allennlp_clip.rule_api import blocks, callers, collapse, needs, saving
@@ -41,6 +43,7 @@ class Bookkeeping:
         self.reads = needs.Needs()
         self.undoable: List[GradientClipper] = []
         self.has_run = self.has_warned_of_peers = False
+        self.is_new = True
         self.skipped_at = 0
         self.unused_state: Optional[dict] = None
         """The clipper's state when an adapter was first given it."""
@@ -54,6 +57,11 @@ def run(clipper: "GradientClipper", step: Step) -> ClipResult:
     own.is_taken = own.unused_state is not None
     prepare(clipper, step.layout)
     refuse_keys(clipper, own.caller)
+    if own.is_new and is_distributed():  # Only now, since a stage may be built after attach.
+        is_alone = not any(rule.get_needs().other_parameters for rule in every_rule(clipper))
+        if not (is_alone and step.declared is None):
+            refuse_a_stage(step.parameters)
+    own.is_new = False
     step.meter = own.caller.meter
     step.scaling.check_order(clipper)
     own.absence.put_back_refilled(step.parameters)

@@ -93,3 +93,28 @@ def test_shards_that_have_replicas(tmp_path):
 def test_with_several_backends_the_buffer_follows_the_gradients(monkeypatch, backend, device):
     monkeypatch.setattr(dist, "get_backend", lambda group: backend)
     assert buffer_device(None, torch.device(device)) == torch.device(device)
+
+
+def two_stages(rank):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    def step(block, **where):
+        module = torch.nn.Linear(3, 3, bias=rank == 0)
+        optimizer = torch.optim.SGD(module.parameters(), 1)
+        attach(block, module, optimizer, **where)
+        stage = PipelineStage(module, rank, 2, torch.device("cpu"))
+        schedule = ScheduleGPipe(stage, 2, torch.nn.functional.mse_loss)
+        schedule.step(target=torch.ones(4, 3)) if rank else schedule.step(torch.ones(4, 3))
+        optimizer.step()
+        return module.weight.grad
+
+    value = {"type": "value", "clip_value": 0.01}
+    for block, where in [(NORM, {}), ("auto", {}), (value, {"process_group": dist.group.WORLD})]:
+        with pytest.raises(ConfigurationError, match=f"stage {rank} of 2 .*pipelining"):
+            step(block, **where)
+    assert step(value).abs().max() == approx(0.01)
+
+
+def test_a_norm_over_one_stage_of_a_pipeline_is_refused(tmp_path):
+    pytest.importorskip("torch.distributed.pipelining")
+    on_ranks(two_stages, tmp_path)
