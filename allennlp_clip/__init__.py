@@ -15,11 +15,15 @@ from allennlp_clip.clippers.schedule import ScheduleClipper
 from allennlp_clip.clippers.skip_spikes import SkipSpikesClipper
 from allennlp_clip.clippers.value import ValueClipper
 from allennlp_clip.clippers.zclip import ZClipper
+from allennlp_clip.clipping.skips import NonFiniteGradientError
 from allennlp_clip.frameworks.backward import BackwardClipping
 from allennlp_clip.frameworks.plain import attach
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
+from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
 from allennlp_clip.gradients.step import Layout
+from allennlp_clip.guard.guard import DivergenceError
+from allennlp_clip.history import History
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP
 from allennlp_clip.registry import ConfigurationError
@@ -27,12 +31,8 @@ from allennlp_clip.reporting.report import Report, report
 from allennlp_clip.results import ClipResult, Decision, PartResult, Rollback, Update
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.combinator import Combinator
-from allennlp_clip.rule_api.history import History
-from allennlp_clip.rule_api.needs import Needs
-from allennlp_clip.rule_api.skips import NonFiniteGradientError
 from allennlp_clip.rule_api.threshold import ThresholdClipper
 from allennlp_clip.runlog.files import ReportError
-from allennlp_clip.supervision.guard import DivergenceError
 from allennlp_clip.version import __version__
 
 __all__ = [

@@ -10,29 +10,29 @@ from typing import Any, Dict, Iterator, List, Mapping, Optional, Union
 
 import torch
 
+from allennlp_clip.clipping import runner
+from allennlp_clip.clipping.callers import CLIP_LOOP, RATE_SEARCH, Caller
+from allennlp_clip.clipping.skips import NonFiniteGradientError
 from allennlp_clip.gradients import buffers
 from allennlp_clip.gradients.optim import amp, optimizers
 from allennlp_clip.gradients.optim.parameters import FinalNames
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
+from allennlp_clip.guard.checkpoints import GoodCheckpoints
+from allennlp_clip.guard.guard import DivergenceError, Guard
+from allennlp_clip.loop import resuming
+from allennlp_clip.loop.adoption import adopt
+from allennlp_clip.loop.batches import Describe, Observed
+from allennlp_clip.loop.binding import Binding
+from allennlp_clip.loop.hooks import Attachment
+from allennlp_clip.loop.journal import Journal
+from allennlp_clip.loop.rate_control import Stepping
 from allennlp_clip.patching import Patches
 from allennlp_clip.results import ClipResult
-from allennlp_clip.rule_api import runner
-from allennlp_clip.rule_api import state as states
-from allennlp_clip.rule_api.adoption import adopt
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.callers import CLIP_LOOP, RATE_SEARCH, Caller
-from allennlp_clip.rule_api.skips import NonFiniteGradientError
-from allennlp_clip.supervision import resuming
-from allennlp_clip.supervision.attachment import Attachment
-from allennlp_clip.supervision.binding import Binding
-from allennlp_clip.supervision.good_checkpoints import GoodCheckpoints
-from allennlp_clip.supervision.guard import DivergenceError, Guard
-from allennlp_clip.supervision.journal import Journal
-from allennlp_clip.supervision.observed import Describe, Observed
-from allennlp_clip.supervision.snapshot import Snapshot, Trained
-from allennlp_clip.supervision.stepping import Stepping
+from allennlp_clip.saving import encoding
+from allennlp_clip.saving.snapshot import Snapshot, Trained
 
 Block = Union[Dict[str, Any], str, GradientClipper]
 Folder = Union[str, "os.PathLike[str]", None]
@@ -119,8 +119,8 @@ class Pipeline:
         if it has none. `steps` is the framework's own count, where 0 means a new run.
         """
         if state is not None:
-            states.check_version(state, "gradient clipping")
-        saved = states.loads((state or {}).get("recorder", "{}"))
+            encoding.check_version(state, "gradient clipping")
+        saved = encoding.loads((state or {}).get("recorder", "{}"))
         is_taken = self.clipper.bookkeeping.is_taken
         adopted = adopt(self.clipper, self._unused_state if state is None else state["clipper"])
         self.clipper.bookkeeping.is_taken = is_taken
@@ -238,9 +238,9 @@ class Pipeline:
             "guard": self._guard.save(),
         }
         return {
-            "format_version": states.FORMAT_VERSION,
+            "format_version": encoding.FORMAT_VERSION,
             "clipper": self.clipper.state_dict(),
-            "recorder": states.dumps(recorder, "The recorder"),
+            "recorder": encoding.dumps(recorder, "The recorder"),
         }
 
     def snapshot(self) -> Snapshot:
@@ -325,7 +325,7 @@ class Pipeline:
             self.resume(None, steps)
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
-        states.check_version(state_dict, "gradient clipping")
+        encoding.check_version(state_dict, "gradient clipping")
         self.resume(state_dict)
 
     def mend_after_skip(self, model: Any) -> None:

@@ -2,9 +2,9 @@ from typing import Any
 
 from allennlp_clip import checks
 from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.results import Decision, PartResult
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.needs import Needs
 
 
 @GradientClipper.register("adagc")

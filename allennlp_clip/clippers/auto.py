@@ -5,9 +5,9 @@ from typing import Any, Dict, List, Optional, Sequence, Union
 from allennlp_clip import checks
 from allennlp_clip.clippers.update_bound import UpdateBound, migrate
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
+from allennlp_clip.history import History
 from allennlp_clip.results import Decision
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.history import History
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from typing import Any, Dict, Optional, Union
 import numpy as np
 
 from allennlp_clip import checks
+from allennlp_clip.history import History
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.history import History
 from allennlp_clip.rule_api.threshold import ThresholdClipper
 
 

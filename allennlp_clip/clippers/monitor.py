@@ -1,7 +1,7 @@
 from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.results import Decision
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.needs import Needs
 
 
 @GradientClipper.register("monitor")

@@ -4,10 +4,10 @@ from typing import Any, Dict, List, Tuple
 
 from allennlp_clip import checks
 from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.results import Decision
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.rule_api.combinator import Combinator
-from allennlp_clip.rule_api.needs import Needs
 
 
 @GradientClipper.register("schedule")

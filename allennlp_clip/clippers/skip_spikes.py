@@ -3,9 +3,9 @@ from typing import Any, Sequence
 
 from allennlp_clip import checks
 from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.history import History
 from allennlp_clip.results import Decision
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.history import History
 
 _LASTING = 32  # This many spikes in a row are a new level, however long the history is.
 

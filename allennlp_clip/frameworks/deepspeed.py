@@ -12,10 +12,10 @@ from allennlp_clip.frameworks.shared import (
     require_hooks,
 )
 from allennlp_clip.frameworks.zero import optimizer_for
+from allennlp_clip.loop.batches import Describe
+from allennlp_clip.loop.ownership import unshared
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Block, Folder, Pipeline
-from allennlp_clip.rule_api.ownership import unshared
-from allennlp_clip.supervision.observed import Describe
 
 
 def attach(

@@ -19,14 +19,14 @@ from allennlp_clip.frameworks.shared import (
     state_from_text,
 )
 from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
+from allennlp_clip.loop.batches import Describe
+from allennlp_clip.loop.hooks import refuse_if_attached
+from allennlp_clip.loop.ownership import unshared
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.rule_api.ownership import unshared
 from allennlp_clip.runlog import examples
 from allennlp_clip.runlog.files import RELEASED_EXAMPLES_NAME
-from allennlp_clip.supervision.attachment import refuse_if_attached
-from allennlp_clip.supervision.observed import Describe
 
 logger = logging.getLogger(__name__)
 

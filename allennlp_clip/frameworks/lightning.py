@@ -12,11 +12,11 @@ from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
 from allennlp_clip.gradients.ranks.sharding import Replicas
+from allennlp_clip.loop.batches import MOST_BATCHES
+from allennlp_clip.loop.ownership import unshared, unused_copy
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline, RateSearch
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.ownership import unshared, unused_copy
-from allennlp_clip.supervision.observed import MOST_BATCHES
 
 
 def _installed() -> List[Any]:

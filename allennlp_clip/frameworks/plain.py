@@ -6,10 +6,10 @@ from allennlp_clip.frameworks import distributed_checkpoint
 from allennlp_clip.frameworks.optimizer_state import StateInOptimizer
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import layers, only_delegates
+from allennlp_clip.loop.batches import Describe
+from allennlp_clip.loop.hooks import refuse_if_attached
+from allennlp_clip.loop.ownership import unshared
 from allennlp_clip.pipeline import Block, Folder, Pipeline
-from allennlp_clip.rule_api.ownership import unshared
-from allennlp_clip.supervision.attachment import refuse_if_attached
-from allennlp_clip.supervision.observed import Describe
 
 
 def attach(

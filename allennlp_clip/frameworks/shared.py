@@ -9,11 +9,11 @@ import logging
 from typing import Any, Dict, NoReturn, Optional
 
 from allennlp_clip import checks
+from allennlp_clip.loop.hooks import already_attached
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.rule_api import state as states
-from allennlp_clip.supervision.attachment import already_attached
+from allennlp_clip.saving import encoding
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +63,8 @@ def require_hooks(framework: str, owner: Any, *names: str) -> None:
 
 def state_as_text(pipeline: Pipeline, **more: Any) -> str:
     """One string fits any checkpoint, also one that is JSON or that refuses tensors."""
-    return states.dumps({**pipeline.state_dict(), **more}, "The gradient clipper's state")
+    return encoding.dumps({**pipeline.state_dict(), **more}, "The gradient clipper's state")
 
 
 def state_from_text(text: Optional[str]) -> Optional[Dict[str, Any]]:
-    return states.loads(text) if text else None
+    return encoding.loads(text) if text else None

@@ -5,9 +5,9 @@ from typing import Any, Iterator, List, Optional, Tuple
 
 import numpy as np
 
+from allennlp_clip.clipping.collapse import COLLAPSE_FACTOR
 from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median, tenth, usual_norm
 from allennlp_clip.health.verdict import Trouble
-from allennlp_clip.rule_api.collapse import COLLAPSE_FACTOR
 from allennlp_clip.runlog.run import Run, rules_in
 
 Finding = Tuple[str, str]

@@ -1,1 +1,1 @@
-"""What a rule is built on: the bases, the parser of blocks, saved state and the runner."""
+"""The classes that a rule's author extends."""

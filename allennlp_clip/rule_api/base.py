@@ -3,15 +3,18 @@
 from typing import Any, Dict, List, Optional, Sequence
 
 from allennlp_clip import checks
+from allennlp_clip.clipping import runner
+from allennlp_clip.config import blocks
+from allennlp_clip.config.run_settings import RunSettings
+from allennlp_clip.gradients import needs
 from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
-from allennlp_clip.rule_api import blocks, needs, runner, saving
-from allennlp_clip.rule_api import state as states
-from allennlp_clip.rule_api.needs import Needs
-from allennlp_clip.rule_api.run_settings import RunSettings
+from allennlp_clip.saving import encoding
+from allennlp_clip.saving import rules as saving
 
 
 class GradientClipper(Registrable):
@@ -200,7 +203,7 @@ class GradientClipper(Registrable):
     def state_dict(self) -> Dict[str, Any]:
         """A copy of the clipper's state, as numbers and strings under keys that never change."""
         saved = {
-            "format_version": states.FORMAT_VERSION,
+            "format_version": encoding.FORMAT_VERSION,
             "steps": self.completed_steps,
             "consecutive_skips": self.bookkeeping.skips.nonfinite_in_a_row,
             "rule": saving.dump(self),

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Dict, Optional, Sequence, Tuple
 
+from allennlp_clip.history import History
 from allennlp_clip.results import ClipResult
-from allennlp_clip.rule_api.history import History
 from allennlp_clip.runlog import examples, files, identity, lines
 from allennlp_clip.runlog.examples import ExampleLog
 from allennlp_clip.runlog.folders import Lease

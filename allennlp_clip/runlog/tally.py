@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Dict, Optional
 
+from allennlp_clip.history import History
 from allennlp_clip.results import ClipResult
-from allennlp_clip.rule_api.history import History
 
 EPOCH_KEYS = ("grad_norm_median", "grad_norm_max", "clip_rate", "clip_threshold", "skipped_steps")
 

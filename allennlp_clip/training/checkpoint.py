@@ -8,14 +8,14 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Set
 
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.history import History
 from allennlp_clip.patching import Patch, patched
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.reporting.advice import healthy_checkpoints
 from allennlp_clip.reporting.readers.allennlp import Position
 from allennlp_clip.reporting.sources import Source
-from allennlp_clip.rule_api import state as states
-from allennlp_clip.rule_api.history import History
 from allennlp_clip.runlog.tally import EpochTally
+from allennlp_clip.saving import encoding
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +37,10 @@ class WithMovingAverage(NamedTuple):
 
 
 def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
-    rest = {**pipeline.state_dict(), "epoch": states.dumps(vars(epoch), "The epoch's figures")}
+    rest = {**pipeline.state_dict(), "epoch": encoding.dumps(vars(epoch), "The epoch's figures")}
     saved = {CLIPPER: rest.pop("clipper"), METRICS: rest}
     if amp.is_enabled(scaler):
-        saved[SCALER] = {"format_version": states.FORMAT_VERSION, "state": scaler.state_dict()}
+        saved[SCALER] = {"format_version": encoding.FORMAT_VERSION, "state": scaler.state_dict()}
     return saved
 
 
@@ -49,15 +49,17 @@ def load(saved: Dict[str, Any], pipeline: Pipeline, scaler: Any) -> EpochTally:
         pipeline.resume(None, saved.get("total_batches_completed", 0))
         return EpochTally()
     rest = saved.get(METRICS, {"format_version": 1})
-    version = states.check_version(rest, "the clipping metrics")
+    version = encoding.check_version(rest, "the clipping metrics")
     pipeline.resume({**rest, "clipper": saved[CLIPPER]})
     if SCALER in saved and scaler is not None:
-        states.check_version(saved[SCALER], "the gradient scaler")
+        encoding.check_version(saved[SCALER], "the gradient scaler")
         scaler.load_state_dict(saved[SCALER]["state"])
     if "epoch" not in rest:
         return EpochTally()
     return (
-        _from_format_1(rest["epoch"]) if version == 1 else EpochTally(**states.loads(rest["epoch"]))
+        _from_format_1(rest["epoch"])
+        if version == 1
+        else EpochTally(**encoding.loads(rest["epoch"]))
     )
 
 

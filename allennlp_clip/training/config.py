@@ -9,7 +9,7 @@ from typing import Any, Dict, Mapping
 from allennlp.common.checks import ConfigurationError
 
 from allennlp_clip import checks
-from allennlp_clip.rule_api import blocks, run_settings
+from allennlp_clip.config import blocks, run_settings
 from allennlp_clip.rule_api.base import GradientClipper
 
 logger = logging.getLogger(__name__)

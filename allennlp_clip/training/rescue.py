@@ -17,13 +17,13 @@ from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.params import parse_overrides, with_overrides
 
+from allennlp_clip.config.blocks import as_settings
 from allennlp_clip.health.verdict import Verdict
 from allennlp_clip.reporting import advice
 from allennlp_clip.reporting.findings import when
 from allennlp_clip.reporting.readers.allennlp import Position, positions
 from allennlp_clip.reporting.report import report
 from allennlp_clip.reporting.sources import Source
-from allennlp_clip.rule_api.blocks import as_settings
 from allennlp_clip.runlog import examples, files
 from allennlp_clip.runlog.files import ReportError
 from allennlp_clip.runlog.outcome import Outcome, flattened

@@ -11,17 +11,17 @@ import torch
 from allennlp.training import GradientDescentTrainer, Trainer
 from allennlp.training.trainer import TrainerCheckpoint
 
+from allennlp_clip.clipping.skips import NonFiniteGradientError
 from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, says_it_is_sharded
 from allennlp_clip.gradients.step import Step
+from allennlp_clip.guard.guard import DivergenceError
+from allennlp_clip.loop.ownership import unshared
 from allennlp_clip.patching import Patch, Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.ownership import unshared
-from allennlp_clip.rule_api.skips import NonFiniteGradientError
 from allennlp_clip.runlog.lines import finite
-from allennlp_clip.supervision.guard import DivergenceError
 from allennlp_clip.training import batch_text, checkpoint, config, run_folder
 from allennlp_clip.training.accumulation import LockstepLoader, ScaledBackward
 from allennlp_clip.training.callback import MetricsCallback

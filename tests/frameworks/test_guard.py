@@ -17,7 +17,7 @@ from allennlp_clip import (
     Pipeline,
     attach,
 )
-from allennlp_clip.supervision import rollback
+from allennlp_clip.guard import snapshots
 from tests.conformance import adapters
 from tests.conformance.plan import Trained, assert_same
 from tests.conformance.test_divergence import (
@@ -136,7 +136,7 @@ def test_a_roll_back_comes_before_the_limit_on_skips():
 
 
 def test_snapshots_that_will_not_fit_are_refused_on_the_first_step(monkeypatch):
-    monkeypatch.setattr(rollback, "_free_memory", lambda: 20)
+    monkeypatch.setattr(snapshots, "_free_memory", lambda: 20)
     model, optimizer = start(torch.optim.Adam)
     attach(ROLLBACK, model, optimizer)
     with pytest.raises(ConfigurationError, match=r"need .* MB.*Use 'stop'"):

@@ -23,7 +23,7 @@ from tests.support.runs import column, config, metrics, snapshot, train
 from tests.support.tensors import EVERY_TYPE, NORM, history
 from tests.support.trainers import total, trainer
 
-DOTTED = "allennlp_clip.trainer.ClippingGradientDescentTrainer"
+DOTTED = "allennlp_clip.ClippingGradientDescentTrainer"
 
 Trainer.register("test_stock", constructor="from_partial_objects")(GradientDescentTrainer)
 

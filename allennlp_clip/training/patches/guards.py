@@ -13,8 +13,8 @@ from allennlp.common.from_params import infer_params
 from allennlp.common.util import import_module_and_submodules
 from allennlp.training import GradientDescentTrainer, Trainer
 
+from allennlp_clip.config.blocks import MissingKeyError
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.blocks import MissingKeyError
 from allennlp_clip.training import config, run_folder
 from allennlp_clip.training.patches import find_lr, recovery
 from allennlp_clip.training.trainer import ClippingGradientDescentTrainer

@@ -13,8 +13,8 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 
+from allennlp_clip.history import History
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.rule_api.history import History
 
 FORMAT_VERSION = 2
 

@@ -3,7 +3,7 @@
 import logging
 from typing import List
 
-from allennlp_clip.rule_api.adoption import Adopted
+from allennlp_clip.loop.adoption import Adopted
 from allennlp_clip.rule_api.base import GradientClipper
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from torch import Tensor
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.supervision.snapshot import Snapshot, Trained, size_in_bytes
+from allennlp_clip.saving.snapshot import Snapshot, Trained, size_in_bytes
 
 logger = logging.getLogger(__name__)
 

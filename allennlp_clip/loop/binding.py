@@ -4,6 +4,7 @@ from typing import Any, List, Optional
 
 import torch
 
+from allennlp_clip.clipping import runner
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import FinalNames, everything_trained
 from allennlp_clip.gradients.ranks import peers
@@ -12,8 +13,8 @@ from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.views import stored_values
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.rule_api import runner, saving
 from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.saving import rules as saving
 
 
 class Binding:

@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from typing import NoReturn, Optional
 
+from allennlp_clip.config.run_settings import RunSettings
 from allennlp_clip.results import ClipResult
-from allennlp_clip.rule_api.run_settings import RunSettings
 
 logger = logging.getLogger(__name__)
 

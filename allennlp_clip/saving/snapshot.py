@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 from allennlp_clip.gradients.optim import amp, optimizers
 from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.gradients.tensors.views import has_address, stored_values
-from allennlp_clip.rule_api.base import GradientClipper
 
 # The entries of a parameter group that a schedule or the user sets. They are never rewound. Any
 # other entry is the optimizer's own state, such as a count of steps.
@@ -63,7 +62,7 @@ class Trained(NamedTuple):
 class Snapshot:
     """Weights, buffers, optimizers, scalers and rules. Rates and counts of steps are left out."""
 
-    def __init__(self, trained: Sequence[Trained], clippers: Sequence[GradientClipper]) -> None:
+    def __init__(self, trained: Sequence[Trained], clippers: Sequence[Any]) -> None:
         self._trained = trained
         self._tensors = {key: _on_host(tensor) for key, tensor in _tensors(trained).items()}
         self._optimizers = [

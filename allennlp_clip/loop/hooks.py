@@ -4,12 +4,12 @@ from typing import Any
 
 from allennlp_clip.gradients.optim import amp, optimizers, skipping
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
+from allennlp_clip.guard.snapshots import Member
+from allennlp_clip.loop.watchdog import Watchdog
 from allennlp_clip.patching import Patches
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.supervision.rollback import Member
-from allennlp_clip.supervision.snapshot import Trained
-from allennlp_clip.supervision.watchdog import Watchdog
+from allennlp_clip.saving.snapshot import Trained
 
 
 class Attachment:

@@ -9,8 +9,8 @@ import math
 from typing import Any, Callable, Dict, List, Optional
 
 from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.guard.snapshots import Member, Snapshots, refuse_hidden_state
 from allennlp_clip.health.live import Alarm, Watch
-from allennlp_clip.supervision.rollback import Member, Snapshots, refuse_hidden_state
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Tuple
 
 from allennlp_clip import checks
+from allennlp_clip.config import arguments, run_settings
 from allennlp_clip.registry import ConfigurationError, Params
-from allennlp_clip.rule_api import arguments, run_settings
 
 MAX_DEPTH = 8
 

@@ -11,7 +11,7 @@ from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.gradients.update import UpdateMeter
 from allennlp_clip.results import ClipResult, Update
-from allennlp_clip.supervision.snapshot import Trained
+from allennlp_clip.saving.snapshot import Trained
 
 _MOST_BYTES_TO_REVIEW = 2 << 30
 

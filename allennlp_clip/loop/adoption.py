@@ -3,10 +3,10 @@
 import json
 from typing import Any, Dict, Iterator, List, NamedTuple, Tuple
 
-from allennlp_clip.rule_api import saving
+from allennlp_clip.clipping.runner import every_rule
 from allennlp_clip.rule_api.base import GradientClipper, type_name
-from allennlp_clip.rule_api.runner import every_rule
-from allennlp_clip.rule_api.state import MismatchError
+from allennlp_clip.saving import rules as saving
+from allennlp_clip.saving.encoding import MismatchError
 
 Place = Tuple[str, ...]
 """What decides which gradients a rule sees: its groups, and the rules that act before it."""

@@ -5,13 +5,13 @@ from typing import Any, Callable, Dict, List, Mapping, NoReturn, Optional, Tuple
 
 import torch
 
+from allennlp_clip.clipping.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT
+from allennlp_clip.config.run_settings import RunSettings
+from allennlp_clip.guard.checkpoints import GoodCheckpoints, LastCalmCheckpoint
+from allennlp_clip.guard.recovery import MOST_ROLLBACKS, Recovery
 from allennlp_clip.health.live import Alarm, Watch
+from allennlp_clip.loop.binding import Binding
 from allennlp_clip.results import ClipResult, Rollback
-from allennlp_clip.rule_api.run_settings import RunSettings
-from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT
-from allennlp_clip.supervision.binding import Binding
-from allennlp_clip.supervision.good_checkpoints import GoodCheckpoints, LastCalmCheckpoint
-from allennlp_clip.supervision.recovery import MOST_ROLLBACKS, Recovery
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,9 @@
 import copy
 from typing import Any, Dict, NamedTuple, Optional
 
+from allennlp_clip.config import blocks
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.rule_api import blocks, state
+from allennlp_clip.saving import encoding
 
 
 class Saved(NamedTuple):
@@ -22,34 +23,34 @@ def dump(rule: Any) -> str:
     place = f"{type(rule).__name__}'s state"
     header = {"type": rule.bookkeeping.type_name, "identity": rule.state_identity()}
     try:
-        return state.dumps(
+        return encoding.dumps(
             {**header, "state": rule.state if type(rule.state) is dict else None}, place
         )
     except TypeError:
         if not rule.bookkeeping.saves_itself:
             raise
-        return state.dumps({**header, "state": None}, place)
+        return encoding.dumps({**header, "state": None}, place)
 
 
 def read(state_dict: Any) -> Saved:
-    version = state.check_version(state_dict, "the gradient clipper")
+    version = encoding.check_version(state_dict, "the gradient clipper")
     try:
         counts = int(state_dict["steps"]), int(state_dict["consecutive_skips"])
         if version == 1:
             return _from_format_1(state_dict["rule"], *counts)
-        rule, inner = state.loads(state_dict["rule"]), dict(state_dict.get("inner_rules", {}))
+        rule, inner = encoding.loads(state_dict["rule"]), dict(state_dict.get("inner_rules", {}))
         return Saved(*counts, rule["type"], rule["identity"], rule["state"], inner)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(error) from error
 
 
 def load(rule: Any, saved: Saved) -> None:
-    state.check_same("type", saved.type, rule.bookkeeping.type_name)
+    encoding.check_same("type", saved.type, rule.bookkeeping.type_name)
     inner = rule.inner_rules()
-    state.check_same("list of parts", sorted(saved.inner_rules), sorted(inner))
+    encoding.check_same("list of parts", sorted(saved.inner_rules), sorted(inner))
     if inner or has_history(saved.state):
         for key, value in rule.state_identity().items():
-            state.check_same(key, saved.identity.get(key, value), value)
+            encoding.check_same(key, saved.identity.get(key, value), value)
     if saved.state is not None:
         rule.state = saved.state
         rule.after_load()

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
+from allennlp_clip.clipping.skips import SAT_OUT
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.health.verdict import healthy_norms
+from allennlp_clip.loop.batches import Observed
+from allennlp_clip.loop.binding import Binding
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.skips import SAT_OUT
 from allennlp_clip.runlog.lines import finite, loggable
 from allennlp_clip.runlog.recorder import Recorder
 from allennlp_clip.runlog.tally import Tally
-from allennlp_clip.supervision.binding import Binding
-from allennlp_clip.supervision.observed import Observed
 
 
 @dataclass

@@ -8,22 +8,25 @@ import logging
 import math
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Callable, Dict, Iterator, List, Optional
+from typing import Any, Callable, Dict, Iterator, List, Optional
 
 import torch
 
+from allennlp_clip.clipping import callers, collapse
+from allennlp_clip.clipping.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, Skips
+from allennlp_clip.config import blocks
+from allennlp_clip.gradients import needs
 from allennlp_clip.gradients.absence import AbsenceWatch
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.ranks.sharding import is_distributed
 from allennlp_clip.gradients.ranks.stages import refuse_a_stage
 from allennlp_clip.gradients.step import Layout, Step
 from allennlp_clip.results import ClipResult, Decision
-from allennlp_clip.rule_api import blocks, callers, collapse, needs, saving
-from allennlp_clip.rule_api import state as states
-from allennlp_clip.rule_api.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, Skips
+from allennlp_clip.saving import encoding
+from allennlp_clip.saving import rules as saving
 
-if TYPE_CHECKING:
-    from allennlp_clip.rule_api.base import GradientClipper
+Rule = Any
+"""A `GradientClipper`, whose class is built on this module."""
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +44,7 @@ class Bookkeeping:
         self.collapse = collapse.CollapseWatch()
         self.checked_layout: Optional[Layout] = None
         self.reads = needs.Needs()
-        self.undoable: List[GradientClipper] = []
+        self.undoable: List[Rule] = []
         self.has_run = self.has_warned_of_peers = False
         self.is_new = True
         self.skipped_at = 0
@@ -51,7 +54,7 @@ class Bookkeeping:
         """Whether its history is now that of an adapter's run."""
 
 
-def run(clipper: "GradientClipper", step: Step) -> ClipResult:
+def run(clipper: Rule, step: Step) -> ClipResult:
     """A whole optimizer step."""
     own = clipper.bookkeeping
     own.is_taken = own.unused_state is not None
@@ -89,7 +92,7 @@ def run(clipper: "GradientClipper", step: Step) -> ClipResult:
 
 
 @contextmanager
-def called_by(clipper: "GradientClipper", caller: callers.Caller) -> Iterator[None]:
+def called_by(clipper: Rule, caller: callers.Caller) -> Iterator[None]:
     """The call's own arguments are public, and a subclass may override it, so this goes beside."""
     clipper.bookkeeping.caller = caller
     try:
@@ -98,14 +101,14 @@ def called_by(clipper: "GradientClipper", caller: callers.Caller) -> Iterator[No
         clipper.bookkeeping.caller = callers.BARE_CALL
 
 
-def refuse_keys(clipper: "GradientClipper", caller: callers.Caller) -> None:
+def refuse_keys(clipper: Rule, caller: callers.Caller) -> None:
     if caller.meter is None:
         keys = [key for rule in every_rule(clipper) for key in rule.rate_keys()]
         keys += clipper.run_settings.guard_keys() if caller is callers.BARE_CALL else []
         caller.refuse(f"'{key}'" for key in [*clipper.run_settings.rate_keys(), *keys])
 
 
-def prepare(clipper: "GradientClipper", layout: Layout) -> None:
+def prepare(clipper: Rule, layout: Layout) -> None:
     """Checks a clipper against the parameters and plans its reads, once for each layout."""
     own = clipper.bookkeeping
     if layout == own.checked_layout:
@@ -118,7 +121,7 @@ def prepare(clipper: "GradientClipper", layout: Layout) -> None:
     own.checked_layout = layout
 
 
-def judge(clipper: "GradientClipper", step: Step) -> ClipResult:
+def judge(clipper: Rule, step: Step) -> ClipResult:
     """Decides on gradients that have been measured. The caller writes or drops them."""
     gradients, loss = Gradients(step, step.everything), step.measured.loss
     norm = gradients.norm(clipper.norm_type)
@@ -156,7 +159,7 @@ def judge(clipper: "GradientClipper", step: Step) -> ClipResult:
     return replace(result, clipped=False, parts={})
 
 
-def apply_rule(rule: "GradientClipper", gradients: Gradients) -> Decision:
+def apply_rule(rule: Rule, gradients: Gradients) -> Decision:
     """Runs a rule's `clip`, with the checks that every rule gets."""
     own = rule.bookkeeping
     before = gradients.norm(rule.norm_type) if rule.collapse_advice or not own.has_run else 0.0
@@ -192,7 +195,7 @@ def with_norm_after(result: ClipResult, step: Step, norm_type: float) -> ClipRes
         return replace(result, norm_after=step.measured.norm(step.everything, float(norm_type)))
 
 
-def warn_of_unknown_peers(clipper: "GradientClipper") -> None:
+def warn_of_unknown_peers(clipper: Rule) -> None:
     if not clipper.bookkeeping.has_warned_of_peers:
         clipper.bookkeeping.has_warned_of_peers = True
         logger.warning(
@@ -202,7 +205,7 @@ def warn_of_unknown_peers(clipper: "GradientClipper") -> None:
         )
 
 
-def every_rule(clipper: "GradientClipper") -> Iterator["GradientClipper"]:
+def every_rule(clipper: Rule) -> Iterator[Rule]:
     yield clipper
     for inner in clipper.inner_rules().values():
         yield from every_rule(inner)
@@ -217,22 +220,22 @@ def _sat_out(caller: callers.Caller, step: Step) -> Optional[ClipResult]:
     return ClipResult(norm, None, False, True, reason=SAT_OUT, loss=value)
 
 
-def _undo(rule: "GradientClipper") -> Callable[[], None]:
+def _undo(rule: Rule) -> Callable[[], None]:
     """A function that takes the rule back to where it is now, for when another rule skips."""
     if rule.bookkeeping.saves_itself and not rule.inner_rules():
         saved = copy.deepcopy(rule.state_dict())
         return lambda: rule.load_state_dict(saved)
     if type(rule.state) is not dict:
         return lambda: None
-    earlier = states.snapshot(rule.state)
-    return lambda: setattr(rule, "state", states.restored(earlier))
+    earlier = encoding.snapshot(rule.state)
+    return lambda: setattr(rule, "state", encoding.restored(earlier))
 
 
-def _attributes(rule: "GradientClipper") -> Dict[str, str]:
+def _attributes(rule: Rule) -> Dict[str, str]:
     return {name: repr(value) for name, value in vars(rule).items() if name != "state"}
 
 
-def _check_that_state_is_saved(rule: "GradientClipper", before: Dict[str, str]) -> None:
+def _check_that_state_is_saved(rule: Rule, before: Dict[str, str]) -> None:
     """Finds out on the first step, and not hours later on resume."""
     saving.dump(rule)
     changed = [name for name, value in _attributes(rule).items() if before.get(name) != value]

@@ -1,0 +1,1 @@
+"""Runs a rule on one step's gradients, for any caller."""

@@ -1,0 +1,1 @@
+"""Turns a block into a clipper, and back."""

@@ -1,0 +1,1 @@
+"""Acts on a run that goes wrong: it warns, stops or rolls back."""

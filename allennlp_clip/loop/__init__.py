@@ -1,0 +1,1 @@
+"""What a pipeline attaches to a training loop."""

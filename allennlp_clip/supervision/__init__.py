@@ -1,1 +1,0 @@
-"""The parts of a pipeline: what it keeps about a live run, and what it watches for."""
