@@ -21,7 +21,7 @@ from allennlp_clip.frameworks.plain import attach
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
-from allennlp_clip.gradients.step import Layout
+from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.guard.guard import DivergenceError
 from allennlp_clip.history import History
 from allennlp_clip.pipeline import Pipeline

@@ -3,36 +3,38 @@
 import math
 import os
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Union
+from typing import Any, Callable, Dict, Generator, Iterator, List, Mapping, Optional, Union
 
 import torch
 
 from allennlp_clip.clipping import runner
-from allennlp_clip.clipping.callers import CLIP_LOOP, RATE_SEARCH, Caller
+from allennlp_clip.clipping.callers import CLIP_LOOP, PIPELINE, RATE_SEARCH, Caller
 from allennlp_clip.clipping.skips import NonFiniteGradientError
-from allennlp_clip.gradients import buffers
-from allennlp_clip.gradients.optim import amp, optimizers
-from allennlp_clip.gradients.optim.parameters import FinalNames
+from allennlp_clip.config.run_settings import RunSettings
+from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.ranks import peers
-from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.setup import ModelSetup
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.guard.checkpoints import GoodCheckpoints
-from allennlp_clip.guard.guard import DivergenceError, Guard
-from allennlp_clip.loop import resuming
-from allennlp_clip.loop.adoption import adopt
-from allennlp_clip.loop.batches import Describe, Observed
-from allennlp_clip.loop.binding import Binding
-from allennlp_clip.loop.hooks import Attachment
-from allennlp_clip.loop.journal import Journal
-from allennlp_clip.loop.rate_control import Stepping
+from allennlp_clip.guard.guard import Guard
+from allennlp_clip.health.verdict import healthy_norms
+from allennlp_clip.loop import ranks, resuming
+from allennlp_clip.loop.batch_norm import RunningStatistics
+from allennlp_clip.loop.batches import Batches, Describe
+from allennlp_clip.loop.hooks import Hooks
+from allennlp_clip.loop.rate_control import RateControl
 from allennlp_clip.patching import Patches
+from allennlp_clip.record import SAT_OUT, StepRecord
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.saving import encoding
-from allennlp_clip.saving.snapshot import Snapshot, Trained
+from allennlp_clip.runlog.lines import finite, loggable
+from allennlp_clip.runlog.recorder import Recorder
+from allennlp_clip.runlog.tally import Tally
+from allennlp_clip.saving import schema
+from allennlp_clip.saving.snapshot import Snapshot
+from allennlp_clip.saving.trained import Trained
 
 Block = Union[Dict[str, Any], str, GradientClipper]
 Folder = Union[str, "os.PathLike[str]", None]
@@ -51,10 +53,10 @@ class Pipeline:
         Where the first rank writes the step log. Without it there is none.
     describe_batch : optional
         Turns what `observe` got as a batch into one string for each example. It is called only
-        after a spike or a skip. By default, a batch that is a list of strings describes itself.
+        after a spike or a skip, under `log_examples`. A list of strings describes itself.
     """
 
-    _clip_caller = CLIP_LOOP
+    _caller = CLIP_LOOP
 
     def __init__(
         self, block: Block, log_dir: Folder = None, describe_batch: Optional[Describe] = None
@@ -65,21 +67,49 @@ class Pipeline:
         self.patches = Patches()
         """An adapter adds its changes to the framework here, and `close` removes them."""
         self._unused_state = self.clipper.state_dict()
-        self._journal = Journal(self.clipper.run_settings.log_parts_every)
-        self._guard = Guard(self.clipper.run_settings)
-        self._observed = Observed(describe_batch)
-        self._statistics = buffers.RunningStatistics()
         self._rules_without_history: List[GradientClipper] = []
-        self._is_scaled = False
-        self._last_asked: Optional[float] = None
-        self._stepping = Stepping()
-        self._binding = Binding()
-        self._attachment: Optional[Attachment] = None
+        self._batches, self._statistics = Batches(describe_batch), RunningStatistics()
+        self._recorder = Recorder(self.clipper.run_settings.log_parts_every)
+        self._rate, self._guard, self._metrics = RateControl(), self._new_guard(None), Tally()
+        self._ranks = peers.Ranks()
+        self._setup: Optional[ModelSetup] = None
+        self._hooks: Optional[Hooks] = None
+        self._open_step: Optional[Generator[None, None, None]] = None
 
     def __getstate__(self) -> Dict[str, Any]:
         """A copy has the history, and is tied to no model."""
-        self._rate_asked()
-        return {**vars(self), "_attachment": None, "_binding": Binding()}
+        self._rate.save(self._trained)
+        untied = dict.fromkeys(["_setup", "_hooks", "_open_step"])
+        return {**vars(self), **untied, "_ranks": peers.Ranks()}
+
+    def step(
+        self,
+        record: StepRecord,
+        model: Any,
+        clip: Callable[[], ClipResult],
+        trained: Optional[Trained] = None,
+    ) -> Generator[None, None, None]:
+        """
+        The whole order of a step, which pauses for the optimizer. An adapter runs the first half
+        through `before_step`, and the second through `after_step`. A loop that never says when a
+        step has ended runs both at once, without `trained`. A bare call is `clip` alone.
+        """
+        self.open_files()
+        self._clip_into(record, clip)
+        try:
+            self._statistics.check(model, record)
+            self._note_batches(record)
+            if trained is not None:
+                ceiling = self.clipper.run_settings.max_learning_rate or math.inf
+                self._rate.lower(record, trained, min(ceiling, self._guard.ceiling))
+            yield  # The optimizer steps.
+            if trained is not None:
+                self._rate.measure(record, trained)
+            self._guard.judge(record, self._ranks, self._has_finite_weights)
+            if record.result.rollback is not None:
+                self._rate.forget_update()
+        finally:
+            self._write(record)
 
     # The hooks, in their order
 
@@ -103,48 +133,33 @@ class Pipeline:
         """
         self._detach()
         self.log_dir = self.log_dir if log_dir is None else Path(log_dir)
-        self.bind(model, optimizer, process_group)
+        setup = self.bind(model, optimizer, process_group)
         module = model if isinstance(model, torch.nn.Module) else module
-        trained = Trained(module, optimizers.as_list(optimizer), scaler, engine)
-        self._attachment = Attachment(trained, self.clipper, self._stepping.rate)
-        self._observed.clear()
-        if self._binding.has_unknown_peers and peers.rank() == 0 and self.log_dir is not None:
-            self._journal.recorder.reserve(
-                self.log_dir
-            )  # Every rank logs. The others go to subfolders.
+        self._hooks = Hooks(Trained(module, setup.optimizers, scaler, engine), self._rate.rate)
+        self._guard.watch(self._hooks.trained, self.clipper)
+        self._batches.clear()
+        if setup.ranks.has_unknown_peers and peers.rank() == 0 and self.log_dir is not None:
+            self._recorder.reserve(self.log_dir)  # Every rank logs. The others go to subfolders.
 
     def resume(self, state: Optional[Dict[str, Any]], steps: Optional[int] = None) -> None:
         """
         Goes on from a checkpoint. `state` is our `state_dict()` in it, from any block, or `None`
         if it has none. `steps` is the framework's own count, where 0 means a new run.
         """
-        if state is not None:
-            encoding.check_version(state, "gradient clipping")
-        saved = encoding.loads((state or {}).get("recorder", "{}"))
-        is_taken = self.clipper.bookkeeping.is_taken
-        adopted = adopt(self.clipper, self._unused_state if state is None else state["clipper"])
+        saved = schema.RunState(place=schema.PlaceState(0, 0 if steps == 0 else None))
+        saved = saved if state is None else schema.read_run(state)
+        self._end_open_step()
+        is_taken, self._rules_without_history = self.clipper.bookkeeping.is_taken, []
+        if state is None:
+            resuming.resume_without_state(self.clipper, self._unused_state, steps)
+        else:
+            new = resuming.resume(self.clipper, state["clipper"], saved.block, steps)
+            self._rules_without_history = new
         self.clipper.bookkeeping.is_taken = is_taken
-        self._guard = Guard(self.clipper.run_settings, saved.pop("guard", None))
-        place = saved.pop("place", [0, 0 if state is None and not steps else None])
-        self._observed.epoch, self._observed.batches_before = place
-        stepping = saved.pop("stepping", {})
-        has_ceiling = self._guard.recovery.ceiling < math.inf
-        if not (has_ceiling or "max_learning_rate=" in saved.get("block", "")):
-            stepping.pop("highest_rate", None)  # The release a027601 kept it all the same.
-        self._stepping.load(stepping, self._rate_asked())
-        if self._attachment is not None:
-            self._attachment.member.snapshots = None  # They are of other weights.
-        self._journal.waiting = None
-        self._journal.recorder.start_again(saved)
-        self._rules_without_history = adopted.new
-        if state is None and steps != 0:
-            self.clipper.completed_steps = steps or 0
-            resuming.warn_of_empty_history()
-        elif not adopted.is_exact or saved.get("block", repr(self.clipper)) != repr(self.clipper):
-            resuming.warn_of_changed_block(self.clipper, adopted)
-        if state is not None and (steps or 0) > self.clipper.completed_steps:
-            resuming.warn_of_old_state(self.clipper.completed_steps)
-            self.clipper.completed_steps = steps or 0
+        self._batches.place = saved.place
+        self._rate.load(saved.rate, self._trained)
+        self._replace_guard(saved.guard)
+        self._recorder.start_again(saved.log)
 
     def observe(self, loss: Any = None, batch: Any = None, metric: Any = None) -> None:
         """
@@ -154,11 +169,11 @@ class Pipeline:
         if metric is not None:
             self._guard.note_metric(metric)
         if loss is not None:
-            self._observed.add_loss(loss)
-            if self._attachment is not None:
-                self._attachment.watchdog.note_batch()
+            self._batches.add_loss(loss)
+            if self._hooks is not None:
+                self._hooks.watchdog.note_batch()
         if batch is not None:
-            self._observed.add_batch(batch)
+            self._batches.add_batch(batch)
 
     @outside_compile
     def before_step(
@@ -173,30 +188,26 @@ class Pipeline:
         log: Optional[Dict[str, Any]] = None,
     ) -> ClipResult:
         """Clips. The optimizer's step and `after_step` must follow. `log` has more keys to log."""
-        if self._journal.waiting is not None:
-            self.after_step()
-        if self._attachment is None or not self._attachment.is_for(optimizer):
+        self.after_step()
+        setup = self.bind(model, optimizer, process_group)
+        if self._hooks is None or not self._hooks.are_on(setup.optimizers):
             self.start(model, optimizer, scaler, process_group=process_group)
-        assert self._attachment is not None
-        attachment, recovery = self._attachment, self._guard.recovery
-        was_written = attachment.watchdog.note_step(scaler)
-        asked = optimizers.highest_learning_rate(optimizer)
-        log = {"learning_rate": asked, **(log or {})}
-        if not self._journal.recorder.is_open:  # The report's advice depends on it.
-            log["optimizer_kind"] = optimizers.kind_of_all(optimizer)
-        caller, steps = Caller("a pipeline", self._stepping.meter), self.clipper.completed_steps
-        if self.clipper.run_settings.on_divergence == "rollback":
-            self.bind(model, optimizer, process_group)
-            recovery.begin(attachment.member, steps, self._binding.from_each_peer)
-            rates = asked or 0.0, self._stepping.rate.highest
-            caller = caller._replace(sits_out=partial(recovery.sits_out, steps + 1, *rates))
-        with runner.called_by(self.clipper, caller):
-            result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
-        ceiling = min(self.clipper.run_settings.max_learning_rate or math.inf, recovery.ceiling)
-        self._stepping.before(result, attachment.trained, asked, ceiling)
-        if was_written and "norm_before_grad_norm" not in log:
-            attachment.watchdog.note_written_norm(result.norm)
-        return result
+            setup = self.bind(model, optimizer, process_group)
+        assert self._hooks is not None
+        trained, watchdog = self._hooks.trained, self._hooks.watchdog
+        was_written = watchdog.note_step(scaler)
+        record = _new_record(setup, scaler, loss_scale, log)
+        if not self._recorder.is_open:  # The report's advice depends on it.
+            record.more["optimizer_kind"] = setup.optimizers.kind()
+        sits_out = self._guard.before_step(record, setup, self._rate.rate.highest)
+        caller = PIPELINE._replace(meter=self._rate.meter, sits_out=sits_out)
+        clip = partial(self._call_clipper, caller, setup, optimizer, scaler, loss, loss_scale)
+        step = self.step(record, trained.module, clip, trained)
+        next(step)
+        self._open_step = step
+        if was_written and "norm_before_grad_norm" not in record.more:
+            watchdog.note_written_norm(record.result.norm)
+        return record.result
 
     @outside_compile
     def after_step(self) -> Optional[ClipResult]:
@@ -204,17 +215,11 @@ class Pipeline:
         Ends the step, taken or skipped, and returns its result. A second call does nothing.
         Here the run may be rolled back, or stopped with `DivergenceError`.
         """
-        if self._journal.waiting is None or self._attachment is None:
+        step, self._open_step = self._open_step, None
+        if step is None:
             return None
-        result = self._stepping.after(self._journal.waiting.result, self._attachment.trained)
-        factor = result.learning_rate_factor
-        self._journal.amend(
-            result,
-            update_ratio=result.update_ratio,
-            learning_rate_factor=factor,
-            learning_rate_in_force=None if result.skipped else self._stepping.rate.in_force,
-        )
-        return self._end_step(result)
+        next(step, None)
+        return self.last_result
 
     def finish(self, error: Optional[BaseException] = None, summary: Optional[dict] = None) -> None:
         """Tells `clip-report` that the run is over, and why, and lets go of the optimizer."""
@@ -229,25 +234,21 @@ class Pipeline:
     # At any time between steps
 
     def state_dict(self) -> Dict[str, Any]:
-        self._journal.write()
-        recorder = {
-            **self._journal.recorder.save(),
-            "block": repr(self.clipper),
-            "stepping": self._stepping.save(self._rate_asked()),
-            "place": [self._observed.epoch, self._observed.batches_before],
-            "guard": self._guard.save(),
-        }
-        return {
-            "format_version": encoding.FORMAT_VERSION,
-            "clipper": self.clipper.state_dict(),
-            "recorder": encoding.dumps(recorder, "The recorder"),
-        }
+        self._end_open_step()
+        run = schema.RunState(
+            repr(self.clipper),
+            self._recorder.save(),
+            self._batches.place,
+            self._rate.save(self._trained),
+            self._guard.save(),
+        )
+        return schema.write_run(run, self.clipper.state_dict())
 
     def snapshot(self) -> Snapshot:
         """Copies the weights, the buffers and the state of optimizer, scaler and rules."""
-        if self._attachment is None:
+        if self._trained is None:
             raise RuntimeError("Pipeline.snapshot() needs a run. Call start() first.")
-        return Snapshot([self._attachment.trained], [self.clipper])
+        return Snapshot([self._trained], [self.clipper])
 
     def restore(self, snapshot: Snapshot) -> None:
         """Puts a snapshot back in place. The rates, the count of steps and the log go on."""
@@ -255,7 +256,8 @@ class Pipeline:
 
     def take_metrics(self) -> Dict[str, float]:
         """The figures of the steps since the last call, for a framework's loggers."""
-        return self._journal.take_metrics()
+        interval, self._metrics = self._metrics, Tally()
+        return {f"gradient_clipping/{key}": value for key, value in interval.metrics().items()}
 
     def observe_figures(self, figures: Mapping[str, Any], are_all: bool = False) -> None:
         """Takes a framework's figures by name. `are_all` says that it has no others to give."""
@@ -265,9 +267,9 @@ class Pipeline:
         """Call it before the framework writes one, so that the last good one can be kept."""
         if self.clipper.run_settings.on_divergence == "ignore":
             return
-        if self._binding.has_finite_weights_here():  # The last step may have been the fatal one.
+        if self._setup is None or self._setup.has_finite_weights_here():
             self._guard.checkpoints.add(self.clipper.completed_steps, path)
-        else:
+        else:  # The last step was the fatal one.
             self._guard.checkpoints.is_in_doubt = True
 
     @property
@@ -299,25 +301,28 @@ class Pipeline:
         log: Optional[Dict[str, Any]] = None,
     ) -> ClipResult:
         """Clips, and logs the step at once. It can neither lower the rate nor roll back."""
-        if self._attachment is not None:
-            self._attachment.watchdog.note_step(scaler)
-        log = {"learning_rate": optimizers.highest_learning_rate(optimizer), **(log or {})}
-        with runner.called_by(self.clipper, self._clip_caller):
-            result = self._clip(model, optimizer, scaler, loss, loss_scale, process_group, log)
-        self._end_step(result)
-        return result
+        setup = self.bind(model, optimizer, process_group)
+        if self._hooks is not None:
+            self._hooks.watchdog.note_step(scaler)
+        record = _new_record(setup, scaler, loss_scale, log)
+        clip = partial(self._call_clipper, self._caller, setup, optimizer, scaler, loss, loss_scale)
+        list(self.step(record, self._trained.module if self._trained else model, clip))
+        return record.result
 
-    def bind(self, model: Any, optimizer: Any, process_group: Any = None) -> FinalNames:
-        """Checks the block against a module or its named parameters. Returns what is clipped."""
-        self._binding.update(self.clipper, model, optimizer, process_group)
-        return self._binding.parameters
+    def bind(self, model: Any, optimizer: Any, process_group: Any = None) -> ModelSetup:
+        """Checks the block against a module or its named parameters, whenever they change."""
+        if self._setup is None or not self._setup.fits(model, optimizer, process_group):
+            setup = ModelSetup(model, optimizer, process_group)
+            runner.prepare(self.clipper, setup.layout)
+            ranks.check_peers(self.clipper, setup)
+            self._setup, self._ranks = setup, setup.ranks
+        return self._setup
 
     def replace_clipper(self, clipper: GradientClipper) -> None:
         """Another rule takes over from the next step."""
         if clipper is not self.clipper:
-            self.clipper, self._guard = clipper, Guard(clipper.run_settings, self._guard.save())
-            if self._attachment is not None:
-                self._attachment.member.clipper = clipper
+            self.clipper, self._setup = clipper, None
+            self._replace_guard(self._guard.save())
 
     def join_run(self, steps: int) -> None:
         """`resume(None, steps)`, unless the pipeline has a count of its own."""
@@ -325,123 +330,129 @@ class Pipeline:
             self.resume(None, steps)
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
-        encoding.check_version(state_dict, "gradient clipping")
-        self.resume(state_dict)
+        self.resume(state_dict or {})
 
     def mend_after_skip(self, model: Any) -> None:
         """Repairs batch-norm statistics. A pipeline that was given the module does so itself."""
         self._statistics.repair(model, self.clipper.completed_steps)
 
-    # One step
+    # The parts of a step
 
-    def _clip(
+    def open_files(self) -> None:
+        """Does what must wait for the first step, when all processes are known to be there."""
+        recorder, steps = self._recorder, self.clipper.completed_steps
+        folder = self.log_dir if self._ranks.is_first else None
+        if folder is not None and not recorder.is_open:
+            self.log_dir = folder = recorder.take_folder(folder, peers.rank())
+        if self._rules_without_history:
+            run = recorder.readable_run(folder) if folder else None
+            norms = max(self._ranks.from_each(healthy_norms(run, steps) if run else []), key=len)
+            resuming.start_from_norms(self._rules_without_history, norms)
+            self._rules_without_history = []
+        if folder is not None and not recorder.is_open:
+            recorder.open(folder, steps, self.clipper.to_config())
+
+    def _call_clipper(
         self,
-        model: Any,
+        caller: Caller,
+        setup: ModelSetup,
         optimizer: Any,
         scaler: Any,
         loss: Any,
-        loss_scale: float,
-        process_group: Any,
-        log: Dict[str, Any],
+        scale: float,
     ) -> ClipResult:
-        parameters = self.bind(model, optimizer, process_group)
-        self._begin_step()
-        where = {"loss_scale": loss_scale, "process_group": self._binding.process_group}
-        observed = self._observed.take_losses()
+        observed = self._batches.take_losses()
+        with runner.called_by(self.clipper, caller._replace(setup=setup)):
+            result = self.clipper(
+                setup.parameters,
+                optimizer,
+                scaler,
+                loss=observed if loss is None else loss,
+                loss_scale=scale,
+                process_group=setup.process_group,
+            )
+        ranks.check_replicas_stay_alike(self.clipper, setup)
+        return result
+
+    def _clip_into(self, record: StepRecord, clip: Callable[[], ClipResult]) -> None:
+        """A step that ends the run is logged too."""
         try:
-            loss = observed if loss is None else loss
-            result = self.clipper(parameters, optimizer, scaler, loss=loss, **where)
+            record.result, record.step = clip(), self.clipper.completed_steps
         except NonFiniteGradientError as error:
             if error.result is not None:
-                self._note_result(error.result, log)
-                self._journal.write()
+                record.result, record.step = error.result, self.clipper.completed_steps
+                self._note_batches(record)
+                self._write(record)
             raise
-        self._binding.check_replicas_stay_alike(self.clipper)
-        module = self._attachment.trained.module if self._attachment else model
-        if result.skipped or result.nonfinite_batches:
-            self.mend_after_skip(module)
-        else:
-            self._statistics.keep(module)
-        if result.norm_after is None and not result.skipped:  # A clamp leaves it unknown.
-            after = Step(parameters, optimizer, **where).total_norm(self.clipper.norm_type)
-            result = replace(result, norm_after=after)
-        self._is_scaled = amp.is_enabled(scaler) or loss_scale != 1
-        self._note_result(result, log)
-        return result
+        record.nonfinite_in_a_row = self.clipper.bookkeeping.skips.nonfinite_in_a_row
+        self.last_result = record.result
 
-    def _begin_step(self) -> None:
-        """Does what must wait for the first step, when all processes are known to be there."""
-        recorder, steps = self._journal.recorder, self.clipper.completed_steps
-        folder = self.log_dir if self._binding.is_first_rank else None
-        must_open = folder is not None and not recorder.is_open
-        if folder is not None and must_open:
-            self.log_dir = folder = recorder.take_folder(folder, peers.rank())
-        if self._rules_without_history:
-            norms = self._journal.healthy_norms(folder, steps, self._binding)
-            resuming.start_from_norms(self._rules_without_history, norms)
-            self._rules_without_history = []
-        if folder is not None and must_open:
-            recorder.open(folder, steps, self.clipper.to_config())
+    def _note_batches(self, record: StepRecord) -> None:
+        ratio, record.is_spike = self._recorder.compare_with_usual(record.result)
+        found = []
+        if record.is_spike and record.result.reason != SAT_OUT:
+            own = self._batches.examples(with_text=self.clipper.run_settings.log_examples)
+            found = self._ranks.from_each((peers.rank(), own))
+        place = self._batches.end_step(loggable(record.more.get("epoch", 0)))
+        self._recorder.write_examples({"step": record.step, "ratio": finite(ratio), **place}, found)
 
-    def _note_result(self, result: ClipResult, more: Dict[str, Any]) -> None:
-        self.last_result = result
-        self._journal.add(self.clipper, result, more, self._observed, self._binding)
+    def _has_finite_weights(self) -> bool:
+        return not self._setup or all(self._ranks.from_each(self._setup.has_finite_weights_here()))
 
-    def _end_step(self, result: ClipResult) -> ClipResult:
-        """Shows the step to the guard, and writes its line whatever the guard does."""
-        assert self._journal.waiting is not None
-        step, rate = self.clipper.completed_steps, self._journal.waiting.more["learning_rate"]
-        rate = rate if isinstance(rate, float) else None  # The caller may log anything there.
-        self.last_result, metric = result, self._guard.take_metric(self._binding)
-        if metric is not None:
-            self._journal.amend(result, metric=metric)
-        try:
-            rollback = self._guard.after_step(
-                step, result, metric, rate, self._is_scaled, self._binding
-            )
-            if rollback is not None:
-                self.last_result = result = replace(result, rollback=rollback)
-                self._journal.amend(result, rollback=rollback._asdict())
-                self._stepping.forget_update()
-        except DivergenceError as error:
-            self._journal.amend(result, diverged_since=error.step)
-            raise
-        finally:
-            self._journal.write()
-        return result
+    def _write(self, record: StepRecord) -> None:
+        self.last_result = record.result
+        self._metrics.add(record.result)
+        self._recorder.write(record)
+
+    def _end_open_step(self) -> None:
+        """Logs a step whose end has not been announced, as far as it is known."""
+        step, self._open_step = self._open_step, None
+        if step is not None:
+            step.close()
+
+    @property
+    def _trained(self) -> Optional[Trained]:
+        return self._hooks.trained if self._hooks else None
+
+    def _new_guard(self, saved: Any) -> Guard:
+        return Guard(self.clipper.run_settings, saved)
+
+    def _replace_guard(self, saved: Any) -> None:
+        self._guard.let_go()
+        self._guard = self._new_guard(saved)
+        if self._trained is not None:
+            self._guard.watch(self._trained, self.clipper)
 
     def _end_files(self, error: Optional[BaseException], summary: Optional[dict]) -> None:
         """Another step would open them again."""
-        self._journal.write()
-        if self.log_dir is not None and self._binding.is_first_rank:
-            self._journal.recorder.write_ending(self.log_dir, error, summary or {"finished": True})
-        self._journal.recorder.close()
-
-    def _rate_asked(self) -> Optional[float]:
-        """The optimizer's as it now is, which a scheduler may have changed since the last step."""
-        if self._attachment is not None:
-            self._last_asked = optimizers.highest_learning_rate(self._attachment.trained.optimizers)
-        return self._last_asked
+        self._end_open_step()
+        if self.log_dir is not None and self._ranks.is_first:
+            self._recorder.write_ending(self.log_dir, error, summary or {"finished": True})
+        self._recorder.close()
 
     def _detach(self) -> None:
-        self._rate_asked()
-        if self._attachment is not None:
-            self._attachment.remove()
-        self._attachment = None
-        self._guard.recovery.let_go()
-        self._stepping.let_go()
-        self._binding.let_go()
+        self._end_open_step()
+        self._rate.let_go(self._trained)
+        self._guard.let_go()
         self._statistics.watch(None)
+        if self._hooks is not None:
+            self._hooks.patches.remove()
+        self._hooks = self._setup = None
+        self._ranks = peers.Ranks(is_first=self._ranks.is_first)
 
 
 class RateSearch(Pipeline):
     """For a sweep of the rate, which must see what each rate does. So it only clips."""
 
-    _clip_caller = RATE_SEARCH
+    _caller = RATE_SEARCH
 
     def before_step(self, *args: Any, **kwargs: Any) -> ClipResult:
         return self.clip(*args, **kwargs)
 
-    def _end_step(self, result: ClipResult) -> ClipResult:
-        self._journal.write()  # It is meant to diverge, so nothing guards it.
-        return result
+    def _new_guard(self, saved: Any) -> Guard:
+        return Guard(RunSettings(on_divergence="ignore"))  # It is meant to diverge.
+
+
+def _new_record(setup: ModelSetup, scaler: Any, loss_scale: float, log: Any) -> StepRecord:
+    is_scaled = amp.is_enabled(scaler) or loss_scale != 1
+    return StepRecord(setup.optimizers.highest_rate(), is_scaled, dict(log or {}))

@@ -5,7 +5,7 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 from allennlp_clip import checks
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.needs import Needs
-from allennlp_clip.gradients.step import Layout
+from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult
 from allennlp_clip.rule_api.base import GradientClipper

@@ -2,6 +2,7 @@
 
 from typing import Callable, Iterable, NamedTuple, Optional
 
+from allennlp_clip.gradients.setup import Setup
 from allennlp_clip.gradients.update import UpdateMeter
 from allennlp_clip.registry import ConfigurationError
 
@@ -11,6 +12,8 @@ class Caller(NamedTuple):
     meter: Optional[UpdateMeter] = None
     """Given by a caller that says when a step has ended, and so can lower the rate."""
     refuses_keys: bool = True
+    setup: Optional[Setup] = None
+    """Given by a pipeline, which has inspected the parameters and needs all of a step's figures."""
     sits_out: Optional[Callable[[Optional[float]], bool]] = None
     """Is shown the step's loss, and says whether to skip the step without asking the rule."""
 
@@ -22,6 +25,7 @@ class Caller(NamedTuple):
             )
 
 
+PIPELINE = Caller("a pipeline")
 BARE_CALL = Caller("a bare call to the clipper")
 CLIP_LOOP = Caller("Pipeline.clip")
 FUSED_BACK_PASS = Caller("a fused back pass")

@@ -3,27 +3,28 @@ Runs a rule on one step's gradients: measures them, applies the non-finite polic
 and writes what it decided. Every caller comes through here.
 """
 
-import copy
 import logging
 import math
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Callable, Dict, Iterator, List, Optional
+from typing import Any, Dict, Iterator, List, Optional, Union
 
 import torch
 
 from allennlp_clip.clipping import callers, collapse
-from allennlp_clip.clipping.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, Skips
+from allennlp_clip.clipping.skips import Skips
 from allennlp_clip.config import blocks
 from allennlp_clip.gradients import needs
 from allennlp_clip.gradients.absence import AbsenceWatch
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.ranks.sharding import is_distributed
 from allennlp_clip.gradients.ranks.stages import refuse_a_stage
-from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.gradients.setup import Layout
+from allennlp_clip.gradients.step import Step
+from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT
 from allennlp_clip.results import ClipResult, Decision
-from allennlp_clip.saving import encoding
 from allennlp_clip.saving import rules as saving
+from allennlp_clip.saving.copies import RuleCopy, StateDictCopy
 
 Rule = Any
 """A `GradientClipper`, whose class is built on this module."""
@@ -58,11 +59,11 @@ def run(clipper: Rule, step: Step) -> ClipResult:
     """A whole optimizer step."""
     own = clipper.bookkeeping
     own.is_taken = own.unused_state is not None
-    prepare(clipper, step.layout)
+    prepare(clipper, step.setup.layout)
     refuse_keys(clipper, own.caller)
     if own.is_new and is_distributed():  # Only now, since a stage may be built after attach.
         is_alone = not any(rule.get_needs().other_parameters for rule in every_rule(clipper))
-        if not (is_alone and step.declared is None):
+        if not (is_alone and step.setup.process_group is None):
             refuse_a_stage(step.parameters)
     own.is_new = False
     step.meter = own.caller.meter
@@ -70,8 +71,8 @@ def run(clipper: Rule, step: Step) -> ClipResult:
     own.absence.put_back_refilled(step.parameters)
     with torch.no_grad():
         step.measure(own.reads.norm_types, own.reads.clamps, own.reads.units)
-        own.absence.note(step.found, bool(step.measured.present), bool(step.optimizers))
-        if step.has_unknown_peers and step.measured.loss.total is not None:
+        own.absence.note(step.setup.found, bool(step.measured.present), bool(step.setup.optimizers))
+        if step.setup.ranks.has_unknown_peers and step.measured.loss.total is not None:
             warn_of_unknown_peers(clipper)
         step.number = clipper.completed_steps = clipper.completed_steps + 1
         try:
@@ -86,6 +87,8 @@ def run(clipper: Rule, step: Step) -> ClipResult:
                 step.discard()
         finally:
             step.write()
+    if own.caller.setup is not None:
+        result = with_norm_after(result, step, clipper.norm_type)
     own.skips.count(step.number, result, clipper.run_settings, step.is_scaled)
     step.scaling.record_visit(clipper, result.skipped)
     return result
@@ -131,11 +134,11 @@ def judge(clipper: Rule, step: Step) -> ClipResult:
         norm, largest = math.inf, None
     # Gradients are the same on every replica, but losses are not.
     has_no_finite_loss = loss.total is not None and loss.finite is None
-    if not math.isfinite(norm) or (has_no_finite_loss and not step.has_unknown_peers):
+    if not math.isfinite(norm) or (has_no_finite_loss and not step.setup.ranks.has_unknown_peers):
         reason = NONFINITE_GRADIENT if math.isfinite(loss.total or 0) else NONFINITE_LOSS
         return ClipResult(norm, None, False, True, largest, reason=reason, loss=loss.total)
 
-    undos = [(rule, _undo(rule)) for rule in clipper.bookkeeping.undoable]
+    copies = [(rule, _copy_of(rule)) for rule in clipper.bookkeeping.undoable]
     made = apply_rule(clipper, gradients)
     after = None if made.skipped else gradients.norm_if_known(clipper.norm_type)
     result = ClipResult(
@@ -153,9 +156,9 @@ def judge(clipper: Rule, step: Step) -> ClipResult:
     )
     if not made.skipped:
         return result
-    for rule, undo in undos:
+    for rule, earlier in copies:
         if rule.bookkeeping.skipped_at != step.number:
-            undo()
+            earlier.restore()
     return replace(result, clipped=False, parts={})
 
 
@@ -220,15 +223,10 @@ def _sat_out(caller: callers.Caller, step: Step) -> Optional[ClipResult]:
     return ClipResult(norm, None, False, True, reason=SAT_OUT, loss=value)
 
 
-def _undo(rule: Rule) -> Callable[[], None]:
-    """A function that takes the rule back to where it is now, for when another rule skips."""
-    if rule.bookkeeping.saves_itself and not rule.inner_rules():
-        saved = copy.deepcopy(rule.state_dict())
-        return lambda: rule.load_state_dict(saved)
-    if type(rule.state) is not dict:
-        return lambda: None
-    earlier = encoding.snapshot(rule.state)
-    return lambda: setattr(rule, "state", encoding.restored(earlier))
+def _copy_of(rule: Rule) -> Union[RuleCopy, StateDictCopy]:
+    """To go back to, if another rule skips the step."""
+    saves_itself = rule.bookkeeping.saves_itself and not rule.inner_rules()
+    return StateDictCopy(rule) if saves_itself else RuleCopy(rule)
 
 
 def _attributes(rule: Rule) -> Dict[str, str]:

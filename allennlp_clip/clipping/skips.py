@@ -6,12 +6,10 @@ from collections import Counter
 from typing import NoReturn, Optional
 
 from allennlp_clip.config.run_settings import RunSettings
+from allennlp_clip.record import NONFINITE_LOSS, SAT_OUT
 from allennlp_clip.results import ClipResult
 
 logger = logging.getLogger(__name__)
-
-NONFINITE_GRADIENT, NONFINITE_LOSS = "nonfinite_gradient", "nonfinite_loss"
-SAT_OUT = "sat_out"
 
 
 class NonFiniteGradientError(RuntimeError):

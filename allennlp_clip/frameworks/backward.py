@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, Dict, Optional
 
 import torch
@@ -9,14 +10,15 @@ from torch import Tensor
 
 from allennlp_clip.clipping.callers import FUSED_BACK_PASS
 from allennlp_clip.clipping.runner import every_rule, judge, prepare, refuse_keys, with_norm_after
-from allennlp_clip.gradients.optim.optimizers import highest_learning_rate
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
-from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.gradients.setup import Layout, Setup
+from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.norms import combine
 from allennlp_clip.loop.batches import Describe
 from allennlp_clip.loop.ownership import unshared
 from allennlp_clip.loop.watchdog import Watchdog
 from allennlp_clip.pipeline import Block, Folder, Pipeline
+from allennlp_clip.record import StepRecord
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, PartResult
 from allennlp_clip.rule_api.base import type_name
@@ -53,9 +55,9 @@ class BackwardClipping(Pipeline):
         self._name_of = dict(zip(map(id, found.tensors), found.names))
         prepare(self.clipper, Layout(found.names, True, None, False))
         self._results: Dict[str, ClipResult] = {}
-        self._rate: Optional[float] = None
+        self._learning_rate: Optional[float] = None
         self._model = model
-        self._watchdog = Watchdog(found.tensors, None, self.patches)
+        self._watchdog = Watchdog(found.tensors, (), self.patches)
 
     def clip_parameter(self, parameter: Tensor, optimizer: Any = None) -> bool:
         """Returns whether to step it. If not, its gradient has been dropped."""
@@ -64,11 +66,12 @@ class BackwardClipping(Pipeline):
         name = self._name_of[id(parameter)]
         if name in self._results:  # A new backward pass has begun.
             self.end_step()
+        setup = Setup(FinalNames([(name, parameter)]), optimizer)
         if not self._results:
-            self._begin_step()
-            self._rate = highest_learning_rate(optimizer)
+            self.open_files()
+            self._learning_rate = setup.optimizers.highest_rate()
         self._watchdog.note_step(None)
-        step = Step(FinalNames([(name, parameter)]), optimizer)
+        step = Step(setup)
         if step.sharding is not None:
             raise ConfigurationError("A fused back pass cannot be clipped on sharded parameters.")
         step.number = self.clipper.completed_steps + 1
@@ -88,19 +91,17 @@ class BackwardClipping(Pipeline):
         results, self._results = self._results, {}
         if not results:
             return None
-        self.clipper.completed_steps += 1
-        result = replace(
-            _merged(results, self.clipper.norm_type), loss=None if loss is None else float(loss)
-        )
-        if math.isfinite(result.norm) and math.isfinite(result.loss or 0):
-            self._statistics.keep(self._model)
-        else:
-            self.mend_after_skip(self._model)
-        self._note_result(result, {"learning_rate": self._rate})
+        record = StepRecord(self._learning_rate)
         with self.closing_on_error():
-            skips, settings = self.clipper.bookkeeping.skips, self.clipper.run_settings
-            skips.count(self.clipper.completed_steps, result, settings, amp=False)
-            self._end_step(result)
+            list(self.step(record, self._model, partial(self._whole_step, results, loss)))
+        return record.result
+
+    def _whole_step(self, results: Dict[str, ClipResult], loss: Any) -> ClipResult:
+        clipper, loss = self.clipper, None if loss is None else float(loss)
+        clipper.completed_steps += 1
+        result = replace(_merged(results, clipper.norm_type), loss=loss)
+        skips, settings = clipper.bookkeeping.skips, clipper.run_settings
+        skips.count(clipper.completed_steps, result, settings, amp=False)
         return result
 
     def state_dict(self) -> Dict[str, Any]:

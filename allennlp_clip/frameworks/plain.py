@@ -65,7 +65,8 @@ class _Hooks:
 
     def scaler_step(self, step: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """A scaler never calls the optimizer on an overflow, so the clipping comes ahead of it."""
-        if self._scaler_is_stepping or self._optimizer not in layers(optimizer):
+        is_ours = optimizer is self._optimizer or self._optimizer in layers(optimizer)
+        if self._scaler_is_stepping or not is_ours:
             return step(optimizer, *args, **kwargs)
         self._clip(optimizer, self._scaler)
         self._scaler_is_stepping = True

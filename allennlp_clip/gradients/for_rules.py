@@ -2,7 +2,6 @@
 
 import math
 from functools import lru_cache
-from itertools import chain
 from typing import (
     Any,
     Callable,
@@ -20,7 +19,8 @@ import numpy as np
 
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import Names
-from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.gradients.setup import Layout
+from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors import norms
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Update
@@ -66,7 +66,7 @@ class Gradients:
     @property
     def loss(self) -> Optional[float]:
         """The unscaled loss, as the mean over the ranks, if there is one that all ranks know."""
-        return None if self._step.has_unknown_peers else self._step.measured.loss.finite
+        return None if self._step.setup.ranks.has_unknown_peers else self._step.measured.loss.finite
 
     @property
     def can_lower_rate(self) -> bool:
@@ -125,7 +125,7 @@ class Gradients:
 
     def split(self, key: Callable[[str], Key]) -> Dict[Key, "Gradients"]:
         """Groups the gradients by `key(name)`."""
-        require_names(self._step.layout, "A rule that splits the gradients by name")
+        require_names(self._step.setup.layout, "A rule that splits the gradients by name")
         members: Dict[Key, List[int]] = {}
         for i, label in zip(self._positions, map(key, self.names)):
             members.setdefault(label, []).append(i)
@@ -133,7 +133,7 @@ class Gradients:
 
     def parts(self, scope: str) -> "Parts":
         """The parts under a `scope`, for a rule that decides for all of them at once."""
-        require_scope(self._step.layout, scope)
+        require_scope(self._step.setup.layout, scope)
         return Parts(self._step, self._positions, *_partition(self.names, scope))
 
     def weight_norm(self) -> float:
@@ -156,12 +156,12 @@ class Gradients:
         The 2-norm of each unit's gradient, one parameter after another. A unit is a slice along
         dimension 0, or the whole of a tensor with under two dimensions.
         """
-        require_whole_tensors(self._step.layout, "A rule that works by unit")
+        require_whole_tensors(self._step.setup.layout, "A rule that works by unit")
         return self._step.unit_norms(self._positions)
 
     def weight_unit_norms(self) -> np.ndarray:
         """The same for the weights. It is 0 for a unit that has no gradient stored."""
-        require_whole_tensors(self._step.layout, "A rule that works by unit")
+        require_whole_tensors(self._step.setup.layout, "A rule that works by unit")
         return self._step.weight_unit_norms(self._positions)
 
     def scale_units(self, factors: np.ndarray) -> None:
@@ -177,7 +177,7 @@ class Gradients:
         """These gradients by the optimizer's groups. Empty if the caller gave no optimizer."""
         position_of = {id(self._step.parameters[i]): i for i in self._positions}
         found = []
-        for stepping, group in chain.from_iterable(map(optimizers.groups, self._step.optimizers)):
+        for stepping, group in self._step.setup.optimizers.groups():
             members = sorted(
                 {position_of[key] for key in map(id, group["params"]) if key in position_of}
             )

@@ -3,7 +3,7 @@
 from typing import Iterable, NamedTuple, Tuple
 
 from allennlp_clip.gradients import for_rules
-from allennlp_clip.gradients.step import Layout
+from allennlp_clip.gradients.setup import Layout
 
 
 class Needs(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from types import SimpleNamespace
-from typing import Any, Iterable, List, NamedTuple, Optional, Sequence
+from typing import Any, Iterable, List, Optional, Sequence
 
 import numpy as np
 import torch
@@ -10,13 +10,12 @@ import torch
 from allennlp_clip.gradients import losses
 from allennlp_clip.gradients.agreement import Facts
 from allennlp_clip.gradients.measurements import Measurements
-from allennlp_clip.gradients.optim import optimizers, skipping
+from allennlp_clip.gradients.optim import skipping
 from allennlp_clip.gradients.optim.amp import Scaling
-from allennlp_clip.gradients.optim.parameters import Names, collect, come_from_ddp
-from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.gradients.ranks.exchange import Exchange
-from allennlp_clip.gradients.ranks.sharding import Sharding, find_sharding, is_distributed
+from allennlp_clip.gradients.ranks.sharding import place_like_their_weights
 from allennlp_clip.gradients.ranks.whole_norms import whole_norms
+from allennlp_clip.gradients.setup import Setup
 from allennlp_clip.gradients.tensors import norms, views, writes
 from allennlp_clip.gradients.tensors.compat import refuse_graph_capture
 from allennlp_clip.gradients.tensors.factors import Factors
@@ -28,19 +27,6 @@ from allennlp_clip.gradients.tensors.views import Views
 from allennlp_clip.gradients.update import UpdateMeter
 
 
-class Layout(NamedTuple):
-    """What a rule must know about the parameters to tell whether it can be right on them."""
-
-    names: Names
-    """Those of the whole model, frozen parameters too."""
-    named: bool
-    """False where the caller gave bare parameters, and the names are only positions."""
-    engine: Optional[str]
-    """What cuts the tensors into shards, if anything."""
-    mixes_parameters: bool
-    """Whether one tensor may hold pieces of several parameters."""
-
-
 class Step:
     """
     Methods take positions in `names`, and must run under `torch.no_grad()`.
@@ -50,36 +36,12 @@ class Step:
     """
 
     def __init__(
-        self,
-        parameters: Any,
-        optimizer: Any = None,
-        scaler: Any = None,
-        *,
-        loss: Any = None,
-        loss_scale: float = 1.0,
-        process_group: Any = None,
+        self, setup: Setup, scaler: Any = None, loss: Any = None, loss_scale: float = 1.0
     ) -> None:
-        if hasattr(parameters, "__next__"):
-            parameters = list(parameters)
-        has_ranks, self.declared = is_distributed(), process_group
-        if has_ranks and process_group is None:
-            process_group = peers.replicas_of(parameters)
-        self.optimizers = optimizers.as_list(optimizer)
-        self.found = found = collect(parameters, self.optimizers)
-        self.names, self.parameters = found.names, found.tensors
+        self.setup, self.sharding = setup, setup.ranks.sharding
+        self.names, self.parameters = setup.found.names, setup.found.tensors
         self.everything = range(len(self.names))
-        self.sharding: Optional[Sharding] = None
-        self._shares_loss = False
-        self.has_unknown_peers = False
-        """Whether ranks that we cannot see may hold copies of these weights."""
-        if has_ranks:
-            self.sharding = find_sharding(self.names, found.tensors, self.optimizers, process_group)
-            self._shares_loss = self.sharding is None and come_from_ddp(parameters)
-            self.has_unknown_peers = not self._shares_loss and peers.may_have_others(self.sharding)
-        engine = self.sharding.engine if self.sharding else None
-        mixes = self.sharding.mixes_parameters if self.sharding else False
-        self.layout = Layout(found.all_names, found.named, engine, mixes)
-        self.scaling = Scaling(scaler, self.optimizers, found)
+        self.scaling = Scaling(scaler, setup.optimizers, setup.found)
         self.is_scaled = self.scaling.active or loss_scale != 1
         self.number = 0
         self.meter: Optional[UpdateMeter] = None
@@ -109,7 +71,7 @@ class Step:
                 self._units, list(filter(self._units.is_supported, self.everything)), transfer
             )
         shared_loss = None
-        if self._shares_loss and self._losses:
+        if self.setup.shares_loss and self._losses:
             everyone = Exchange(None, self.views.device)
             shared_loss = transfer.fetch(everyone.add_up(losses.tally(self._losses, everyone)))
         facts = Facts(self._losses, overflows, scale)
@@ -117,7 +79,7 @@ class Step:
         if shared_loss is not None:
             self.measured.loss = losses.from_tally(shared_loss)
         if self.measured.present:
-            skipping.open_gates(self.optimizers)
+            skipping.open_gates(self.setup.optimizers)
 
     def sample_weights(self, has_2_norms: bool) -> None:
         """Comes after `measure`, and before any clipping."""
@@ -126,12 +88,6 @@ class Step:
             self.meter.begin(
                 self.number, self.parameters, self.measured.present, found, self.sharding
             )
-
-    @torch.no_grad()
-    def total_norm(self, norm_type: float) -> float:
-        """For a caller that needs this one figure, in place of `measure`."""
-        self.measure([float(norm_type)])
-        return self.measured.norm(self.everything, float(norm_type))
 
     def weight_norms(self, positions: Sequence[int]) -> List[float]:
         holders: List[Any] = [SimpleNamespace(grad=None) for _ in self.everything]
@@ -236,15 +192,17 @@ class Step:
     def discard(self) -> None:
         """Makes the optimizer's next step do nothing."""
         # ShardedDDP reduces buckets that the gradients are views of, and would lose any new ones.
-        must_stay = optimizers.fairscale_oss(self.optimizers) is not None
-        for parameter in (*self.parameters, *self.found.left_out):
+        must_stay = self.setup.optimizers.fairscale_oss
+        for parameter in (*self.parameters, *self.setup.found.left_out):
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.zero_() if must_stay else None
         self._factors.drop()
-        skipping.cancel_next_step(self.optimizers, self.scaling.active)
+        skipping.cancel_next_step(self.setup.optimizers, self.scaling.active)
 
     def _look(self) -> None:
-        self.views = Views(self.parameters, [*self.found.unowned, *self.found.left_out])
+        if self.setup.layout.engine is not None:
+            place_like_their_weights(self.parameters)
+        self.views = Views(self.parameters, [*self.setup.found.unowned, *self.setup.found.left_out])
         self.measured = Measurements(self.views, self.sharding, self._factors, self._loss_scale)
 
     def _fresh_units(self, positions: Sequence[int]) -> Units:

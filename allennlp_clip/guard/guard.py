@@ -1,17 +1,22 @@
 """Acts on a run that goes wrong, as `on_divergence` says: it warns, stops or rolls back."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 from typing import Any, Callable, Dict, List, Mapping, NoReturn, Optional, Tuple
 
 import torch
 
-from allennlp_clip.clipping.skips import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT
 from allennlp_clip.config.run_settings import RunSettings
+from allennlp_clip.gradients.ranks.peers import Ranks
+from allennlp_clip.gradients.setup import Setup
 from allennlp_clip.guard.checkpoints import GoodCheckpoints, LastCalmCheckpoint
 from allennlp_clip.guard.recovery import MOST_ROLLBACKS, Recovery
+from allennlp_clip.guard.snapshots import Member
 from allennlp_clip.health.live import Alarm, Watch
-from allennlp_clip.loop.binding import Binding
+from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, StepRecord
 from allennlp_clip.results import ClipResult, Rollback
+from allennlp_clip.saving.trained import Trained
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +48,7 @@ class Guard:
         self._nonfinite_steps = self._idle_steps = self._steps = 0
         self._has_had_a_figure = self._has_moved = False
         self._metrics: List[float] = []
+        self._member: Optional[Member] = None
         if saved is not None:
             self._load(saved)
 
@@ -67,28 +73,53 @@ class Guard:
         elif are_all and not self._metrics:
             self._miss_figure(f"the run has only {', '.join(sorted(figures))}")
 
-    def take_metric(self, binding: Binding) -> Optional[float]:
-        """The mean of those since the last step, over the ranks."""
-        metrics, self._metrics = self._metrics, []
-        return None if self._watch.name == "loss" else binding.mean_over_peers(metrics)
+    def __getstate__(self) -> Dict[str, Any]:
+        return {**vars(self), "_member": None}
 
-    def after_step(
-        self,
-        step: int,
-        result: ClipResult,
-        metric: Optional[float],
-        rate: Optional[float],
-        is_scaled: bool,
-        binding: Binding,
+    @property
+    def ceiling(self) -> float:
+        return self.recovery.ceiling
+
+    def watch(self, trained: Trained, clipper: Any) -> None:
+        self._member = Member(trained, clipper)
+
+    def let_go(self) -> None:
+        if self._member is not None:
+            self._member.leave()
+        self._member = None
+        self.recovery.let_go()
+
+    def before_step(self, record: StepRecord, setup: Setup, highest: float) -> Optional[Callable]:
+        if self._action != "rollback" or self._member is None:
+            return None
+        steps = self._member.clipper.completed_steps
+        self.recovery.begin(self._member, steps, setup.ranks.from_each)
+        return partial(self.recovery.sits_out, steps + 1, record.learning_rate or 0.0, highest)
+
+    def judge(self, record: StepRecord, ranks: Ranks, has_finite_weights: Callable) -> None:
+        metrics, self._metrics = self._metrics, []
+        record.metric = None if self._watch.name == "loss" else ranks.mean(metrics)
+        try:
+            rollback = self._after_step(record, ranks, has_finite_weights)
+        except DivergenceError as error:
+            record.diverged_since = error.step
+            raise
+        if rollback is not None:
+            record.result = replace(record.result, rollback=rollback)
+
+    def _after_step(
+        self, record: StepRecord, ranks: Ranks, has_finite_weights: Callable
     ) -> Optional[Rollback]:
         """It decides from what all ranks know, so they all act alike."""
+        step, result, metric, rate = record.step, record.result, record.metric, record.learning_rate
+        is_scaled = record.is_scaled
         if self._action == "ignore" or self.recovery.follow_others() or result.reason == SAT_OUT:
             return None
         self._steps += 1
-        loss = None if binding.has_unknown_peers else result.loss
+        loss = None if ranks.has_unknown_peers else result.loss
         figure = loss if self._watch.name == "loss" else metric
         self._check_progress(step, result, rate)
-        alarm = self._check_finite(step, result, is_scaled, binding.has_finite_weights)
+        alarm = self._check_finite(step, result, is_scaled, has_finite_weights)
         if alarm is None and figure is not None and result.reason != NONFINITE_LOSS:
             self._has_had_a_figure = True
             alarm = self._watch.add(step, figure, rate or 0.0)

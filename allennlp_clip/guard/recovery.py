@@ -120,7 +120,7 @@ class Recovery:
         self._restores_seen, to_step = snapshots.restores, snapshots.healthy.step
         self._watch.go_back_to(to_step)
         self._rates = [each for each in self._rates if each[0] <= to_step + 1] or self._rates[:1]
-        owned = optimizers.owned(self._member.trained.optimizers)
+        owned = optimizers.owned(self._member.trained.optimizers.given)
         self._probe = {
             "limit": limit if self._watch.name == "loss" else math.inf,
             "sat_out": 0,

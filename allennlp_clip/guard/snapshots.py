@@ -13,7 +13,8 @@ from torch import Tensor
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.saving.snapshot import Snapshot, Trained, size_in_bytes
+from allennlp_clip.saving.snapshot import Snapshot, size_in_bytes
+from allennlp_clip.saving.trained import Trained
 
 logger = logging.getLogger(__name__)
 
@@ -106,8 +107,8 @@ class Snapshots:
 
 def refuse_hidden_state(trained: Trained) -> None:
     """A wrapper may keep tensors of its own, where a snapshot would miss them."""
-    known = set(map(id, optimizers.owned(trained.optimizers)))
-    for layer in (each for outer in trained.optimizers for each in optimizers.with_inner(outer)):
+    known = set(map(id, optimizers.owned(trained.optimizers.given)))
+    for layer in trained.optimizers.everything:
         if optimizers.leaves_the_step_alone(layer):
             continue
         for name, value in vars(layer).items():
@@ -129,7 +130,7 @@ def _overlap(first: Member, second: Member) -> bool:
     module = first.trained.module
     own = set(map(id, module.parameters())) if module is not None else set()
     return first is second or not own.isdisjoint(
-        map(id, optimizers.owned(second.trained.optimizers))
+        map(id, optimizers.owned(second.trained.optimizers.given))
     )
 
 

@@ -11,6 +11,7 @@ import torch
 
 from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.runlog.examples import MOST_EXAMPLES, shortened
+from allennlp_clip.saving.schema import PlaceState
 
 logger = logging.getLogger(__name__)
 
@@ -21,16 +22,14 @@ _LONGEST_ID = 64
 MOST_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
 
 
-class Observed:
+class Batches:
     def __init__(self, describe_batch: Optional[Describe]) -> None:
         self.describe_batch = describe_batch or _strings
         self._losses = BatchLosses()
         self._batches: Deque[Any] = deque(maxlen=MOST_BATCHES)
         self._describe_has_failed = False
         self._loss_count = 0
-        self.epoch: Any = 0
-        self.batches_before: Optional[int] = 0
-        """In the epoch, before this step's. `None` where a checkpoint did not say."""
+        self.place = PlaceState()
 
     def add_loss(self, loss: Any) -> None:
         if len(self._losses) == MOST_BATCHES:
@@ -54,10 +53,9 @@ class Observed:
 
     def end_step(self, epoch: Any) -> Dict[str, Any]:
         """Returns where the step's batches stood: their epoch, the first one, and how many."""
-        if epoch != self.epoch:
-            self.epoch, self.batches_before = epoch, 0
-        first, count = self.batches_before, max(len(self._batches), self._loss_count, 1)
-        self.batches_before = None if first is None else first + count
+        first = self.place.batches if epoch == self.place.epoch else 0
+        count = max(len(self._batches), self._loss_count, 1)
+        self.place = PlaceState(epoch, None if first is None else first + count)
         self.clear()
         return {"epoch": epoch, "batch": first, "batches": count}
 

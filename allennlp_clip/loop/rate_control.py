@@ -2,68 +2,75 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Dict, List, Optional, Tuple
+from typing import List, Optional, Tuple
 
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
+from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.gradients.update import UpdateMeter
-from allennlp_clip.results import ClipResult, Update
-from allennlp_clip.saving.snapshot import Trained
+from allennlp_clip.record import StepRecord
+from allennlp_clip.results import Update
+from allennlp_clip.saving.copies import TensorsCopy
+from allennlp_clip.saving.schema import RateState
+from allennlp_clip.saving.trained import Trained
 
 _MOST_BYTES_TO_REVIEW = 2 << 30
 
 
-class Stepping:
+class RateControl:
     def __init__(self) -> None:
         self.rate = RateFactor()
         self.meter = UpdateMeter(self.rate)
-        self._copies: List[Tuple[Tensor, Tensor]] = []
+        self._weights: Optional[TensorsCopy] = None
         self._reported_step = 0
+        self._asked: Optional[float] = None
 
-    def before(self, result: ClipResult, trained: Trained, asked: Any, ceiling: float) -> None:
-        if result.skipped:
+    def lower(self, record: StepRecord, trained: Trained, ceiling: float) -> None:
+        if record.result.skipped:
             self.meter.cancel()
             return
-        self.rate.plan(
-            optimizers.name_of(trained.optimizers), asked, result.learning_rate_factor, ceiling
-        )
-        weights = trained.weights().values() if self.meter.reviews else []
-        if sum(each.numel() * each.element_size() for each in weights) <= _MOST_BYTES_TO_REVIEW:
-            self._copies = [(each, each.to("cpu", copy=True)) for each in weights]
+        wanted = record.result.learning_rate_factor
+        self.rate.plan(trained.optimizers.name, record.learning_rate, wanted, ceiling)
+        if self.meter.reviews:
+            size = sum(each.numel() * each.element_size() for each in trained.weights().values())
+            self._weights = TensorsCopy(trained.weights) if size <= _MOST_BYTES_TO_REVIEW else None
 
-    @torch.no_grad()
-    def after(self, result: ClipResult, trained: Trained) -> ClipResult:
+    def measure(self, record: StepRecord, trained: Trained) -> None:
         self.rate.end_step()
         self.meter.end()
-        kept = self._review(trained) if self._copies else 1.0
-        if kept < 1:
-            trained.weights_written()
-            self.rate.in_force = _times(self.rate.in_force, kept)
-        update, ratio = self.meter.last, None
+        weights, self._weights = self._weights, None
+        kept = self._review(weights, trained) if weights else 1.0
+        update, is_taken = self.meter.last, not record.result.skipped
         if update is not None and update.step != self._reported_step:
-            self._reported_step, ratio = update.step, update.ratio
-        factor = 1.0 if result.skipped else self.rate.factor * kept
-        return replace(result, learning_rate_factor=factor, update_ratio=ratio)
+            self._reported_step, record.update = update.step, update
+        record.is_measured = True
+        record.rate_in_force = _times(self.rate.in_force, kept) if is_taken else None
+        record.result = replace(
+            record.result,
+            learning_rate_factor=self.rate.factor * kept if is_taken else 1.0,
+            update_ratio=record.update.ratio if record.update else None,
+        )
 
-    def save(self, asked: Optional[float]) -> Dict[str, Any]:
+    def save(self, trained: Optional[Trained]) -> RateState:
         self.meter.read_now()
+        self._note_asked(trained)
         last, direction = self.meter.last, self.meter.direction
-        return {
-            "highest_rate": self.rate.highest,
-            "asked_rate": asked,
-            "update": None if last is None else list(last),
-            "direction": None if direction is None else torch.tensor(direction, device="cpu"),
-        }
+        return RateState(
+            self.rate.highest,
+            self._asked,
+            None if last is None else list(last),
+            None if direction is None else torch.tensor(direction, device="cpu"),
+        )
 
-    def load(self, saved: Dict[str, Any], asked: Optional[float]) -> None:
+    def load(self, saved: RateState, trained: Optional[Trained]) -> None:
         self.meter.let_go()
-        self.rate.resume(saved.get("highest_rate", 0.0), saved.get("asked_rate", asked))
-        self.meter.last = Update(*saved["update"]) if saved.get("update") else None
-        direction = saved.get("direction")
-        self.meter.direction = None if direction is None else direction.numpy()
+        self._note_asked(trained)
+        self._asked = self._asked if saved.asked_rate is None else saved.asked_rate
+        self.rate.resume(saved.highest_rate, self._asked)
+        self.meter.last = Update(*saved.update) if saved.update else None
+        self.meter.direction = None if saved.direction is None else saved.direction.numpy()
         self._reported_step = self.meter.last.step if self.meter.last else 0
 
     def forget_update(self) -> None:
@@ -71,34 +78,57 @@ class Stepping:
         self.meter.read_now()
         self.meter.last = self.meter.direction = None
 
-    def let_go(self) -> None:
+    def let_go(self, trained: Optional[Trained]) -> None:
         self.rate.end_step()
         self.meter.let_go()
-        self._copies = []
+        self._note_asked(trained)
+        self._weights = None
 
-    def _review(self, trained: Trained) -> float:
+    def _note_asked(self, trained: Optional[Trained]) -> None:
+        """The optimizer's as it now is, which a scheduler may have changed since the last step."""
+        if trained is not None:
+            self._asked = trained.optimizers.highest_rate()
+
+    @torch.no_grad()
+    def _review(self, weights: TensorsCopy, trained: Trained) -> float:
         """Shortens the step that has just been taken, if a rule asks to."""
-        copies, self._copies = self._copies, []
         self.meter.read_now()
         update = self.meter.last
         if update is None or not math.isfinite(update.ratio):
             return 1.0
         kept = min(1.0, *(review(update) for review in self.meter.reviews))
         if kept < 1:
-            twins = trained.copies_in_optimizers()
-            for weights, copy in copies:
-                wide = torch.promote_types(copy.dtype, torch.float32)
-                copy.copy_(copy.to(wide).lerp(weights.to("cpu", wide), kept))
-            for weights, copy in copies:  # Only now, since some may share memory.
-                weights.copy_(copy)
-            for twin, weights in twins:
-                twin.copy_(weights)
+            twins = _copies_in_optimizers(trained)
+            weights.keep_share(kept)
+            for twin, own in twins:
+                twin.copy_(own)
+            trained.weights_written()
             self.meter.last = update._replace(
                 ratio=update.ratio * kept,
                 loss_drop=_times(update.loss_drop, kept),
                 learning_rate=_times(update.learning_rate, kept),
             )
         return kept
+
+
+def _copies_in_optimizers(trained: Trained) -> List[Tuple[Tensor, Tensor]]:
+    """Each tensor of an optimizer's state that now equals its parameter, with the latter."""
+    states = (item for each in trained.stepping() for item in each.state.items())
+    return [
+        (local_part(value), local_part(parameter))
+        for parameter, state in states
+        if isinstance(state, dict)
+        for value in state.values()
+        if isinstance(value, Tensor) and _is_a_copy(local_part(value), local_part(parameter))
+    ]
+
+
+def _is_a_copy(value: Tensor, weights: Tensor) -> bool:
+    """To within the rounding of a step, and in any precision."""
+    if type(value) is not Tensor or value.is_sparse or value.shape != weights.shape:
+        return False
+    distance = (value.to(weights) - weights).abs().sum()
+    return bool(distance < math.sqrt(torch.finfo(weights.dtype).eps) / 10 * weights.abs().sum())
 
 
 def _times(value: Optional[float], factor: float) -> Optional[float]:

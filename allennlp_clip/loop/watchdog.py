@@ -32,10 +32,13 @@ _watchdogs: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
 
 
 class Watchdog:
-    def __init__(self, parameters: Sequence[Tensor], optimizer: Any, patches: Patches) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], chain: Sequence[Any], patches: Patches
+    ) -> None:
+        """`chain` is the optimizer, with those that it wraps."""
         trained = [p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
         self._watched = trained[:: -max(1, math.ceil(len(trained) / _WATCHED))]
-        self._optimizer = optimizer
+        self._chain = chain
         self.scaler: Any = None
         self._passes: Counter = Counter()
         self._steps = self._usual_passes = self._changes = self._steps_of_others = 0
@@ -52,7 +55,7 @@ class Watchdog:
         patches.on_removal(lambda: _watchdogs.discard(self))
 
     def __reduce__(self) -> Any:
-        return Watchdog, ((), None, Patches())
+        return Watchdog, ((), (), Patches())
 
     def note_batch(self) -> None:
         """For engines whose gradients never reach the parameters' hooks."""
@@ -64,7 +67,7 @@ class Watchdog:
         self._passes[index] += 1
         gradient = self._watched[index].grad if has_gradient else None
         self._version = None if gradient is None else (index, gradient._version)
-        self._was_unscaled_early |= amp.is_unscaled(self.scaler, self._optimizer)
+        self._was_unscaled_early |= amp.is_unscaled(self.scaler, self._chain)
         if self._passes[index] == max(n for key, n in self._passes.items() if key != "observed"):
             self._check(self._passes[index])
 
@@ -75,7 +78,7 @@ class Watchdog:
         self._steps += 1
         self._sums, self._changes, self.scaler = None, 0, scaler
         was_unscaled_early, self._was_unscaled_early = self._was_unscaled_early, False
-        if was_unscaled_early and amp.is_unscaled(scaler, self._optimizer):
+        if was_unscaled_early and amp.is_unscaled(scaler, self._chain):
             raise RuntimeError(
                 "A backward pass ran after scaler.unscale_(), so the gradients are part scaled "
                 "and part not. Call unscale_ only after the step's last backward pass, or leave "

@@ -9,12 +9,13 @@ from allennlp_clip.config.run_settings import RunSettings
 from allennlp_clip.gradients import needs
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.needs import Needs
-from allennlp_clip.gradients.step import Layout, Step
+from allennlp_clip.gradients.setup import Layout, Setup
+from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
-from allennlp_clip.saving import encoding
 from allennlp_clip.saving import rules as saving
+from allennlp_clip.saving import schema
 
 
 class GradientClipper(Registrable):
@@ -146,15 +147,10 @@ class GradientClipper(Registrable):
         """
         if loss_scale != 1:
             loss_scale = checks.positive("loss_scale", loss_scale)
-        step = Step(
-            parameters,
-            optimizer,
-            scaler,
-            loss=loss,
-            loss_scale=loss_scale,
-            process_group=process_group,
-        )
-        return runner.run(self, step)
+        setup = self.bookkeeping.caller.setup
+        if setup is None or parameters is not setup.parameters:
+            setup = Setup(parameters, optimizer, process_group)
+        return runner.run(self, Step(setup, scaler, loss, loss_scale))
 
     # What a rule implements. Only `clip` is required.
 
@@ -202,25 +198,18 @@ class GradientClipper(Registrable):
 
     def state_dict(self) -> Dict[str, Any]:
         """A copy of the clipper's state, as numbers and strings under keys that never change."""
-        saved = {
-            "format_version": encoding.FORMAT_VERSION,
-            "steps": self.completed_steps,
-            "consecutive_skips": self.bookkeeping.skips.nonfinite_in_a_row,
-            "rule": saving.dump(self),
-        }
-        inner = {label: rule.state_dict() for label, rule in self.inner_rules().items()}
-        return {**saved, "inner_rules": inner} if inner else saved
+        return saving.dump(self)
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
         """Restores `state_dict()`. If that raises, the clipper is as it was."""
-        before = GradientClipper.state_dict(self)
+        before = saving.dump(self)
         try:
-            self._load_saved(state_dict)
+            saving.load(self, state_dict)
         except (ConfigurationError, AttributeError, LookupError, TypeError, ValueError) as error:
-            self._load_saved(before)
+            saving.load(self, before)
             if isinstance(error, ConfigurationError):
                 raise
-            raise saving.damaged(error) from error
+            raise schema.damaged(error) from error
         self.bookkeeping.is_taken = False  # The history is now the one that the caller chose.
 
     def to_config(self) -> Dict[str, Any]:
@@ -236,12 +225,6 @@ class GradientClipper(Registrable):
     def __repr__(self) -> str:
         settings = (f"{key}={value!r}" for key, value in self.to_config().items() if key != "type")
         return f"{type_name(self)}({', '.join(settings)})"
-
-    def _load_saved(self, state_dict: Dict[str, Any]) -> None:
-        saved = saving.read(state_dict)
-        saving.load(self, saved)
-        self.completed_steps = saved.steps
-        self.bookkeeping.skips.nonfinite_in_a_row = saved.consecutive_skips
 
 
 def type_name(rule: GradientClipper) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Dict, Mapping, Sequence, Tuple
 from allennlp_clip.clipping.runner import apply_rule, every_rule
 from allennlp_clip.config import blocks, run_settings
 from allennlp_clip.gradients.for_rules import Gradients
-from allennlp_clip.gradients.step import Layout
+from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult
 from allennlp_clip.rule_api.base import GradientClipper, type_name

@@ -4,7 +4,8 @@ import heapq
 import math
 from typing import Any, Dict, Optional
 
-from allennlp_clip.results import ClipResult, PartResult
+from allennlp_clip.record import StepRecord
+from allennlp_clip.results import PartResult
 from allennlp_clip.runlog import files
 
 _FEW_PARTS = 64  # Up to this many are listed on every step.
@@ -15,19 +16,32 @@ _SAVED_LISTINGS = 8
 _DEEPEST = 6  # It ends a value that holds itself.
 
 
-def line(step: int, result: ClipResult) -> Dict[str, Any]:
+def line(record: StepRecord) -> Dict[str, Any]:
+    result = record.result
     found = {
-        "step": step,
+        "step": record.step,
         **_figures(result.norm, result.threshold, result.clipped),
         "skipped": result.skipped,
         "largest": result.largest,
         "loss": finite(result.loss),
         "norm_after": finite(result.norm_after),
         "format_version": files.LOG_VERSION,
+        "epoch": 0,
+        "learning_rate": finite(record.learning_rate),
     }
-    if result.nonfinite_batches:
-        found["nonfinite_batches"] = result.nonfinite_batches
-    return found if result.reason is None else {**found, "reason": str(result.reason)}
+    if record.is_measured:
+        found["learning_rate_factor"] = result.learning_rate_factor
+        found["learning_rate_in_force"] = finite(record.rate_in_force)
+        found["update_ratio"] = finite(result.update_ratio)
+    rare = {
+        "nonfinite_batches": result.nonfinite_batches or None,
+        "reason": result.reason and str(result.reason),
+        "metric": record.metric,
+        "rollback": result.rollback and result.rollback._asdict(),
+        "diverged_since": record.diverged_since,
+    }
+    rare = {key: value for key, value in rare.items() if value is not None}
+    return {**found, **loggable({**record.more, **rare})}
 
 
 def loggable(value: Any, depth: int = 0) -> Any:

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any, Dict, Optional, Sequence, Tuple
 
 from allennlp_clip.history import History
+from allennlp_clip.record import StepRecord
 from allennlp_clip.results import ClipResult
 from allennlp_clip.runlog import examples, files, identity, lines
 from allennlp_clip.runlog.examples import ExampleLog
 from allennlp_clip.runlog.folders import Lease
 from allennlp_clip.runlog.run import Run, read_run
 from allennlp_clip.runlog.step_log import StepLog
+from allennlp_clip.saving.schema import LogState
 
 logger = logging.getLogger(__name__)
 
@@ -25,23 +27,23 @@ _LOGGED_SPIKE = 3  # A norm this many times the recent median gets its examples 
 class Recorder:
     """Every rank keeps one, so that all agree on what is a spike. Only the first one writes."""
 
-    def __init__(self, parts_every: Optional[int], saved: Optional[Dict[str, Any]] = None) -> None:
+    def __init__(self, parts_every: Optional[int], saved: Optional[LogState] = None) -> None:
         self._parts_every = parts_every
         self._lease = Lease()
         self._has_ended = False
         self._log: Optional[StepLog] = None
         self._examples: Optional[ExampleLog] = None
         self._block: Optional[Dict[str, Any]] = None
-        self.start_again(saved or {})
+        self.start_again(saved or LogState())
 
-    def start_again(self, saved: Dict[str, Any]) -> None:
+    def start_again(self, saved: LogState) -> None:
         """From what `save` returned, or from nothing."""
         self._close_files()
         self._lease.renew()
         self._saved = saved
-        self._marks: identity.Marks = saved.get("marks", {})
-        self._recent: History = saved.get("recent") or History(_RECENT)
-        self._lister = lines.PartLister(self._parts_every, saved.get("overspent", 0.0))
+        self._marks: identity.Marks = dict(saved.marks)
+        self._recent: History = saved.recent or History(_RECENT)
+        self._lister = lines.PartLister(self._parts_every, saved.overspent)
 
     def __reduce__(self) -> Any:
         """A copy carries the log on in a folder of its own."""
@@ -58,14 +60,14 @@ class Recorder:
         """Returns where the files go, which is a subfolder if another run has the `wanted` one."""
         if self._lease.is_lost:  # The log that is there is no longer this run's.
             self._close_files()
-            self._lease, self._saved, self._marks = Lease.for_a_copy(), {}, {}
+            self._lease, self._saved, self._marks = Lease.for_a_copy(), LogState(), {}
         return self._lease.take(wanted, self._earlier_folder(wanted), rank)
 
     def open(self, folder: Path, after: int, block: Dict[str, Any]) -> None:
         """Carries on the files of a run that has done `after` steps."""
         log, earlier = folder.absolute() / files.LOG_NAME, self._earlier_folder(folder)
         elsewhere = identity.steps_elsewhere(log, earlier / files.LOG_NAME, self._marks)
-        self._log = StepLog(log, after, elsewhere, self._saved.get("backlog", ()))
+        self._log = StepLog(log, after, elsewhere, self._saved.backlog)
         with suppress(OSError):
             if not (folder / files.EXAMPLES_NAME).exists():
                 (folder / files.RELEASED_EXAMPLES_NAME).rename(folder / files.EXAMPLES_NAME)
@@ -95,15 +97,15 @@ class Recorder:
             return math.inf, True
         return ratio, result.skipped or ratio > _LOGGED_SPIKE
 
-    def write(self, step: int, result: ClipResult, is_spike: bool, more: Dict[str, Any]) -> None:
-        parts = self._lister.entries(step, result.parts, is_spike)
-        self._marks = identity.with_mark(self._marks, step, lines.finite(result.norm))
+    def write(self, record: StepRecord) -> None:
+        parts = self._lister.entries(record.step, record.result.parts, record.is_spike)
+        self._marks = identity.with_mark(self._marks, record.step, lines.finite(record.result.norm))
         if self._log is None:
             return
-        record = {**lines.line(step, result), "epoch": 0, **lines.loggable(more), **parts}
+        line = {**lines.line(record), **parts}
         if self._block is not None:
-            record["clipper"], self._block = self._block, None
-        self._log.write(record)
+            line["clipper"], self._block = self._block, None
+        self._log.write(line)
         self._lease.note_write()
 
     def write_examples(self, spike: Dict[str, Any], found: Sequence[Tuple[int, Any]]) -> None:
@@ -157,18 +159,15 @@ class Recorder:
             self._examples.close()
         self._log = self._examples = None
 
-    def save(self) -> Dict[str, Any]:
-        saved = {**self._saved, "recent": self._recent, "overspent": self._lister.overspent}
-        saved["marks"] = self._marks
+    def save(self) -> LogState:
+        folder, backlog = self._saved.folder, self._saved.backlog
         if self._log is not None:
             self._log.flush()
-            saved.update(
-                folder=str(self._log.path.parent.absolute()), backlog=list(self._log.backlog)
-            )
-        return saved
+            folder, backlog = str(self._log.path.parent.absolute()), self._log.backlog
+        return LogState(self._recent, self._lister.overspent, folder, list(backlog), self._marks)
 
     def _earlier_folder(self, folder: Path) -> Path:
-        return Path(self._saved.get("folder") or folder.absolute())
+        return Path(self._saved.folder or folder.absolute())
 
 
 def _as_json(summary: Dict[str, Any]) -> str:

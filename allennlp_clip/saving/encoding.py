@@ -8,45 +8,15 @@ an existing dict rely on, and fits in any framework's checkpoint, also one that 
 import base64
 import json
 from array import array
-from typing import Any, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from allennlp_clip.history import History
-from allennlp_clip.registry import ConfigurationError
-
-FORMAT_VERSION = 2
 
 _TAG = "$"  # The key under which a JSON object says which other type it stands for.
 _SIMPLE = (bool, int, float, str, type(None))
-
-
-def check_version(state: Any, what: str) -> int:
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if type(version) is not int or version < 1:
-        raise ConfigurationError(
-            f"The saved state of {what} has no valid format_version, so it is damaged or did not "
-            "come from allennlp_clip."
-        )
-    if version > FORMAT_VERSION:
-        raise ConfigurationError(
-            f"The saved state of {what} has format_version {version}, which is newer than the "
-            f"{FORMAT_VERSION} that this allennlp_clip reads. Upgrade allennlp_clip."
-        )
-    return version
-
-
-class MismatchError(ConfigurationError):
-    """The saved state is sound, but comes from another block."""
-
-
-def check_same(key: str, saved: Any, current: Any) -> None:
-    if saved != current:
-        raise MismatchError(
-            f"The saved state is from a gradient clipper whose {key} is {saved!r}, but this one's "
-            f"is {current!r}. Resume with the block that wrote it, or start a new run."
-        )
 
 
 def dumps(value: Any, place: str) -> str:
@@ -56,26 +26,6 @@ def dumps(value: Any, place: str) -> str:
 
 def loads(text: str) -> Any:
     return json.loads(text, object_hook=_decoded)
-
-
-def snapshot(value: Any) -> Any:
-    """A copy to go back to with `restored`. A `History` is marked, and not copied."""
-    if type(value) is dict:
-        return {key: v if type(v) in _SIMPLE else snapshot(v) for key, v in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)([item if type(item) in _SIMPLE else snapshot(item) for item in value])
-    if isinstance(value, History):
-        value.mark()
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
-
-
-def restored(copy: Any) -> Any:
-    if isinstance(copy, History):
-        copy.roll_back()
-    elif type(copy) in (dict, list, tuple):
-        for item in copy.values() if type(copy) is dict else copy:
-            restored(item)
-    return copy
 
 
 def _encoded(value: Any, place: str) -> Any:

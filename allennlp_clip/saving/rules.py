@@ -1,80 +1,60 @@
-"""Writes one rule's part of a `state_dict`, and reads it from any released format."""
+"""Writes a rule's `state_dict`, and loads one into it."""
 
-import copy
-from typing import Any, Dict, NamedTuple, Optional
+from typing import Any, Dict
 
 from allennlp_clip.config import blocks
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.saving import encoding
+from allennlp_clip.saving import schema
 
 
-class Saved(NamedTuple):
-    steps: int
-    consecutive_skips: int
-    type: str
-    identity: Dict[str, Any]
-    state: Optional[Dict[str, Any]]
-    """`None` where the rule saved its state by itself, or had none in its format."""
-    inner_rules: Dict[str, Any]
-    """Their own `state_dict`s."""
+class MismatchError(ConfigurationError):
+    """The saved state is sound, but comes from another block."""
 
 
-def dump(rule: Any) -> str:
-    place = f"{type(rule).__name__}'s state"
-    header = {"type": rule.bookkeeping.type_name, "identity": rule.state_identity()}
-    try:
-        return encoding.dumps(
-            {**header, "state": rule.state if type(rule.state) is dict else None}, place
+def _check_same(key: str, saved: Any, current: Any) -> None:
+    if saved != current:
+        raise MismatchError(
+            f"The saved state is from a gradient clipper whose {key} is {saved!r}, but this one's "
+            f"is {current!r}. Resume with the block that wrote it, or start a new run."
         )
-    except TypeError:
-        if not rule.bookkeeping.saves_itself:
-            raise
-        return encoding.dumps({**header, "state": None}, place)
 
 
-def read(state_dict: Any) -> Saved:
-    version = encoding.check_version(state_dict, "the gradient clipper")
+def dump(rule: Any) -> Dict[str, Any]:
+    own, place = rule.bookkeeping, f"{type(rule).__name__}'s state"
+    saved = schema.RuleState(
+        rule.completed_steps,
+        own.skips.nonfinite_in_a_row,
+        own.type_name,
+        rule.state_identity(),
+        rule.state if type(rule.state) is dict else None,
+        {label: inner.state_dict() for label, inner in rule.inner_rules().items()},
+    )
     try:
-        counts = int(state_dict["steps"]), int(state_dict["consecutive_skips"])
-        if version == 1:
-            return _from_format_1(state_dict["rule"], *counts)
-        rule, inner = encoding.loads(state_dict["rule"]), dict(state_dict.get("inner_rules", {}))
-        return Saved(*counts, rule["type"], rule["identity"], rule["state"], inner)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise damaged(error) from error
+        return schema.write_rule(saved, place)
+    except TypeError:
+        if not own.saves_itself:
+            raise
+        return schema.write_rule(saved._replace(state=None), place)
 
 
-def load(rule: Any, saved: Saved) -> None:
-    encoding.check_same("type", saved.type, rule.bookkeeping.type_name)
+def load(rule: Any, state_dict: Any) -> None:
+    saved = schema.read_rule(state_dict)
+    _check_same("type", saved.type, rule.bookkeeping.type_name)
     inner = rule.inner_rules()
-    encoding.check_same("list of parts", sorted(saved.inner_rules), sorted(inner))
+    _check_same("list of parts", sorted(saved.inner_rules), sorted(inner))
     if inner or has_history(saved.state):
         for key, value in rule.state_identity().items():
-            encoding.check_same(key, saved.identity.get(key, value), value)
+            _check_same(key, saved.identity.get(key, value), value)
     if saved.state is not None:
         rule.state = saved.state
         rule.after_load()
     for label, child in inner.items():
         with blocks.located(label):
             child.load_state_dict(saved.inner_rules[label])
+    rule.completed_steps = saved.steps
+    rule.bookkeeping.skips.nonfinite_in_a_row = saved.consecutive_skips
 
 
 def has_history(value: Any) -> bool:
     """Whether a state holds anything but empty dicts."""
     return any(map(has_history, value.values())) if isinstance(value, dict) else value is not None
-
-
-def damaged(error: Exception) -> ConfigurationError:
-    return ConfigurationError(
-        f"The saved state of the gradient clipper is damaged ({error!r}). Resume from another "
-        "checkpoint."
-    )
-
-
-def _from_format_1(rule: Dict[str, Any], steps: int, consecutive_skips: int) -> Saved:
-    """Format 1 has nested dicts, and a state only for subclasses of `ThresholdClipper`."""
-    identity: Dict[str, Any] = {
-        key: rule[key] for key in ("scope", "norm_type", "regexes") if key in rule
-    }
-    own = {"parts": copy.deepcopy(dict(rule["parts"]))} if "parts" in rule else None
-    return Saved(steps, consecutive_skips, rule["type"], identity, own, rule.get("children", {}))

@@ -8,14 +8,13 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Set
 
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.health.verdict import Verdict
-from allennlp_clip.history import History
 from allennlp_clip.patching import Patch, patched
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.reporting.advice import healthy_checkpoints
 from allennlp_clip.reporting.readers.allennlp import Position
 from allennlp_clip.reporting.sources import Source
 from allennlp_clip.runlog.tally import EpochTally
-from allennlp_clip.saving import encoding
+from allennlp_clip.saving import encoding, schema
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +36,11 @@ class WithMovingAverage(NamedTuple):
 
 
 def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
-    rest = {**pipeline.state_dict(), "epoch": encoding.dumps(vars(epoch), "The epoch's figures")}
+    figures = {key: getattr(epoch, key) for key in schema.EPOCH_KEYS}
+    rest = {**pipeline.state_dict(), "epoch": encoding.dumps(figures, "The epoch's figures")}
     saved = {CLIPPER: rest.pop("clipper"), METRICS: rest}
     if amp.is_enabled(scaler):
-        saved[SCALER] = {"format_version": encoding.FORMAT_VERSION, "state": scaler.state_dict()}
+        saved[SCALER] = {"format_version": schema.RULE_FORMAT, "state": scaler.state_dict()}
     return saved
 
 
@@ -49,18 +49,11 @@ def load(saved: Dict[str, Any], pipeline: Pipeline, scaler: Any) -> EpochTally:
         pipeline.resume(None, saved.get("total_batches_completed", 0))
         return EpochTally()
     rest = saved.get(METRICS, {"format_version": 1})
-    version = encoding.check_version(rest, "the clipping metrics")
     pipeline.resume({**rest, "clipper": saved[CLIPPER]})
     if SCALER in saved and scaler is not None:
-        encoding.check_version(saved[SCALER], "the gradient scaler")
+        schema.check_version(saved[SCALER], "the gradient scaler")
         scaler.load_state_dict(saved[SCALER]["state"])
-    if "epoch" not in rest:
-        return EpochTally()
-    return (
-        _from_format_1(rest["epoch"])
-        if version == 1
-        else EpochTally(**encoding.loads(rest["epoch"]))
-    )
+    return EpochTally(**schema.read_epoch(rest["epoch"])) if "epoch" in rest else EpochTally()
 
 
 def warn_if_clipped(saved: Dict[str, Any]) -> None:
@@ -116,15 +109,3 @@ def spare_last_healthy(checkpointer: Any, folder: Path, pipeline: Pipeline) -> N
             )
 
     Patch(checkpointer, "_remove_checkpoint", remove)
-
-
-def _from_format_1(epoch: Dict[str, Any]) -> EpochTally:
-    norms = epoch["norms"].tolist()
-    return EpochTally(
-        steps=len(norms) + epoch["skipped"],
-        clipped=epoch["clipped"],
-        skipped=epoch["skipped"],
-        norm_max=max(norms, default=None),
-        threshold=epoch["threshold"],
-        norms=History(None, norms),
-    )

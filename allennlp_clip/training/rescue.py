@@ -229,9 +229,10 @@ def _copy_run(
     if log is not None:
         steps, spikes = checkpoint.steps(log), files.find_examples(source)
         earlier = files.find(source / files.LOG_NAME)
-        keep_until(steps, target / files.LOG_NAME, earlier and partial(files.records, earlier))
-        kept = spikes and partial(examples.copied, spikes, block)
-        keep_until(steps, target / files.EXAMPLES_NAME, kept)
+        if earlier is not None:
+            keep_until(steps, target / files.LOG_NAME, partial(files.records, earlier))
+        if spikes is not None:
+            keep_until(steps, target / files.EXAMPLES_NAME, partial(examples.copied, spikes, block))
 
     last = (
         files.read_json(source / f"metrics_epoch_{outcome.epochs[-1].number}.json")

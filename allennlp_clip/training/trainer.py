@@ -173,10 +173,10 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
 
     def _rescale(self, correction: float, grad_norm: Any) -> Optional[float]:
         scaler = self._scaler_in_use()
-        parameters = self.clipping_pipeline.bind(
+        setup = self.clipping_pipeline.bind(
             self._pytorch_model, self.optimizer, self._process_group
         )
-        step = Step(parameters, self.optimizer, scaler, process_group=self._process_group)
+        step = Step(setup, scaler)
         norm = None
         with torch.no_grad():
             step.unscale()

@@ -7,7 +7,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients.optim.optimizers import layers, owned
+from allennlp_clip.gradients.optim.optimizers import Optimizers, layers, owned
 from allennlp_clip.gradients.optim.parameters import Parameters
 from allennlp_clip.gradients.tensors.versions import GradientVersions
 from allennlp_clip.gradients.tensors.views import Views
@@ -38,11 +38,11 @@ def has_scaled(scaler: Any) -> bool:
     return is_enabled(scaler) and scaler._scale is not None
 
 
-def is_unscaled(scaler: Any, optimizer: Any) -> bool:
+def is_unscaled(scaler: Any, chain: Sequence[Any]) -> bool:
     """Whether someone else has had the scaler unscale this step's gradients."""
-    if not has_scaled(scaler) or optimizer is None:
+    if not has_scaled(scaler):
         return False
-    records = [scaler._per_optimizer_states.get(id(layer)) for layer in layers(optimizer)]
+    records = [scaler._per_optimizer_states.get(id(layer)) for layer in chain]
     return any(each and _stage(each) == "UNSCALED" and _VISIT not in each for each in records)
 
 
@@ -73,15 +73,15 @@ class _Visit(NamedTuple):
 class Scaling:
     """One step's dealings with a scaler, which may be absent or disabled."""
 
-    def __init__(self, scaler: Any, optimizers: Sequence[Any], found: Parameters) -> None:
+    def __init__(self, scaler: Any, optimizers: Optimizers, found: Parameters) -> None:
         if scaler is not None and not optimizers:
             raise ValueError(
                 "The gradient clipper got scaler= without optimizer=. Pass both: a GradScaler "
                 "unscales one optimizer's gradients."
             )
         self.active = is_enabled(scaler)
-        self._scaler, self._optimizers, self._found = scaler, optimizers, found
-        self._records = list(map(self._record, optimizers)) if has_scaled(scaler) else []
+        self._scaler, self._optimizers, self._found = scaler, optimizers.given, found
+        self._records = list(map(self._record, optimizers.chains)) if has_scaled(scaler) else []
 
     def check_order(self, caller: Any) -> None:
         if not self._records:
@@ -151,9 +151,9 @@ class Scaling:
     def _call(self, caller: Any) -> Tuple[int, int]:
         return id(caller), id(self._found.tensors[0])
 
-    def _record(self, optimizer: Any) -> Record:
+    def _record(self, chain: List[Any]) -> Record:
         """One record for a wrapper and what it wraps, since either may reach `scaler.step`."""
-        records, keys = self._scaler._per_optimizer_states, list(map(id, layers(optimizer)))
+        records, keys = self._scaler._per_optimizer_states, list(map(id, chain))
         begun = [key for key in keys if key in records and _stage(records[key]) != "READY"]
         record = records[(begun or keys)[0]]
         records.update(dict.fromkeys(keys, record))

@@ -1,7 +1,7 @@
 """Reads optimizers: what they wrap, what they own and how they step."""
 
 from itertools import takewhile
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -21,6 +21,36 @@ _PARTITIONING = {"OSS", "ZeroRedundancyOptimizer"}
 _STOCK_ATTRIBUTES = {"state", "param_groups", "defaults"}
 # With one of these set, a group's steps do not follow its rate, as under Adafactor and Rprop.
 _OWN_STEP_SIZES = "relative_step", "step_sizes"
+
+
+class Optimizers:
+    """One optimizer or a list, inspected once. What changes from step to step is read afresh."""
+
+    def __init__(self, given: Any) -> None:
+        self.given = as_list(given)
+        self.everything = [each for outer in self.given for each in with_inner(outer)]
+        self.chains = [[each] for each in self.given]
+        self._members = [(type(each), each) for each in self.given]
+        if len(self.everything) > len(self.given):
+            self.chains = list(map(layers, self.given))
+            self._members = [(_stepping_class(m), m) for each in self.given for m in _members(each)]
+        self.name = " and ".join(dict.fromkeys(each.__name__ for each, _ in self._members))
+        """For messages: that of the class that steps, or of each where there are several."""
+        self.fairscale_oss = [each for each in self.everything if "OSS" in _class_names(each)]
+
+    def __bool__(self) -> bool:
+        return bool(self.given)
+
+    def groups(self) -> List[Tuple[type, Dict[str, Any]]]:
+        """Each parameter group, with the class of the optimizer that will step it."""
+        return [(each, group) for each, member in self._members for group in member.param_groups]
+
+    def highest_rate(self) -> Optional[float]:
+        return highest_rate(group for _, group in self.groups())
+
+    def kind(self) -> Optional[str]:
+        kinds = {kind(*pair) for pair in self.groups()}
+        return kinds.pop() if len(kinds) == 1 else None
 
 
 def as_list(optimizer: Any) -> List[Any]:
@@ -55,11 +85,11 @@ def with_inner(optimizer: Any) -> List[Any]:
     return found
 
 
-def members(optimizer: Any) -> List[Any]:
+def _members(optimizer: Any) -> List[Any]:
     """The several that `optimizer` holds, or else itself."""
     own = layers(optimizer)
     several = [each for each in _held(own[-1]) if each not in own]
-    return [member for each in several for member in members(each)] or [optimizer]
+    return [member for each in several for member in _members(each)] or [optimizer]
 
 
 def _held(optimizer: Any) -> List[Any]:
@@ -74,21 +104,13 @@ def _held(optimizer: Any) -> List[Any]:
     return list(dict.fromkeys(found))
 
 
-def groups(optimizer: Any) -> Iterator[Tuple[type, Dict[str, Any]]]:
-    """Each parameter group, with the class of the optimizer that will step it."""
-    for member in members(optimizer):
-        # The outermost layer that may change the step. A wrapper is not what it wraps.
-        own = (each for each in layers(member) if not leaves_the_step_alone(each))
-        stepping = type(next(own, member))
-        yield from ((stepping, group) for group in member.param_groups)
+def _stepping_class(optimizer: Any) -> type:
+    """That of the outermost layer that may change the step. A wrapper is not what it wraps."""
+    own = (each for each in layers(optimizer) if not leaves_the_step_alone(each))
+    return type(next(own, optimizer))
 
 
-def groups_with_a_rate(optimizer: Any) -> List[Dict[str, Any]]:
-    found = [group for member in members(optimizer) for group in member.param_groups]
-    return list(filter(_has_a_rate, found))
-
-
-def _has_a_rate(group: Dict[str, Any]) -> bool:
+def has_a_rate(group: Dict[str, Any]) -> bool:
     return group.get("lr") is not None and not any(map(group.get, _OWN_STEP_SIZES))
 
 
@@ -99,35 +121,15 @@ def kind(optimizer_class: type, group: Dict[str, Any]) -> Optional[str]:
     return _KINDS.get(getattr(getattr(optimizer_class, "step", None), "__module__", ""))
 
 
-def kind_of_all(optimizer: Any) -> Optional[str]:
-    kinds = {kind(*pair) for each in as_list(optimizer) for pair in groups(each)}
-    return kinds.pop() if len(kinds) == 1 else None
-
-
 def learning_rate(group: Dict[str, Any]) -> Optional[float]:
-    if not _has_a_rate(group):
+    if not has_a_rate(group):
         return None
     # Optimizers that find their own rate keep it in `d`, and `lr` is only a factor on that.
     return float(group["lr"]) * (float(group["d"]) if "d" in group and "k" in group else 1.0)
 
 
-def highest_learning_rate(optimizer: Any) -> Optional[float]:
-    found = [group for each in as_list(optimizer) for group in groups_with_a_rate(each)]
-    return max([learning_rate(group) or 0.0 for group in found], default=None)
-
-
-def fairscale_oss(optimizers: Sequence[Any]) -> Optional[Tuple[Any, Set[int]]]:
-    """Under fairscale's OSS: its process group, and the ids of what other ranks step."""
-    found = [
-        layer
-        for optimizer in optimizers
-        for layer in layers(optimizer)
-        if "OSS" in _class_names(layer)
-    ]
-    if not found:
-        return None
-    here = set(map(id, owned([oss.optim for oss in found])))
-    return found[0].group, set(map(id, owned(found))) - here
+def highest_rate(groups: Iterable[Dict[str, Any]]) -> Optional[float]:
+    return max((rate for rate in map(learning_rate, groups) if rate is not None), default=None)
 
 
 def only_delegates(optimizer: Any) -> bool:
@@ -141,9 +143,3 @@ def leaves_the_step_alone(optimizer: Any) -> bool:
 
 def _class_names(optimizer: Any) -> Iterator[str]:
     return (each.__name__ for each in type(optimizer).__mro__)
-
-
-def name_of(optimizer: Any) -> str:
-    """For messages: that of the class that steps, or of each where there are several."""
-    names = (stepping.__name__ for each in as_list(optimizer) for stepping, _ in groups(each))
-    return " and ".join(dict.fromkeys(names))

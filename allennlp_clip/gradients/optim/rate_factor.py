@@ -56,8 +56,8 @@ class RateFactor:
         if not self._is_planned:
             return
         self.take_off()
-        groups = optimizers.groups_with_a_rate(optimizer)
-        asked = max((optimizers.learning_rate(group) or 0.0 for group in groups), default=None)
+        groups = list(filter(optimizers.has_a_rate, optimizer.param_groups))
+        asked = optimizers.highest_rate(groups)
         if asked is None:
             return
         self._note(asked)

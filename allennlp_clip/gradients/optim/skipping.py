@@ -3,9 +3,9 @@ Cancels an optimizer's step. Dropping the gradients is enough for torch's own op
 others count steps in their parameter groups, or move the weights without a gradient.
 """
 
-from typing import Any, Callable, Optional, Sequence
+from typing import Any, Callable, Optional
 
-from allennlp_clip.gradients.optim.optimizers import layers, owned
+from allennlp_clip.gradients.optim.optimizers import Optimizers, owned
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.gradients.tensors.versions import GradientVersions
 from allennlp_clip.patching import Patch, patched
@@ -80,17 +80,17 @@ def install_gate(optimizer: Any) -> Gate:
     return vars(optimizer).get(GATE) or Gate(optimizer)
 
 
-def open_gates(optimizers: Sequence[Any]) -> None:
+def open_gates(optimizers: Optimizers) -> None:
     """New gradients end an earlier skip, also where the skipped step was never taken."""
-    for layer in (layer for optimizer in optimizers for layer in layers(optimizer)):
+    for layer in optimizers.everything:
         if vars(layer).get(GATE):
             vars(layer)[GATE].closed_on = None
 
 
-def cancel_next_step(optimizers: Sequence[Any], under_scaler: bool) -> None:
-    for optimizer in optimizers:
+def cancel_next_step(optimizers: Optimizers, under_scaler: bool) -> None:
+    for chain in optimizers.chains:
         # A wrapper may be what calls the scaler's `update()`, which must still happen.
-        for layer in layers(optimizer)[-1 if under_scaler else 0 :]:
+        for layer in chain[-1 if under_scaler else 0 :]:
             if hasattr(layer, "step"):
                 install_gate(layer).closed_on = GradientVersions(owned([layer]))
 

@@ -1,12 +1,42 @@
 """The ranks that decide together with this one."""
 
 from contextlib import nullcontext
-from typing import Any, List, Optional
+from typing import Any, List, NamedTuple, Optional
 
 import torch
 import torch.distributed as dist
 
+from allennlp_clip.gradients.ranks.exchange import Exchange
 from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, is_distributed
+
+
+class Ranks(NamedTuple):
+    """By default, this process alone."""
+
+    sharding: Optional[Sharding] = None
+    device: torch.device = torch.device("cpu")
+    has_unknown_peers: bool = False
+    """Whether ranks that we cannot see may hold copies of these weights."""
+    is_first: bool = True
+    """Whether this rank writes the run's files."""
+
+    def from_each(self, value: Any) -> List[Any]:
+        """Every peer's `value`, in the order of their ranks."""
+        if self.sharding is None:
+            return [value]
+        found = [None] * dist.get_world_size(self.sharding.group)
+        # NCCL would use the current device, which is the same on all ranks without `set_device`.
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            dist.all_gather_object(found, value, self.sharding.group)
+        return found
+
+    def mean(self, values: List[float]) -> Optional[float]:
+        """`None` if no rank has any, or if there may be ranks whose values are out of reach."""
+        count, total = float(len(values)), sum(values)
+        if self.sharding is not None:
+            exchange = Exchange(self.sharding.group, self.device)
+            count, total = exchange.add_up([count, total]).tolist()
+        return float(total / count) if count and not self.has_unknown_peers else None
 
 
 def replicas_of(model: Any) -> Optional[Replicas]:
@@ -29,22 +59,6 @@ def may_have_others(sharding: Optional[Sharding]) -> bool:
     if not is_distributed() or (sharding is not None and sharding.has_all_replicas):
         return False
     return (dist.get_world_size(sharding.group) if sharding else 1) < dist.get_world_size()
-
-
-def is_first(sharding: Optional[Sharding]) -> bool:
-    """Whether this rank writes the run's files."""
-    return sharding is None or dist.get_rank(sharding.group) == 0
-
-
-def from_each(sharding: Optional[Sharding], device: torch.device, value: Any) -> List[Any]:
-    """Every peer's `value`, in the order of their ranks."""
-    if sharding is None:
-        return [value]
-    found = [None] * dist.get_world_size(sharding.group)
-    # NCCL would use the current device, which is the same on all ranks without `set_device`.
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        dist.all_gather_object(found, value, sharding.group)
-    return found
 
 
 def rank() -> int:

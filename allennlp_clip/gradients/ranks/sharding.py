@@ -5,7 +5,7 @@ from typing import Any, FrozenSet, List, NamedTuple, Optional, Sequence, Union
 import torch.distributed as dist
 from torch import Tensor
 
-from allennlp_clip.gradients.optim.optimizers import fairscale_oss
+from allennlp_clip.gradients.optim.optimizers import Optimizers, owned
 from allennlp_clip.gradients.ranks import fsdp1
 from allennlp_clip.gradients.tensors.dtensors import is_dtensor
 from allennlp_clip.registry import ConfigurationError
@@ -60,6 +60,13 @@ def says_it_is_sharded(parameter: Tensor) -> bool:
     return is_dtensor(parameter) or any(map(vars(parameter).get, marks))
 
 
+def place_like_their_weights(parameters: Sequence[Any]) -> None:
+    """A DTensor's Partial gradient is a term of a sum, whose norm no local figure can give."""
+    for each in filter(is_dtensor, parameters):
+        if each.grad is not None and tuple(each.grad.placements) != tuple(each.placements):
+            each.grad = each.grad.redistribute(each.device_mesh, each.placements)
+
+
 def refuse_deepspeed(parameters: Sequence[Tensor]) -> None:
     if any("ds_id" in vars(p) or "_hp_mapping" in vars(p) for p in parameters):
         raise ConfigurationError(
@@ -70,7 +77,7 @@ def refuse_deepspeed(parameters: Sequence[Tensor]) -> None:
 
 
 def find_sharding(
-    names: Sequence[str], parameters: Sequence[Tensor], optimizers: Sequence[Any], declared: Any
+    names: Sequence[str], parameters: Sequence[Tensor], optimizers: Optimizers, declared: Any
 ) -> Optional[Sharding]:
     """
     For a distributed run. It reads parameters and not gradients, so a rank that has no gradient
@@ -80,15 +87,16 @@ def find_sharding(
     if declared is not None and not isinstance(declared, (Replicas, Shards)):
         declared = Shards(declared)
     spreads = [_spread(name, parameter, declared) for name, parameter in zip(names, parameters)]
-    oss = fairscale_oss(optimizers)
-    if oss is not None:
+    oss = optimizers.fairscale_oss
+    if oss:
         if any(spreads) or isinstance(declared, Shards):
             raise ConfigurationError(
                 "The gradient clipper cannot clip shards under fairscale's OSS. Use OSS with DDP "
                 "or ShardedDDP alone, and leave process_group= out."
             )
         # ShardedDDP reduces each gradient only on the rank that steps it.
-        group, theirs = oss
+        here = set(map(id, owned([each.optim for each in oss])))
+        group, theirs = oss[0].group, set(map(id, owned(oss))) - here
         elsewhere = [i for i, parameter in enumerate(parameters) if id(parameter) in theirs]
         return Sharding(group, [1] * len(parameters), elsewhere=elsewhere, has_all_replicas=True)
 
@@ -149,10 +157,7 @@ def _spread(name: str, parameter: Tensor, declared: Declared) -> Optional[_Sprea
 
 
 def _dtensor_spread(name: str, parameter: Any) -> _Spread:
-    mesh, gradient = parameter.device_mesh, parameter.grad
-    if gradient is not None and tuple(gradient.placements) != tuple(parameter.placements):
-        # A Partial gradient is a term of a sum, whose norm no local figure can give.
-        parameter.grad = gradient.redistribute(mesh, parameter.placements)
+    mesh = parameter.device_mesh
     if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
         raise ConfigurationError(
             f"The gradient clipper cannot clip the DTensor {name!r}: its mesh has {mesh.ndim} "

@@ -122,7 +122,7 @@ def _padding(sample: Tensor) -> List[Tensor]:
 
 @torch.no_grad()
 def _pieces(recipes: List[Tuple[Tensor, Any, Any, List[Tensor]]]) -> List[Tensor]:
-    pieces = []
+    pieces: List[Tensor] = []
     for tensor, shape, stride, padding in recipes:
         is_plain = type(tensor) is torch.nn.Parameter and not tensor.is_complex()
         memory: Any = tensor.data if is_plain else _flat(tensor)

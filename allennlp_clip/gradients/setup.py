@@ -1,0 +1,80 @@
+"""What stays the same from step to step: the parameters, their optimizers and their ranks."""
+
+from typing import Any, NamedTuple, Optional
+
+import torch
+import torch.distributed as dist
+
+from allennlp_clip.gradients.optim.optimizers import Optimizers, as_list, owned
+from allennlp_clip.gradients.optim.parameters import (
+    Names,
+    collect,
+    come_from_ddp,
+    everything_trained,
+)
+from allennlp_clip.gradients.ranks import peers
+from allennlp_clip.gradients.ranks.sharding import Sharding, find_sharding, is_distributed
+from allennlp_clip.gradients.tensors.views import stored_values
+
+
+class Layout(NamedTuple):
+    """What a rule must know about the parameters to tell whether it can be right on them."""
+
+    names: Names
+    """Those of the whole model, frozen parameters too."""
+    named: bool
+    """False where the caller gave bare parameters, and the names are only positions."""
+    engine: Optional[str]
+    """What cuts the tensors into shards, if anything."""
+    mixes_parameters: bool
+    """Whether one tensor may hold pieces of several parameters."""
+
+
+class Setup:
+    """It takes the arguments of a call to a clipper."""
+
+    def __init__(self, parameters: Any, optimizer: Any = None, process_group: Any = None) -> None:
+        self.parameters = list(parameters) if hasattr(parameters, "__next__") else parameters
+        self.process_group = process_group
+        self.optimizers = Optimizers(optimizer)
+        self.found = found = collect(self.parameters, self.optimizers.given)
+        sharding: Optional[Sharding] = None
+        self.shares_loss = has_unknown_peers = False
+        """Whether the gradients are DDP's, so that only the loss has to be exchanged."""
+        if is_distributed():
+            declared = peers.replicas_of(parameters) if process_group is None else process_group
+            sharding = find_sharding(found.names, found.tensors, self.optimizers, declared)
+            self.shares_loss = sharding is None and come_from_ddp(self.parameters)
+            has_unknown_peers = not self.shares_loss and peers.may_have_others(sharding)
+        is_first = sharding is None or dist.get_rank(sharding.group) == 0
+        self.ranks = peers.Ranks(sharding, found.tensors[0].device, has_unknown_peers, is_first)
+        engine, mixes = (sharding.engine, sharding.mixes_parameters) if sharding else (None, False)
+        self.layout = Layout(found.all_names, found.named, engine, mixes)
+
+    def has_finite_weights_here(self) -> bool:
+        weights = (stored_values(p.detach()) for p in self.found.tensors if p.is_floating_point())
+        sums = (each.sum(dtype=torch.float32) for each in weights if each.element_size() > 1)
+        return all(each.isfinite() for each in sums)
+
+
+class ModelSetup(Setup):
+    """That of a whole model, which serves until `fits` says otherwise."""
+
+    def __init__(self, model: Any, optimizer: Any, declared: Any) -> None:
+        self._ddp_wrappers = peers.ddp_wrappers(model)
+        self._key = self._key_of(model, optimizer, declared)
+        group = peers.replicas_of(model) if declared is None else declared
+        parameters = everything_trained(model, optimizer)
+        super().__init__(parameters, optimizer, None if self.is_joining else group)
+
+    @property
+    def is_joining(self) -> bool:
+        return peers.is_joining(self._ddp_wrappers)
+
+    def fits(self, model: Any, optimizer: Any, declared: Any) -> bool:
+        return self._key == self._key_of(model, optimizer, declared)
+
+    def _key_of(self, model: Any, optimizer: Any, declared: Any) -> tuple:
+        given = as_list(optimizer)
+        objects = list(map(id, (model, *given, *owned(given))))
+        return objects, declared, self.is_joining, is_distributed()

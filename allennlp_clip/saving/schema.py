@@ -1,0 +1,173 @@
+"""
+Every key that a checkpoint holds, and how to read each format that a release has written.
+
+The fields of the classes here are the keys. To change one, raise the format's number, and add a
+migration. `tests/saving/test_schema.py` fails if a key changes without that.
+"""
+
+import copy
+import math
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
+
+from torch import Tensor
+
+from allennlp_clip.history import History
+from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.saving import encoding
+
+RULE_FORMAT = 2
+"""Of a clipper's `state_dict()`, and of a scaler's state beside it."""
+RUN_FORMAT = 3
+"""Of a pipeline's `state_dict()`, which holds the clipper's."""
+
+
+class RuleState(NamedTuple):
+    steps: int
+    consecutive_skips: int
+    type: str
+    identity: Dict[str, Any]
+    state: Optional[Dict[str, Any]]
+    """`None` where the rule saved its state by itself, or had none in its format."""
+    inner_rules: Dict[str, Any]
+    """Their own `state_dict`s."""
+
+
+class LogState(NamedTuple):
+    recent: Optional[History] = None
+    """The norms that tell what a spike is."""
+    overspent: float = 0.0
+    """Bytes, on lists of parts."""
+    folder: Optional[str] = None
+    backlog: Sequence[str] = ()
+    """Lines that could not be written yet."""
+    marks: Mapping[int, Optional[float]] = {}
+    """The norms of a few steps, by which the run knows its log."""
+
+
+class PlaceState(NamedTuple):
+    epoch: Any = 0
+    batches: Optional[int] = 0
+    """So far in the epoch. `None` where that is not known."""
+
+
+class RateState(NamedTuple):
+    highest_rate: float = 0.0
+    """Under a ceiling."""
+    asked_rate: Optional[float] = None
+    update: Optional[List[Any]] = None
+    """The fields of the last `Update`."""
+    direction: Optional[Tensor] = None
+
+
+class RunState(NamedTuple):
+    block: Optional[str] = None
+    log: LogState = LogState()
+    place: PlaceState = PlaceState()
+    rate: RateState = RateState()
+    guard: Any = None
+
+
+EPOCH_KEYS = (
+    *("steps", "clipped", "skipped", "norm", "norm_max", "threshold", "update_ratio"),
+    *("learning_rate_factor", "rollbacks", "steps_lost"),
+    *("norms", "loss_sum", "finite_losses", "nonfinite_losses"),
+)
+"""AllenNLP's figures for the epoch so far."""
+
+
+def write_rule(rule: RuleState, place: str) -> Dict[str, Any]:
+    """The keys are the same whether the rule is fresh or used."""
+    own = {"type": rule.type, "identity": rule.identity, "state": rule.state}
+    return {
+        "format_version": RULE_FORMAT,
+        "steps": rule.steps,
+        "consecutive_skips": rule.consecutive_skips,
+        "rule": encoding.dumps(own, place),
+        **({"inner_rules": rule.inner_rules} if rule.inner_rules else {}),
+    }
+
+
+def read_rule(state_dict: Any) -> RuleState:
+    version = check_version(state_dict, "the gradient clipper")
+    try:
+        counts = int(state_dict["steps"]), int(state_dict["consecutive_skips"])
+        if version == 1:
+            return _rule_from_format_1(state_dict["rule"], *counts)
+        rule, inner = encoding.loads(state_dict["rule"]), dict(state_dict.get("inner_rules", {}))
+        return RuleState(*counts, rule["type"], rule["identity"], rule["state"], inner)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise damaged(error) from error
+
+
+def write_run(run: RunState, clipper: Dict[str, Any]) -> Dict[str, Any]:
+    text = encoding.dumps(_by_name(run), "The run's state")
+    return {"format_version": RUN_FORMAT, "clipper": clipper, "recorder": text}
+
+
+def read_run(state_dict: Mapping[str, Any]) -> RunState:
+    version = check_version(state_dict, "gradient clipping", RUN_FORMAT)
+    try:
+        saved = encoding.loads(state_dict.get("recorder", "{}"))
+        saved = saved if version == RUN_FORMAT else _run_from_format_2(saved)
+        parts = LogState(**saved["log"]), PlaceState(**saved["place"]), RateState(**saved["rate"])
+        return RunState(saved["block"], *parts, saved["guard"])
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise damaged(error) from error
+
+
+def read_epoch(saved: Any) -> Dict[str, Any]:
+    if isinstance(saved, str):
+        return {key: value for key, value in encoding.loads(saved).items() if key in EPOCH_KEYS}
+    norms = saved["norms"].tolist()  # Format 1.
+    kept = {key: saved[key] for key in ("clipped", "skipped", "threshold")}
+    steps, highest = len(norms) + saved["skipped"], max(norms, default=None)
+    return {**kept, "steps": steps, "norm_max": highest, "norms": History(None, norms)}
+
+
+def check_version(state: Any, what: str, newest: int = RULE_FORMAT) -> int:
+    version = state.get("format_version") if isinstance(state, Mapping) else None
+    if type(version) is not int or version < 1:
+        raise ConfigurationError(
+            f"The saved state of {what} has no valid format_version, so it is damaged or did not "
+            "come from allennlp_clip."
+        )
+    if version > newest:
+        raise ConfigurationError(
+            f"The saved state of {what} has format_version {version}, which is newer than the "
+            f"{newest} that this allennlp_clip reads. Upgrade allennlp_clip."
+        )
+    return version
+
+
+def damaged(error: Exception) -> ConfigurationError:
+    return ConfigurationError(
+        f"The saved state of the gradient clipper is damaged ({error!r}). Resume from another "
+        "checkpoint."
+    )
+
+
+def _by_name(value: Any) -> Any:
+    if not hasattr(value, "_asdict"):
+        return value
+    return {key: _by_name(each) for key, each in value._asdict().items()}
+
+
+def _rule_from_format_1(rule: Dict[str, Any], steps: int, consecutive_skips: int) -> RuleState:
+    """Format 1 has nested dicts, and a state only for subclasses of `ThresholdClipper`."""
+    identity: Dict[str, Any] = {
+        key: rule[key] for key in ("scope", "norm_type", "regexes") if key in rule
+    }
+    own = {"parts": copy.deepcopy(dict(rule["parts"]))} if "parts" in rule else None
+    return RuleState(
+        steps, consecutive_skips, rule["type"], identity, own, rule.get("children", {})
+    )
+
+
+def _run_from_format_2(saved: Dict[str, Any]) -> Dict[str, Any]:
+    """Format 1 has none of these keys, and the release cb47054 only the log's."""
+    rate, guard, block = saved.get("stepping", {}), saved.get("guard"), saved.get("block")
+    was_lowered = guard is not None and guard["recovery"]["ceiling"] < math.inf
+    if not (was_lowered or "max_learning_rate=" in (block or "")):
+        rate.pop("highest_rate", None)
+    log = {key: saved[key] for key in LogState._fields if key in saved}
+    return {"block": block, "log": log, "place": {"batches": None}, "rate": rate, "guard": guard}

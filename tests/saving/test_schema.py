@@ -1,0 +1,35 @@
+"""A saved key cannot change without a new format, and so without a migration."""
+
+import json
+
+import pytest
+
+from allennlp_clip import ConfigurationError, Pipeline
+from tests.support.loops import train
+
+KEYS = {
+    3: {
+        "block": None,
+        "log": ["backlog", "folder", "marks", "overspent", "recent"],
+        "place": ["batches", "epoch"],
+        "rate": ["asked_rate", "direction", "highest_rate", "update"],
+        "guard": ["checkpoints", "flags", "metrics", "recovery", "watch"],
+    }
+}
+
+
+def test_the_keys_are_those_of_their_format(tmp_path):
+    saved = train([[3, 4]] * 3, "auto", tmp_path).state_dict()
+    assert saved.keys() == Pipeline("auto").state_dict().keys()
+    parts = json.loads(saved["recorder"]).items()
+    found = {name: sorted(part) if isinstance(part, dict) else None for name, part in parts}
+    assert found == KEYS[saved["format_version"]]
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [({"format_version": 4}, "newer.*Upgrade"), ({"recorder": '{"log": 1}'}, "damaged")],
+)
+def test_a_state_that_cannot_be_read_is_named(change, message):
+    with pytest.raises(ConfigurationError, match=message):
+        Pipeline("auto").resume({**Pipeline("auto").state_dict(), **change})
