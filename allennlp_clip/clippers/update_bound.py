@@ -28,7 +28,8 @@ _HARMLESS = 0.001  # A large model's steps promise much, and do no harm below th
 _BELIEVABLE = 0.02  # A loss that calls for under this share of that is near 0 by accident.
 
 _SPAN = 10  # Steps. That of the running means, and the wait before a warning.
-_NEW_SCHEDULE = 0.5  # A rate that falls to under this share in one step was chosen afresh.
+# A rate that falls to under this share in one step was chosen afresh. A linear decay ends at a half.
+_NEW_SCHEDULE = 0.4
 _IGNORED = 1000  # Steps that have grown so much for a unit of rate do not follow the rate.
 _LEVELS_TO_A_DOUBLING = 4  # A lowered rate takes few values, since each may cost a compilation.
 _LEAST_RATE_TO_REVIEW = 1e-4  # Below this, no first step is worth a copy of the weights.
@@ -53,8 +54,11 @@ class UpdateBound:
                 state["bound"] *= math.exp(change)
         if not rate:
             return 1.0
-        if rate < _NEW_SCHEDULE * state.get("asked", 0.0) or state.get("factor", 1) == 1:
+        if state.get("factor", 1) == 1:
             state.update(highest=rate, overpromises=False)
+        elif rate < _NEW_SCHEDULE * state["asked"]:
+            is_as_advised = _NEW_SCHEDULE * rate < state["highest"] * state["factor"]
+            state.update(highest=rate, overpromises=state.get("overpromises") and not is_as_advised)
         state.update(asked=rate, highest=max(rate, state["highest"]))
         if "ratio" in state:
             return self._decide(gradients.step)
@@ -104,8 +108,10 @@ class UpdateBound:
         if state.get("loss_has_no_floor") or not {"loss", "drop"} <= state.keys():
             return math.inf
         harmless = _HARMLESS / math.exp(state["ratio"])
-        allowed = max(harmless, math.exp(min(state["loss"] - state["drop"], 700)))
-        by_highest_loss = state["highest_loss"] / math.exp(state["drop"])
+        # Steps without momentum undo much of each other, and so count for about half.
+        drop = state["drop"] - math.log(2 - state.get("alignment", 1.0))
+        allowed = max(harmless, math.exp(min(state["loss"] - drop, 700)))
+        by_highest_loss = state["highest_loss"] / math.exp(drop)
         is_too_much = _BELIEVABLE * harmless < by_highest_loss < state["asked"] / _OVERPROMISE
         goes_on = state.get("overpromises", False) and allowed < state["highest"]
         state["overpromises"] = is_too_much or goes_on
@@ -157,7 +163,7 @@ class UpdateBound:
             state["loss_has_no_floor"] = True
         elif loss and (step <= _SPAN or "loss" in state):  # One that joins later lacks the scale.
             state["highest_loss"] = max(loss, state.get("highest_loss", 0.0))
-            self._average("loss", loss, state.get("updates", 0) + 1)
+            self._average("loss", math.log(loss), state.get("updates", 0) + 1)
 
     def _note_update(self, update: Update) -> bool:
         """Keeps its figures for a unit of rate. Returns whether there was anything new."""
@@ -167,15 +173,17 @@ class UpdateBound:
         state.update(last_step=update.step, updates=state.get("updates", 0) + 1)
         state.update(size=update.weight_size, last_ratio=update.ratio / rate)
         state.setdefault("first_size", update.weight_size)
+        if update.alignment is not None:
+            self._average("alignment", update.alignment, state["updates"] - 1)
         for key, value in (("ratio", update.ratio), ("drop", update.loss_drop)):
             if value and value < math.inf:
-                self._average(key, value / rate, state["updates"])
+                self._average(key, math.log(value / rate), state["updates"])
         return True
 
     def _average(self, key: str, value: float, count: int) -> None:
-        """A running mean of logarithms, which one spike hardly moves."""
-        weight, logarithm = 1 / _SPAN / (1 - (1 - 1 / _SPAN) ** count), math.log(value)
-        self._state[key] = (1 - weight) * self._state.get(key, logarithm) + weight * logarithm
+        """Sizes go in as logarithms, whose mean one spike hardly moves."""
+        weight = 1 / _SPAN / (1 - (1 - 1 / _SPAN) ** max(1, count))
+        self._state[key] = (1 - weight) * self._state.get(key, value) + weight * value
 
 
 def migrate(state: Dict[str, Any]) -> None:
@@ -186,5 +194,4 @@ def migrate(state: Dict[str, Any]) -> None:
     if was_lowered:
         state.update(bound=_SHORT, overpromises=True, announcements=1)
         state.update(asked=state["highest"], factor=_NEW_SCHEDULE)  # Any that is below 1.
-    for key in ("alignment", "is_warming_up"):
-        state.pop(key, None)
+    state.pop("is_warming_up", None)

@@ -93,3 +93,8 @@ def test_a_loss_that_is_scaled_up_lowers_nothing():
 def test_auto_says_nothing_of_a_rate_that_a_ceiling_has_lowered_further(caplog):
     assert set(Line({**CEILING, "type": "auto"}).train([1] * 40)) == {0.003}
     assert not caplog.messages
+
+
+def test_a_lowered_rate_decays_to_the_very_end_of_a_linear_schedule():
+    found = list(Line("auto").train([3 * (1 - step / 60) for step in range(60)]))
+    assert found[-1] < found[-3] < found[10] / 5

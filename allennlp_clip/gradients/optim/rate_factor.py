@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 # A rate that falls to under this share was set by hand, and starts a schedule of its own. The
 # steepest usual schedule falls tenfold. While a run is stopped, none moves far.
-_BY_HAND, _BY_HAND_ON_RESUME = 0.099, 0.5
+_BY_HAND, _BY_HAND_ON_RESUME = 0.099, 0.4
 
 
 class _Lowered(NamedTuple):
