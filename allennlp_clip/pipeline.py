@@ -199,7 +199,7 @@ class Pipeline:
         record = _new_record(setup, scaler, loss_scale, log)
         if not self._recorder.is_open:  # The report's advice depends on it.
             record.more["optimizer_kind"] = setup.optimizers.kind()
-        sits_out = self._guard.before_step(record, setup, self._rate.rate.highest)
+        sits_out = self._guard.before_step(record, setup.ranks, self._rate.rate.highest)
         caller = PIPELINE._replace(meter=self._rate.meter, sits_out=sits_out)
         clip = partial(self._call_clipper, caller, setup, optimizer, scaler, loss, loss_scale)
         step = self.step(record, trained.module, clip, trained)
@@ -414,10 +414,10 @@ class Pipeline:
     def _trained(self) -> Optional[Trained]:
         return self._hooks.trained if self._hooks else None
 
-    def _new_guard(self, saved: Any) -> Guard:
+    def _new_guard(self, saved: Optional[schema.GuardState]) -> Guard:
         return Guard(self.clipper.run_settings, saved)
 
-    def _replace_guard(self, saved: Any) -> None:
+    def _replace_guard(self, saved: Optional[schema.GuardState]) -> None:
         self._guard.let_go()
         self._guard = self._new_guard(saved)
         if self._trained is not None:
@@ -449,7 +449,7 @@ class RateSearch(Pipeline):
     def before_step(self, *args: Any, **kwargs: Any) -> ClipResult:
         return self.clip(*args, **kwargs)
 
-    def _new_guard(self, saved: Any) -> Guard:
+    def _new_guard(self, saved: Optional[schema.GuardState]) -> Guard:
         return Guard(RunSettings(on_divergence="ignore"))  # It is meant to diverge.
 
 

@@ -76,3 +76,5 @@ class ClipResult:
     """How far the step moved the weights for their size. It is known only after the step."""
     rollback: Optional[Rollback] = None
     """The roll-back that followed this step, if one did."""
+    median_norm: Optional[float] = None
+    """That of a typical parameter's gradient. It vanishes where a model ignores its input."""

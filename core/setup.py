@@ -6,7 +6,7 @@ from setuptools import find_namespace_packages, setup
 # `allennlp_clip` here is a link to the package. Where git cannot make links, it is a plain file.
 ROOT = "." if Path("allennlp_clip").is_dir() else ".."
 PACKAGES = {"include": ["allennlp_clip", "allennlp_clip.*"], "exclude": ["*.__pycache__"]}
-OPTIMIZERS = ["prodigyopt", "schedulefree", "timm"]
+OPTIMIZERS = ["bitsandbytes", "prodigyopt", "schedulefree", "timm"]
 
 setup(
     name="allennlp_clip_core",

@@ -28,7 +28,7 @@ _HARMLESS = 0.001  # A large model's steps promise much, and do no harm below th
 _BELIEVABLE = 0.02  # A loss that calls for under this share of that is near 0 by accident.
 
 _SPAN = 10  # Steps. That of the running means, and the wait before a warning.
-# A rate that falls to under this share in one step was chosen afresh. A linear decay ends at a half.
+# A rate that falls to under this share in one step was chosen afresh. No smooth decay is so steep.
 _NEW_SCHEDULE = 0.4
 _IGNORED = 1000  # Steps that have grown so much for a unit of rate do not follow the rate.
 _LEVELS_TO_A_DOUBLING = 4  # A lowered rate takes few values, since each may cost a compilation.

@@ -138,6 +138,7 @@ def judge(clipper: Rule, step: Step) -> ClipResult:
         reason = NONFINITE_GRADIENT if math.isfinite(loss.total or 0) else NONFINITE_LOSS
         return ClipResult(norm, None, False, True, largest, reason=reason, loss=loss.total)
 
+    median = step.measured.median(float(clipper.norm_type))
     copies = [(rule, _copy_of(rule)) for rule in clipper.bookkeeping.undoable]
     made = apply_rule(clipper, gradients)
     after = None if made.skipped else gradients.norm_if_known(clipper.norm_type)
@@ -153,6 +154,7 @@ def judge(clipper: Rule, step: Step) -> ClipResult:
         after,
         loss.nonfinite_batches,
         made.learning_rate_factor,
+        median_norm=median,
     )
     if not made.skipped:
         return result

@@ -130,5 +130,6 @@ def _merged(results: Dict[str, ClipResult], norm_type: float) -> ClipResult:
         clipped=any(each.clipped for each in everything),
         largest=largest,
         parts=parts,
+        median_norm=sorted(each.norm for each in everything)[len(results) // 2],
         norm_after=None if worst.skipped else after,
     )

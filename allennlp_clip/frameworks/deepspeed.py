@@ -80,7 +80,13 @@ def connect(
     optimizer = optimizer_for(engine)
     pipeline.bind(optimizer.parameters, optimizer, optimizer.processes)
     check_own_clipping("DeepSpeed's gradient_clipping", engine.gradient_clipping())
+    action, scaler = pipeline.clipper.run_settings.on_divergence, optimizer.loss_scaler
+    if action == "rollback" and getattr(engine.optimizer, "backup_optimizer", None) is not None:
+        refuse("DeepSpeed", "partial offload", "a roll-back would miss its backup_optimizer")
     claim(engine, patches)
+    if getattr(scaler, "raise_error_at_min_scale", False):  # The block's own limit takes over.
+        scaler.raise_error_at_min_scale = False
+        patches.on_removal(lambda: setattr(scaler, "raise_error_at_min_scale", True))
     pipeline.start(
         optimizer.parameters,
         optimizer,

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import torch
@@ -11,6 +12,7 @@ from allennlp_clip.frameworks.shared import refuse, require_hooks
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
 from allennlp_clip.patching import patched
+from allennlp_clip.saving.copies import AttributeCopy
 
 
 class _Fragment(Tensor):
@@ -66,6 +68,17 @@ class Unwrapped:
         for parameter in self._trained:
             if hasattr(parameter, "ds_tensor") and parameter.numel():
                 parameter.partition(has_been_updated=False)
+
+    @property
+    def loss_scaler(self) -> Any:
+        """DeepSpeed's own, in fp16."""
+        found = (
+            getattr(self._wrapper, name, None) for name in ("loss_scaler", "loss_scale_config")
+        )
+        return next(filter(None, found), SimpleNamespace(cur_scale=1))
+
+    def loss_scale_copy(self) -> AttributeCopy:
+        return AttributeCopy(self.loss_scaler, "cur_scale")
 
     def fetch_gradients(self) -> None:
         pass

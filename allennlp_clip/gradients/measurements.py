@@ -73,6 +73,13 @@ class Measurements:
         most = max(known)
         return known.index(most) if most else self.present[0]
 
+    def median(self, norm_type: float) -> Optional[float]:
+        known = self._up_to_date(self._everything, norm_type)
+        ordered = sorted(
+            known if len(self.present) == len(known) else [known[i] for i in self.present]
+        )
+        return ordered[len(ordered) // 2] if ordered else None
+
     def peak_bounds(self, positions: Sequence[int]) -> List[float]:
         """The largest magnitude in each of this rank's views. Where `is_local`, a larger norm."""
         bounds = self.norms(positions, max(self._norms))

@@ -1,31 +1,29 @@
 """Acts on a run that goes wrong, as `on_divergence` says: it warns, stops or rolls back."""
 
+import copy
 import logging
 from dataclasses import replace
-from functools import partial
-from typing import Any, Callable, Dict, List, Mapping, NoReturn, Optional, Tuple
+from typing import Any, Callable, Mapping, NoReturn, Optional, Set, Tuple
 
 import torch
 
 from allennlp_clip.config.run_settings import RunSettings
 from allennlp_clip.gradients.ranks.peers import Ranks
-from allennlp_clip.gradients.setup import Setup
 from allennlp_clip.guard.checkpoints import GoodCheckpoints, LastCalmCheckpoint
-from allennlp_clip.guard.recovery import MOST_ROLLBACKS, Recovery
+from allennlp_clip.guard.recovery import MOST_ROLLBACKS, Phase, Recovery
 from allennlp_clip.guard.snapshots import Member
-from allennlp_clip.health.live import Alarm, Watch
+from allennlp_clip.health.judge import NONFINITE_STEPS, Alarm, Judge, nonfinite
 from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, StepRecord
-from allennlp_clip.results import ClipResult, Rollback
+from allennlp_clip.results import Rollback
+from allennlp_clip.saving.schema import GuardState, JudgeState
 from allennlp_clip.saving.trained import Trained
 
 logger = logging.getLogger(__name__)
 
-_NONFINITE_STEPS, _OVERFLOWS = 10, 30  # In a row. A new scaler overflows about 16 times.
 _IDLE_TO_WARN, _IDLE_TO_STOP = 20, 100  # Steps from the start that changed nothing.
 _STEPS_TO_EXPECT_A_METRIC = 1000
 _ONLY_NAN = "Meanwhile, on_divergence acts only on values that are not finite."
 _PREFIXES = "", "eval_", "val_", "validation_", "val/"  # What frameworks put before a name.
-_PROOF = 10  # With no figure to judge by, so many finite steps prove the one before them.
 
 
 class DivergenceError(RuntimeError):
@@ -38,146 +36,138 @@ class DivergenceError(RuntimeError):
 
 
 class Guard:
-    def __init__(self, settings: RunSettings, saved: Optional[Dict[str, Any]] = None) -> None:
+    def __init__(self, settings: RunSettings, saved: Optional[GuardState] = None) -> None:
         self._settings, self._action = settings, settings.on_divergence
-        name = settings.divergence_metric
-        self._watch = Watch(name[1:], name[0] == "+", is_hasty=self._action == "rollback")
-        self.recovery = Recovery(self._watch)
-        self.checkpoints = GoodCheckpoints() if self.keeps_checkpoints else LastCalmCheckpoint()
-        self._said: List[str] = []
-        self._nonfinite_steps = self._idle_steps = self._steps = 0
-        self._has_had_a_figure = self._has_moved = False
-        self._metrics: List[float] = []
-        self._member: Optional[Member] = None
-        if saved is not None:
-            self._load(saved)
-
-    @property
-    def keeps_checkpoints(self) -> bool:
-        return self._action in ("stop", "rollback")
-
-    def note_metric(self, metric: Any) -> None:
-        if self._watch.name == "loss":
-            hint = "Name it in the block, as in divergence_metric: '+reward'."
-            self._say_once("metric", f"observe() got a metric, but the loss is judged. {hint}")
-        else:
-            self._metrics.append(float(torch.as_tensor(metric).detach().double().mean()))
-
-    def note_figures(self, figures: Mapping[str, Any], are_all: bool) -> None:
-        if self._watch.name == "loss":
-            return
-        names = (f"{prefix}{self._watch.name}" for prefix in _PREFIXES)
-        name = next(filter(figures.__contains__, names), None)
-        if name is not None:
-            self.note_metric(figures[name])
-        elif are_all and not self._metrics:
-            self._miss_figure(f"the run has only {', '.join(sorted(figures))}")
-
-    def __getstate__(self) -> Dict[str, Any]:
-        return {**vars(self), "_member": None}
+        self._state = state = copy.deepcopy(saved) or GuardState()
+        if state.judge.figure != settings.divergence_metric:
+            state.judge = JudgeState(settings.divergence_metric)
+        self._judge = Judge(state.judge)
+        self._recovery = Recovery(state.recovery, self._judge)
+        self._can_act = self._action in ("stop", "rollback")
+        self.checkpoints = GoodCheckpoints() if self._can_act else LastCalmCheckpoint()
+        self.checkpoints.saved = list(state.checkpoints)
+        self._said: Set[str] = set()
+        self._idle_steps = self._steps = 0
 
     @property
     def ceiling(self) -> float:
-        return self.recovery.ceiling
+        """On the rate, since a roll-back."""
+        return self._state.recovery.ceiling
+
+    def save(self) -> GuardState:
+        return replace(self._state, checkpoints=self.checkpoints.saved)
 
     def watch(self, trained: Trained, clipper: Any) -> None:
-        self._member = Member(trained, clipper)
+        if self._action == "rollback":
+            self._recovery.watch(Member(trained, clipper))
 
     def let_go(self) -> None:
-        if self._member is not None:
-            self._member.leave()
-        self._member = None
-        self.recovery.let_go()
+        self._recovery.let_go()
 
-    def before_step(self, record: StepRecord, setup: Setup, highest: float) -> Optional[Callable]:
-        if self._action != "rollback" or self._member is None:
+    def note_metric(self, metric: Any) -> None:
+        if self._judge.name == "loss":
+            hint = "Name it in the block, as in divergence_metric: '+reward'."
+            self._say_once("metric", f"observe() got a metric, but the loss is judged. {hint}")
+        else:
+            self._state.metrics.append(float(torch.as_tensor(metric).detach().double().mean()))
+
+    def note_figures(self, figures: Mapping[str, Any], are_all: bool) -> None:
+        if self._judge.name == "loss":
+            return
+        names = (f"{prefix}{self._judge.name}" for prefix in _PREFIXES)
+        name = next(filter(figures.__contains__, names), None)
+        if name is not None:
+            self.note_metric(figures[name])
+        elif are_all and not self._state.metrics:
+            self._miss_figure(f"the run has only {', '.join(sorted(figures))}")
+
+    def before_step(self, record: StepRecord, ranks: Ranks, highest: float) -> Optional[Callable]:
+        """Returns what is shown the step's loss, and says whether to sit the step out."""
+        if self._action != "rollback":
             return None
-        steps = self._member.clipper.completed_steps
-        self.recovery.begin(self._member, steps, setup.ranks.from_each)
-        return partial(self.recovery.sits_out, steps + 1, record.learning_rate or 0.0, highest)
+        self._recovery.before_step(record, ranks, highest)
+        return self._recovery.sits_out
 
     def judge(self, record: StepRecord, ranks: Ranks, has_finite_weights: Callable) -> None:
-        metrics, self._metrics = self._metrics, []
-        record.metric = None if self._watch.name == "loss" else ranks.mean(metrics)
-        try:
-            rollback = self._after_step(record, ranks, has_finite_weights)
-        except DivergenceError as error:
-            record.diverged_since = error.step
-            raise
-        if rollback is not None:
-            record.result = replace(record.result, rollback=rollback)
-
-    def _after_step(
-        self, record: StepRecord, ranks: Ranks, has_finite_weights: Callable
-    ) -> Optional[Rollback]:
         """It decides from what all ranks know, so they all act alike."""
-        step, result, metric, rate = record.step, record.result, record.metric, record.learning_rate
-        is_scaled = record.is_scaled
-        if self._action == "ignore" or self.recovery.follow_others() or result.reason == SAT_OUT:
-            return None
-        self._steps += 1
-        loss = None if ranks.has_unknown_peers else result.loss
-        figure = loss if self._watch.name == "loss" else metric
-        self._check_progress(step, result, rate)
-        alarm = self._check_finite(step, result, is_scaled, has_finite_weights)
-        if alarm is None and figure is not None and result.reason != NONFINITE_LOSS:
-            self._has_had_a_figure = True
-            alarm = self._watch.add(step, figure, rate or 0.0)
-        self._check_signal()
-        is_stuck = self._nonfinite_steps > is_scaled  # One overflow is a scaler's routine.
-        self.checkpoints.is_in_doubt = bool(alarm) or is_stuck or not self._watch.is_calm
-        if alarm is not None:
-            return self._act(step, alarm)
-        if self.keeps_checkpoints and not self._nonfinite_steps:
-            healthy = self._watch.healthy_step if self._has_had_a_figure else step - _PROOF
-            self.checkpoints.note_healthy(healthy)
-            self.recovery.advance(step, healthy, self._watch.is_calm)
-        return None
-
-    def _miss_figure(self, offered: str) -> None:
-        if not self._has_had_a_figure and self._action != "ignore":
-            name = self._settings.divergence_metric
-            self._say_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")
-
-    def save(self) -> Dict[str, Any]:
-        return {
-            "watch": self._watch.save(),
-            "recovery": self.recovery.save(),
-            "checkpoints": self.checkpoints.saved,
-            "flags": [self._has_had_a_figure, self._has_moved, self._nonfinite_steps],
-            "metrics": self._metrics,
-        }
-
-    def _load(self, saved: Dict[str, Any]) -> None:
-        self._watch.load(saved["watch"])
-        self.recovery.load(saved["recovery"])
-        self._metrics = list(saved["metrics"])
-        self.checkpoints.saved = list(saved["checkpoints"])
-        self._has_had_a_figure, self._has_moved, self._nonfinite_steps = saved["flags"]
-
-    def _check_finite(
-        self, step: int, result: ClipResult, is_scaled: bool, has_finite_weights: Callable[[], bool]
-    ) -> Optional[Alarm]:
-        is_nonfinite = result.reason in (NONFINITE_GRADIENT, NONFINITE_LOSS)
-        count = self._nonfinite_steps = self._nonfinite_steps + 1 if is_nonfinite else 0
-        is_overflow = is_scaled and result.reason == NONFINITE_GRADIENT
-        if count == 1 and self.keeps_checkpoints and not is_overflow and not has_finite_weights():
-            return Alarm(step, "A weight is no longer finite.")
-        most = max(1, self._settings.max_consecutive_skips)
-        patience = (
-            most if self._action == "stop" else _OVERFLOWS if is_overflow else _NONFINITE_STEPS
-        )
-        if count < min(patience, most) or (self._action == "warn" and count < patience):
-            return None
-        what = "loss" if result.reason == NONFINITE_LOSS else "gradient"
-        return Alarm(step - count + 1, f"The {what} has not been finite for {count} steps.")
-
-    def _check_progress(self, step: int, result: ClipResult, rate: Optional[float]) -> None:
-        if self._has_moved or (result.largest is None and not result.skipped):
+        metrics, self._state.metrics = self._state.metrics, []
+        record.metric = None if self._judge.name == "loss" else ranks.mean(metrics)
+        if self._action == "ignore":
             return
-        self._has_moved = not (result.skipped or rate == 0 or result.norm == 0)
+        is_sat_out = record.result.reason == SAT_OUT
+        alarm = None if is_sat_out else self._look(record, ranks, has_finite_weights)
+        if self._action == "rollback":
+            rollback = self._recover(record, alarm)
+            if rollback is not None:
+                record.result = replace(record.result, rollback=rollback)
+                self.checkpoints.note_spoilt(rollback.to_step + 1)
+        elif alarm is not None and alarm.is_sure:
+            self._warn_or_stop(record, alarm)
+        if self._can_act and not (
+            is_sat_out or record.nonfinite_in_a_row or record.result.rollback
+        ):
+            state = self._state
+            healthy = state.judge.healthy_step
+            healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS
+            self.checkpoints.note_healthy(healthy)
+            self._recovery.advance(record.step, healthy, state.judge.is_calm)
+
+    def _look(self, record: StepRecord, ranks: Ranks, has_finite: Callable) -> Optional[Alarm]:
+        result, count, state = record.result, record.nonfinite_in_a_row, self._state
+        self._steps += 1
+        self._check_progress(record)
+        has_loss = not ranks.has_unknown_peers and result.reason != NONFINITE_LOSS
+        figure = record.metric if self._judge.name != "loss" else result.loss if has_loss else None
+        state.has_had_a_figure |= figure is not None
+        alarm = self._judge.add(record, figure)
+        self._check_signal()
+        is_stuck = count > record.is_scaled  # One overflow is a scaler's routine.
+        self.checkpoints.is_in_doubt = is_stuck or not state.judge.is_calm
+        if not self.checkpoints.is_in_doubt and self._judge.alarm is None:
+            self._said.discard("trouble")  # It has passed, so the next is news again.
+        if not (count and self._can_act):
+            return alarm
+        is_overflow = record.is_scaled and result.reason == NONFINITE_GRADIENT
+        if count == 1 and not is_overflow and not has_finite():
+            return Alarm("nonfinite", record.step, "A weight is no longer finite.")
+        if count >= max(1, self._settings.max_consecutive_skips):  # Before that limit ends the run.
+            return nonfinite(record)
+        return None if self._action == "stop" and alarm and alarm.code == "nonfinite" else alarm
+
+    def _recover(self, record: StepRecord, alarm: Optional[Alarm]) -> Optional[Rollback]:
+        recovery = self._recovery
+        if alarm is None or not recovery.wants(alarm, record.step):
+            return recovery.after_step(record)
+        if recovery.state.attempts >= MOST_ROLLBACKS:
+            obstacle = f" {MOST_ROLLBACKS} roll-backs have not helped."
+        elif not recovery.can_go_before(alarm.since):
+            obstacle = " It was resumed after that, so it has no healthy state to go back to."
+        else:
+            return recovery.go_back(record, alarm)
+        if alarm.is_sure and recovery.state.phase != Phase.WAITING:
+            self._warn_or_stop(record, alarm._replace(evidence=alarm.evidence + obstacle))
+        return recovery.after_step(record)
+
+    def _warn_or_stop(self, record: StepRecord, alarm: Alarm) -> None:
+        """A run that is finite and still learning is never stopped."""
+        what = "been dead" if alarm.code == "dead" else "diverged"
+        message = f"The run has {what} since step {alarm.since}. {alarm.evidence}"
+        if self._can_act and not alarm.is_recovering:
+            self._stop(record, alarm.since, message)
+        offer = "" if self._can_act else ", or set on_divergence to 'rollback' in the block"
+        self._say_once(
+            "trouble",
+            f"Step {record.step}: {message}{self._last_good(alarm.since)[1]} Run clip-report on "
+            f"its folder for the cause and a way back{offer}.",
+        )
+
+    def _check_progress(self, record: StepRecord) -> None:
+        result, rate, state = record.result, record.learning_rate, self._state
+        if state.has_moved or (result.largest is None and not result.skipped):
+            return
+        state.has_moved = not (result.skipped or rate == 0 or result.norm == 0)
         self._idle_steps += 1
-        if self._has_moved or self._idle_steps < _IDLE_TO_WARN:
+        if state.has_moved or self._idle_steps < _IDLE_TO_WARN:
             return
         cause = (
             "every step has been skipped. Look at the labels, the loss and the block"
@@ -186,58 +176,45 @@ class Guard:
             if rate == 0
             else "the gradient has been exactly 0. Look for masked labels or a constant loss"
         )
-        since = step - self._idle_steps + 1
+        since = record.step - self._idle_steps + 1
         message = f"The run is not learning: since step {since}, {cause}."
         if self._action == "stop" and self._idle_steps >= _IDLE_TO_STOP:
-            self._stop(since, message)
+            self._stop(record, since, message)
         if not (result.skipped and "trouble" in self._said):
-            self._say_once("idle", f"Step {step}: {message}")
+            self._say_once("idle", f"Step {record.step}: {message}")
 
     def _check_signal(self) -> None:
-        if self._watch.name != "loss":
+        if self._judge.name != "loss":
             if self._steps == _STEPS_TO_EXPECT_A_METRIC:
                 self._miss_figure("no such figure has been given to observe(metric=)")
-        elif self.keeps_checkpoints and self._watch.says_nothing:
+        elif self._can_act and self._state.judge.says_nothing:
             self._say_once(
                 "signal",
                 "The loss does not seem to measure progress, as in reinforcement learning. Name a "
                 f"figure that does in divergence_metric, such as '+reward'. {_ONLY_NAN}",
             )
-        elif self.keeps_checkpoints and self._steps == _IDLE_TO_WARN:
+        elif self._can_act and self._steps == _IDLE_TO_WARN:
             self._miss_figure("no loss that all ranks know has been given to observe()")
 
-    def _act(self, step: int, alarm: Alarm) -> Optional[Rollback]:
-        message = f"The run has diverged since step {alarm.since}. {alarm.evidence}"
-        if self._action == "warn":
-            self._say_once(
-                "trouble",
-                f"Step {step}: {message}{self._last_good()[1]} Run clip-report on its folder for "
-                "the cause and a way back, or set on_divergence to 'rollback' in the block.",
-            )
-            return None
-        if self._action == "stop":
-            self._stop(alarm.since, message)
-        if self.recovery.attempts >= MOST_ROLLBACKS:
-            self._stop(alarm.since, f"{message} {MOST_ROLLBACKS} roll-backs have not helped.")
-        to_step = self.recovery.roll_back(step, alarm)
-        self.checkpoints.note_spoilt(to_step + 1)
-        self._nonfinite_steps = 0
-        logger.warning("Step %d: %s It goes back to its state of step %d.", step, message, to_step)
-        return Rollback(to_step, step - to_step, alarm.evidence)
+    def _miss_figure(self, offered: str) -> None:
+        if not self._state.has_had_a_figure and self._action != "ignore":
+            name = self._settings.divergence_metric
+            self._say_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")
 
-    def _stop(self, since: int, message: str) -> NoReturn:
-        self.checkpoints.note_spoilt(since - 1)  # A loss is measured on the step before's weights.
-        checkpoint, where = self._last_good()
+    def _stop(self, record: StepRecord, since: int, message: str) -> NoReturn:
+        self.checkpoints.note_spoilt(since - 1)
+        checkpoint, where = self._last_good(since)
         error = DivergenceError(f"{message}{where}\nFor the cause and a way back, run clip-report.")
-        error.step, error.checkpoint = since, checkpoint
+        error.step, error.checkpoint, record.diverged_since = since, checkpoint, since
         raise error
 
-    def _last_good(self) -> Tuple[Optional[str], str]:
+    def _last_good(self, since: int) -> Tuple[Optional[str], str]:
         """The checkpoint, and a sentence that names it."""
-        path = self.checkpoints.saved[-1][1] if self.checkpoints.saved else None
-        return path, f" The last good checkpoint is {path}." if path else ""
+        # A loss is measured on the weights that the step before left.
+        paths = [path for step, path in self.checkpoints.saved if step < since - 1]
+        return (paths[-1], f" The last good checkpoint is {paths[-1]}.") if paths else (None, "")
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
-            self._said.append(topic)
+            self._said.add(topic)
             logger.warning(message)

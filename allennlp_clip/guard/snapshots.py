@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Callable, List, NamedTuple, Optional
 
 import psutil
-from torch import Tensor
 
 from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.saving.averages import Averages
 from allennlp_clip.saving.snapshot import Snapshot, size_in_bytes
 from allennlp_clip.saving.trained import Trained
 
@@ -28,7 +29,19 @@ class Member:
     def __init__(self, trained: Trained, clipper: GradientClipper) -> None:
         self.trained, self.clipper = trained, clipper
         self.snapshots: Optional[Snapshots] = None
+        self.recovery: Any = None
+        self._parameters = 0
         _members.append(weakref.ref(self))
+
+    def keep_snapshots(self, ranks: Ranks) -> None:
+        """Before each step: takes the first one, or joins those of the model's other optimizers."""
+        parameters = sum(len(group["params"]) for _, group in self.trained.optimizers.groups())
+        if self.snapshots is None:
+            shared = (each.snapshots for each in self.with_others() if each.snapshots)
+            self.snapshots = next(shared, None) or Snapshots(self, ranks.from_each)
+        if parameters != self._parameters:
+            self._parameters = parameters
+            self.snapshots.take_in_new_weights()
 
     def with_others(self) -> List["Member"]:
         """It and those whose optimizers train a part of the same model."""
@@ -38,7 +51,7 @@ class Member:
 
     def leave(self) -> None:
         _members[:] = [each for each in _members if each() is not self]
-        self.snapshots = None
+        self.snapshots = self.recovery = None
 
 
 _members: List["weakref.ref[Member]"] = []
@@ -52,17 +65,18 @@ class Kept(NamedTuple):
 class Snapshots:
     """The first member to step takes them, and any member may put one back."""
 
-    def __init__(
-        self, owner: Member, step: int, from_each_rank: Callable[[Any], List[Any]]
-    ) -> None:
-        self.owner, self._from_each_rank = owner, from_each_rank
-        self.restores = 0
+    def __init__(self, owner: Member, from_each_rank: Callable[[Any], List[Any]]) -> None:
+        self._owner, self._from_each_rank = owner, from_each_rank
+        self._averages = Averages()
         self._check_room()
-        self.healthy = Kept(step, self._snapshot())
+        self.healthy = self._kept(owner.clipper.completed_steps)
         self._next: Optional[Kept] = None
+        """The one that may yet prove healthy or, while that one is tested, the present."""
         self._has_stated_size = False
 
-    def advance(self, step: int, healthy_step: int, is_calm: bool) -> None:
+    def advance(self, member: Member, step: int, healthy_step: int, is_calm: bool) -> None:
+        if member is not self._owner:
+            return
         if not self._has_stated_size:  # Only now has the optimizer made its state.
             self._has_stated_size = True
             size = self._check_room()
@@ -71,29 +85,51 @@ class Snapshots:
             self.healthy, self._next = self._next, None
         interval = min(max(step // _SHARE, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
         if self._next is None and is_calm and step >= self.healthy.step + interval:
-            with suppress(MemoryError):  # Memory that has since been taken must not cost the run.
-                self._next = Kept(step, self._snapshot())
-            if not all(self._from_each_rank(self._next is not None)):
-                self._next = None
+            self._take_next(step)
 
-    def restore(self) -> int:
-        """Returns the step that the run is back at."""
+    def take_in_new_weights(self) -> None:
+        """Those that an optimizer has just been given, and so has not changed yet."""
+        for each in filter(None, [self.healthy, self._next]):
+            each.snapshot.tensors.add_new()
+
+    def go_back(self, keeps_the_present: bool) -> None:
         self._next = None
+        if keeps_the_present:
+            self._take_next(self._owner.clipper.completed_steps)
         self.healthy.snapshot.restore()
-        self.restores += 1
-        return self.healthy.step
 
-    def _snapshot(self) -> Snapshot:
-        members = self.owner.with_others()
+    def return_to_the_present(self) -> None:
+        present, self._next = self._next, None
+        if present is not None:
+            present.snapshot.restore()
+
+    def forget_the_present(self) -> None:
+        self._next = None
+
+    def start_again(self, step: int) -> None:
+        """The run is well as it now is."""
+        self._next = None
+        self._take_next(step)
+        self.healthy, self._next = self._next or self.healthy, None
+
+    def _take_next(self, step: int) -> None:
+        with suppress(MemoryError):  # Memory that has since been taken must not cost the run.
+            self._next = self._kept(step)
+        if not all(self._from_each_rank(self._next is not None)):
+            self._next = None
+
+    def _kept(self, step: int) -> Kept:
+        members = self._owner.with_others()
+        trained, clippers = [each.trained for each in members], [each.clipper for each in members]
         try:
-            return Snapshot([each.trained for each in members], [each.clipper for each in members])
+            return Kept(step, Snapshot(trained, clippers, self._averages.of(trained, step)))
         except RuntimeError as error:  # torch's allocator has no error of its own on the host.
             if "memory" not in str(error).lower():
                 raise
             raise MemoryError from error
 
     def _check_room(self) -> str:
-        needed = 2 * size_in_bytes([each.trained for each in self.owner.with_others()])
+        needed = 2 * size_in_bytes([each.trained for each in self._owner.with_others()])
         room = _free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         for own, free in self._from_each_rank((needed, room)):
             if own > free:
@@ -103,27 +139,6 @@ class Snapshots:
                     "from the checkpoint that it names, or shard the model, or add memory."
                 )
         return _shown(needed)
-
-
-def refuse_hidden_state(trained: Trained) -> None:
-    """A wrapper may keep tensors of its own, where a snapshot would miss them."""
-    known = set(map(id, optimizers.owned(trained.optimizers.given)))
-    for layer in trained.optimizers.everything:
-        if optimizers.leaves_the_step_alone(layer):
-            continue
-        for name, value in vars(layer).items():
-            if name not in ("state", "param_groups", "defaults") and _holds_tensors(value, known):
-                raise ConfigurationError(
-                    f"on_divergence is 'rollback', but {type(layer).__name__} keeps tensors in "
-                    f"'{name}', outside its state, which cannot be put back. Use 'stop'."
-                )
-
-
-def _holds_tensors(value: Any, known: set) -> bool:
-    if isinstance(value, (dict, list, tuple)):
-        items = value.values() if isinstance(value, dict) else value
-        return any(_holds_tensors(item, known) for item in items)
-    return isinstance(value, Tensor) and value.numel() > 1 and id(value) not in known
 
 
 def _overlap(first: Member, second: Member) -> bool:

@@ -5,7 +5,8 @@ from typing import Optional
 
 import numpy as np
 
-from allennlp_clip.health.judge import FAR, Trend, Window
+from allennlp_clip.health.trend import FAR, Trend
+from allennlp_clip.saving.schema import Window
 
 SURE = 3.0
 """Standard errors that make a difference between two chosen levels real."""

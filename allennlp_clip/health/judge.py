@@ -1,205 +1,220 @@
-"""Follows one figure through a run, and measures each change against the figure's own noise."""
+"""The one judge of a run's health. The guard feeds it live, and the report replays a log to it."""
 
 import math
-from statistics import median
-from typing import Any, Dict, List, NamedTuple, Optional
+import sys
+from typing import NamedTuple, Optional, Sequence
 
 import numpy as np
 
-FAR = 10
-"""A level so many times another differs from it, however wildly an explosion swings."""
+from allennlp_clip.health import criteria, evidence
+from allennlp_clip.health.norms import start_of_ending
+from allennlp_clip.health.trend import Trend, window_of
+from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, StepRecord
+from allennlp_clip.saving.schema import JudgeState, Window
 
+NONFINITE_STEPS = 10
+"""So many in a row are no longer bad luck."""
+
+_SEARCH_FOR_A_SCALE = 30  # A new scaler overflows about 16 times.
+_VERY_SURE = 6.0  # Standard errors.
+_LASTING = 3  # Windows, for which trouble must last before anyone is told of it.
+_LOCAL = 30  # Windows. A level that has lasted this long is the run's new normal.
+_FROM_NO_GAIN = 5.0  # A loss that never fell must grow this many times over.
 _MOST_WINDOWS = 400  # Past this, the older half is kept at half the resolution.
-_GAP_TO_DEVIATION = 0.954  # The median gap between two draws of a normal variable.
-_BEND_TO_DEVIATION = 1.652  # The same for a second difference, which a steady trend leaves alone.
-_MEDIAN_ERROR = 1.253  # A median's standard error, over that of a mean.
-_LEAST_NOISE, _UNKNOWN_NOISE = 0.002, 0.02  # As shares of the figure.
-_MOST_NOISE = 1.5  # In logarithms. A figure that moves faster is exploding, and not noisy.
-_NEAR_BEST = 0.15  # However noisy, a level that has given back more of the gain is not calm.
-_FEW_WINDOWS = 7
-_CALM = 2.5  # A level within this many standard errors of another is no different.
 
 
-class Window(NamedTuple):
-    first_step: int
-    last_step: int
-    size: int
-    level: float
-    """The median, which is infinite if most values were not finite."""
-    spread: float
-    """The deviation of one value from the next."""
-    log_spread: float
-    """The same for their logarithms."""
+class Alarm(NamedTuple):
+    code: str
+    """`"nonfinite"`, `"diverged"` or `"dead"`."""
+    since: int
+    """The first step that was bad."""
+    evidence: str
+    is_sure: bool = True
+    """Whether it has lasted, and has a second sign. Only then is anyone told."""
+    blames_the_steps: bool = False
+    is_abrupt: bool = False
+    is_recovering: bool = False
+    limit: float = math.inf
+    """A loss above this is nearer to the trouble than to the healthy run."""
+    level: float = math.inf
 
 
 class Judge:
-    """Feed it a step at a time. Lower values are better. Its memory is bounded."""
+    """Its memory is bounded. It looks again whenever a window of steps is full."""
 
-    def __init__(self, window: int) -> None:
-        self.window = window
-        self.opening: Optional[float] = None
-        self.is_positive = True
-        self.windows: List[Window] = []
-        self._values: List[float] = []
-        self._first_step = self._last_step = 0
+    def __init__(self, state: JudgeState) -> None:
+        self.state, self.name = state, state.figure[1:]
+        self._sign = -1 if state.figure[0] == "+" else 1
+        self.alarm: Optional[Alarm] = None
+        """What it found when it last looked."""
+        self._has_had_a_sound_step = False
 
-    def add(self, step: int, value: float) -> bool:
-        """Returns whether that has completed a window, so that the trend is worth another look."""
-        if not self._values:
-            self._first_step = step
-        self._values.append(value if -math.inf < value < math.inf else math.inf)
-        self._last_step = step
-        if len(self._values) < self.window:
-            return False
-        self.end_window()
-        return True
+    def add(self, record: StepRecord, figure: Optional[float]) -> Optional[Alarm]:
+        """Returns an alarm only on a step at which it has looked."""
+        result, count, state = record.result, record.nonfinite_in_a_row, self.state
+        self._has_had_a_sound_step |= not count
+        is_overflow = record.is_scaled and result.reason == NONFINITE_GRADIENT
+        is_searching = is_overflow and not self._has_had_a_sound_step
+        if count >= (_SEARCH_FOR_A_SCALE if is_searching else NONFINITE_STEPS):
+            self.alarm = nonfinite(record)
+            return self.alarm
+        if not count and self.alarm is not None and self.alarm.code == "nonfinite":
+            self.alarm = None
+        if figure is None:
+            return None
+        if state.points and not state.is_sized:  # A rare figure is a mean already.
+            state.window = max(1, round(state.window / (record.step - state.points[0][0])))
+            state.is_sized = True
+            if state.window == 1:
+                self.end_window()
+        cost = self._sign * figure if math.isfinite(figure) else math.inf
+        state.points.append([record.step, cost, *_evidence(record)])
+        state.filled += 1
+        return self.end_window() if state.filled >= state.window else None
 
-    def end_window(self) -> None:
-        values, self._values = self._values, []
-        if not values:
-            return
-        finite = [value for value in values if value < math.inf]
-        if self.opening is None and finite:
-            self.opening = finite[0]
-        self.is_positive = self.is_positive and min(values) > 0
-        logarithms = list(map(math.log, finite)) if self.is_positive else []
-        level = sorted(values)[(len(values) - 1) // 2]
-        steps = self._first_step, self._last_step
-        self.windows.append(Window(*steps, len(values), level, *map(_spread, (finite, logarithms))))
-        if len(self.windows) > _MOST_WINDOWS:
+    def end_window(self) -> Optional[Alarm]:
+        state = self.state
+        if not state.filled:
+            return None
+        points, state.filled = state.points[-state.filled :], 0
+        del state.points[: -2 * _LASTING * state.window]
+        state.opening = state.opening or next((p for p in points if p[1] < math.inf), None)
+        state.is_positive = state.is_positive and all(cost > 0 for _, cost, *_ in points)
+        windows = state.windows
+        windows.append(window_of(points, state.is_positive))
+        if len(windows) > _MOST_WINDOWS:
             half = _MOST_WINDOWS // 2
-            pairs = zip(self.windows[1:half:2], self.windows[2 : half + 1 : 2])
-            self.windows[1 : half + 1] = [min(pair, key=lambda w: w.level) for pair in pairs]
+            pairs = zip(windows[1:half:2], windows[2 : half + 1 : 2])
+            windows[1 : half + 1] = [min(pair, key=lambda each: each.level) for pair in pairs]
+        self.alarm = self._look()
+        if state.is_calm and len(windows) > 1:
+            state.healthy_step = max(state.healthy_step, windows[-2].last_step)
+        return self.alarm
 
-    def forget_after(self, step: int) -> None:
-        self.windows = [window for window in self.windows if window.last_step <= step]
-        self._values = []
-
-    def trend(self) -> Optional["Trend"]:
+    def trend(self) -> Optional[Trend]:
         """`None` until there has been a finite level."""
-        has_level = any(window.level < math.inf for window in self.windows)
-        return Trend(self) if has_level else None
+        state = self.state
+        if state.opening is None or all(each.level == math.inf for each in state.windows):
+            return None
+        return Trend(state.windows, state.opening[1], state.is_positive)
 
-    def save(self) -> Dict[str, Any]:
-        return {**vars(self), "windows": list(map(list, self.windows))}
+    def rate_at(self, step: int) -> float:
+        """The rate that was in force there, or 0."""
+        earlier = [each for each in self.state.windows if each.first_step <= step + 1]
+        return earlier[-1].rate if earlier else 0.0
 
-    def load(self, saved: Dict[str, Any]) -> None:
-        vars(self).update(saved, windows=[Window(*window) for window in saved["windows"]])
+    def go_back_to(self, step: int) -> None:
+        state = self.state
+        state.windows = [each for each in state.windows if each.last_step <= step]
+        state.points, state.filled, state.is_calm, self.alarm = [], 0, True, None
+        state.healthy_step = min(state.healthy_step, step)
 
+    def start_again(self) -> None:
+        """The task has moved, so the figures so far no longer compare."""
+        self.state.opening, self.state.is_positive, self.state.windows = None, True, []
+        self.go_back_to(self.state.healthy_step)
 
-class Trend:
-    """Where a figure began, was at its best and is now, and how sure the differences are."""
+    def shown(self, cost: float) -> str:
+        return f"{self._sign * cost + 0:.3g}"
 
-    def __init__(self, judge: Judge) -> None:
-        self.windows, self.is_positive = list(judge.windows), judge.is_positive
-        self.levels = np.array([window.level for window in self.windows])
-        self._find_noise()
-        opening = self.opening = float(judge.opening or 0.0)
-        self.best_index = int(self.levels.argmin())
-        self.best, self._best_noise = float(self.levels[self.best_index]), self.noise
-        is_far_above = self.is_positive and self.best > FAR * opening
-        is_far_above = is_far_above and self.levels.max() > FAR**2 * opening
-        if is_far_above or self.errors(self.best, opening, self.point_noise) > 2 * _CALM:
-            # It blew up at once.
-            self.best_index, self.best, self._best_noise = -1, opening, self.point_noise
-        # One value is noisy, but a window's median misses a fast start or a fast end.
-        is_apart = not -1 < self.errors(self.levels[0], opening, self.point_noise) < _CALM
-        self.first = max(self.best, opening if is_apart else float(self.levels[0]))
-        self.now = float(self.levels[-1])
-        self.gain, self.rise = self.first - self.best, self.now - self.best
-        self.rise_errors = self.errors(self.now, self.best, self._best_noise)
+    def _look(self) -> Optional[Alarm]:
+        state, trend = self.state, self.trend()
+        if trend is None:
+            return None
+        state.says_nothing = self.name == "loss" and criteria.says_nothing(trend)
+        if state.says_nothing:
+            state.is_calm = True
+            return None
+        rise, death = self._rise(trend), self._death(trend) if self.name == "loss" else None
+        if rise is None or (death is not None and death.is_sure and not rise.is_sure):
+            rise = death._replace(limit=rise.limit) if rise and death else death
+        lately = float(trend.levels[-_LOCAL:].min())
+        is_level = trend.errors(trend.now, lately) < criteria.SURE
+        is_level = is_level or trend.now - lately < trend.gain / 20
+        state.is_calm = is_level and not (rise and (rise.is_sure or rise.blames_the_steps))
+        return rise
 
-    def errors(self, higher: float, lower: float, noise: Optional[float] = None) -> float:
-        """By how many standard errors one level is above another. `noise` is the second one's."""
-        if self.is_positive:
-            difference = math.log(higher) - math.log(lower)
-        else:
-            difference = float(higher) - float(lower)
-        return difference / math.hypot(self.noise, self.noise if noise is None else noise)
-
-    def above(self, level: float, deviations: float) -> float:
-        """The value that is so many deviations of one value above `level`."""
-        margin = deviations * self.point_noise
-        return level * math.exp(min(margin, 700)) if self.is_positive else level + margin
-
-    @property
-    def last_calm_index(self) -> int:
-        """Of the last window that was as good as the best. Any slide began after it."""
-        later = range(len(self.levels) - 1, self.best_index, -1)
-        near = self.best + _NEAR_BEST * max(self.gain, abs(self.best))
-        calm = (
-            i
-            for i in later
-            if self.levels[i] <= near and self.errors(self.levels[i], self.best) <= _CALM
+    def _rise(self, trend: Trend) -> Optional[Alarm]:
+        if not criteria.has_a_setback(trend) or trend.rise_errors < _VERY_SURE:
+            return None
+        has_gained = trend.errors(trend.first, trend.best) > criteria.SURE
+        # Many a loss drifts up by design. A metric that the user has chosen does not.
+        least = _FROM_NO_GAIN - 1 if self.name == "loss" else 1 / 2
+        cause = evidence.cause_of_a_rise(trend)
+        is_large = criteria.has_diverged(trend) or (cause and trend.rise > abs(trend.best) / 2)
+        if not is_large or (not has_gained and trend.rise < least * abs(trend.best)):
+            return None
+        last = trend.levels[-_LASTING:] if trend.windows[-1].size > 1 else trend.levels[-2:]
+        is_recovering = last.max() < math.inf and trend.errors(last[0], last[-1]) > criteria.SURE
+        is_lost = (last - trend.best > evidence.MOST * trend.gain).all()
+        is_hopeless = trend.now > _FROM_NO_GAIN * abs(trend.first)
+        is_abrupt = self.name != "loss" or evidence.is_abrupt(trend)
+        has_a_sign = cause or self.name != "loss" or (is_abrupt and evidence.is_stuck(trend))
+        is_sure = criteria.has_diverged(trend) and is_lost and (is_hopeless or not is_recovering)
+        healthy = trend.levels[trend.last_calm_index] if trend.best_index >= 0 else trend.best
+        limit = (healthy + min(trend.now, max(trend.first, 3 * abs(healthy)))) / 2
+        steps, costs = np.array([each[:2] for each in self.state.points]).T
+        course = f"had been {self.shown(trend.best)}, and went to {self.shown(trend.now)}"
+        return Alarm(
+            "diverged",
+            onset(trend, steps, costs),
+            f"The {self.name} {course}. {cause or ''}".rstrip(),
+            is_sure=bool(is_sure and has_a_sign),
+            blames_the_steps=cause is not None,
+            is_abrupt=is_abrupt and trend.windows[-1].size > 1,
+            is_recovering=bool(is_recovering),
+            limit=float(max(limit, trend.above(healthy, 2))) if self.name == "loss" else math.inf,
+            level=trend.now,
         )
-        return next(calm, self.best_index)
 
-    @property
-    def late(self) -> float:
-        """The level over the last third."""
-        return float(np.median(self.levels[-self._third :]))
-
-    @property
-    def fall_errors(self) -> float:
-        """How sure it is that the figure has fallen over the run."""
-        early = float(np.median(self.levels[: self._third]))
-        if self.late == math.inf or early == math.inf:
-            return 0.0
-        # Coming down from a spike is no progress.
-        has_spiked = self.errors(early, self.first, self.point_noise) > 2 * _CALM
-        by_thirds = 0.0 if has_spiked else self.errors(early, self.late) * math.sqrt(self._third)
-        by_opening = self.errors(self.opening, self.late, self.point_noise)
-        return max(by_thirds, by_opening, self.errors(self.levels[0], self.late))
-
-    @property
-    def late_fall_errors(self) -> float:
-        """The same, leaving out the start."""
-        earlier = float(np.median(self.levels[self._third // 2 :][: self._third]))
-        if self.late == math.inf or earlier == math.inf:
-            return 0.0
-        return self.errors(earlier, self.late) * math.sqrt(self._third)
-
-    @property
-    def resolution(self) -> float:
-        """About the least fall that would show, as a share of the level."""
-        share = self.noise if self.is_positive else self.noise / max(abs(self.late), 1e-300)
-        return 2 * _CALM * share / math.sqrt(self._third)
-
-    @property
-    def _third(self) -> int:
-        return max(1, len(self.levels) // 3)
-
-    def _find_noise(self) -> None:
-        """Of one value and of one window. A positive figure's noise is a share of its size."""
-        finite = [window for window in self.windows if window.level < math.inf]
-        best, first = min(window.level for window in finite), finite[0].level
-        # Noise that came with a blow-up must not hide it.
-        sane = [window for window in finite if window.level <= max(first, best + abs(best))]
-        size = 1.0 if self.is_positive else median(abs(window.level) for window in sane) or 1e-12
-        most = _MOST_NOISE if self.is_positive else math.inf
-        spreads, every = (
-            [w.log_spread if self.is_positive else w.spread for w in windows if w.size > 2]
-            for windows in (sane, finite)
+    def _death(self, trend: Trend) -> Optional[Alarm]:
+        """A loss that stays high need not have risen."""
+        assert self.state.opening is not None
+        opening = window_of([self.state.opening], False)
+        cause = evidence.cause_of_death(trend, opening)
+        if cause is None:
+            return None
+        earlier = trend.windows[: 1 - _LASTING]
+        has_lasted = len(earlier) > 1 and evidence.cause_of_death(self._of(earlier), opening)
+        is_flat = has_lasted and trend.errors(earlier[-1].level, trend.now) < 1
+        was_well = criteria.has_diverged(trend) and trend.best_index >= 0
+        since = (
+            trend.windows[trend.last_calm_index].last_step + 1 if was_well else opening.first_step
         )
-        between = self._bends(sane if spreads or len(sane) > _FEW_WINDOWS else finite)
-        if spreads:
-            within = min(median(spreads), most, median(every) if len(spreads) < 3 else most)
-            own = within * _MEDIAN_ERROR / math.sqrt(max(window.size for window in sane))
-            noise = max(own, min(between, within))  # Neighbouring values may be alike.
-        else:
-            noise = within = min(between, most) or _UNKNOWN_NOISE * size
-        self.noise = max(noise, _LEAST_NOISE * size, 1e-300)
-        self.point_noise = max(within, self.noise)
+        course = f"The loss began at {trend.opening:.3g}, and stays at {trend.now:.3g}."
+        return Alarm("dead", max(1, since), f"{course} {cause}", bool(is_flat), True)
 
-    def _bends(self, windows: List[Window]) -> float:
-        """The deviation of a level from those beside it, or 0 if there are too few to tell."""
-        if len(windows) <= _FEW_WINDOWS:
-            return 0.0
-        levels = np.array([window.level for window in windows]).clip(-1e300, 1e300)
-        bends = np.abs(np.diff(np.log(levels) if self.is_positive else levels, 2))
-        return float(np.median(bends)) / _BEND_TO_DEVIATION
+    def _of(self, windows: Sequence[Window]) -> Trend:
+        assert self.state.opening is not None
+        return Trend(windows, self.state.opening[1], self.state.is_positive)
 
 
-def _spread(values: List[float]) -> float:
-    gaps = [abs(b - a) for a, b in zip(values, values[1:])]
-    return median(gaps) / _GAP_TO_DEVIATION if gaps else 0.0
+def nonfinite(record: StepRecord) -> Alarm:
+    what = "loss" if record.result.reason == NONFINITE_LOSS else "gradient"
+    count = record.nonfinite_in_a_row
+    text = f"The {what} has not been finite for {count} steps."
+    return Alarm("nonfinite", record.step - count + 1, text)
+
+
+def onset(trend: Trend, steps: np.ndarray, costs: np.ndarray) -> int:
+    """The step at which the figure left its best for good, as far as these steps show."""
+    calm = trend.windows[max(0, trend.last_calm_index)]
+    following = trend.windows[min(trend.last_calm_index + 1, len(trend.windows) - 1)]
+    near = (calm.first_step <= steps) & (steps <= following.last_step)
+    is_bad = costs[near] > trend.above(trend.best, criteria.SURE)
+    if len(is_bad) and (is_bad[-1] or following.size == 1):
+        return int(steps[near][start_of_ending(is_bad)])
+    return following.first_step
+
+
+def _evidence(record: StepRecord) -> Sequence[float]:
+    """The rate, the update ratio, the norm and a typical parameter's share of it, or else 0."""
+    result, least = record.result, sys.float_info.min
+    rate = record.rate_in_force if record.is_measured else record.learning_rate
+    norm = max(result.norm, least) if result.norm < math.inf else 0.0
+    median = result.median_norm if norm > least else None
+    share = max(median / norm, least) if median is not None and median >= 0 else 0.0
+    return [
+        each if each and each < math.inf else 0.0
+        for each in (rate, result.update_ratio, norm, share)
+    ]

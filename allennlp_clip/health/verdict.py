@@ -5,16 +5,15 @@ from typing import List, NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.health import criteria, norms
-from allennlp_clip.health.judge import Judge, Trend
+from allennlp_clip.health import criteria, evidence, judge, norms
 from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.health.replay import nonfinite_in_a_row, replay
+from allennlp_clip.health.trend import Trend
 from allennlp_clip.health.validation import Scores, scores_of
 from allennlp_clip.runlog.outcome import Series
 from allennlp_clip.runlog.run import Run
 
-_STUCK = 10  # So many non-finite steps at the end are no longer bad luck.
 _EXPLOSION = 3  # Times the first loss.
-_RUINOUS_UPDATE = 0.1
 _POOR_SCORE, _POOR_LOSS = 1 / 3, 0.6  # The second is a share of the first loss.
 _MOST_NORMS = 100_000
 
@@ -28,19 +27,21 @@ class Trouble(NamedTuple):
 
 
 class Verdict:
-    """Judges by the validation metric first, then by the reward or the loss, then by the norms."""
+    """
+    What the judge finds when the log is replayed to it, with hindsight: it knows how the run
+    ended, and what validation said.
+    """
+
+    trend: Optional[Trend]
 
     def __init__(self, run: Run) -> None:
         self.run, signal = run, run.outcome.signal
-        self.name = signal.name if signal else "loss"
-        self._sign = -1 if signal and signal.higher_is_better else 1
-        self.series = signal.costs if signal else _losses(run)
-        self.trend = trend_of(self.series, run.outcome.error is not None)
+        self._figure = "-+"[signal.higher_is_better] + signal.name if signal else "-loss"
+        self._replay(signal.costs if signal else _losses(run))
         self.jump = self._find_jump()
         """The step at which a resume seems to have lost the weights."""
         if self.jump is not None:
-            self.series = self.series.between(self.jump)
-            self.trend = trend_of(self.series, run.outcome.error is not None)
+            self._replay(self.series.between(self.jump))
         self.says_nothing = not signal and bool(self.trend and criteria.says_nothing(self.trend))
         if self.says_nothing:
             self.trend = None
@@ -55,6 +56,10 @@ class Verdict:
             bool(stuck) and self.trouble is stuck and run.loss[-1] < math.inf
         )
         """Whether the loss is finite, and the gradients no longer are."""
+
+    def _replay(self, series: Series) -> None:
+        self.series, self.judge = series, replay(self.run, self._figure, series)
+        self.name, self.shown, self.trend = self.judge.name, self.judge.shown, self.judge.trend()
 
     @property
     def has_learnt(self) -> bool:
@@ -79,19 +84,12 @@ class Verdict:
             return True
         return not (0 <= scores.best < _POOR_SCORE and trend.best > _POOR_LOSS * trend.first > 0)
 
-    def shown(self, cost: float) -> str:
-        return f"{self._sign * cost + 0:.3g}"
-
     def onset(self) -> int:
         """The step at which the figure left its best for good."""
         trend, run = self.trend, self.run
         assert trend is not None
-        calm = trend.last_calm_index
-        after = trend.windows[min(calm + 1, len(trend.windows) - 1)]
-        steps, values = self.series.between(trend.windows[max(calm, 0)].first_step, after.last_step)
-        is_bad = values > trend.above(trend.best, criteria.SURE)
-        is_abrupt = is_bad[-1] or after.size == 1
-        step = int(steps[norms.start_of_ending(is_bad)]) if is_abrupt else after.first_step
+        step = judge.onset(trend, *self.series)
+        is_abrupt = self.series.between(step).values[0] > trend.above(trend.best, criteria.SURE)
         before = self.series.between(0, step - 1).steps
         if len(before) and before[-1] < step - 1:  # A mean over the steps since the record before.
             return int(before[-1]) + 1
@@ -124,25 +122,31 @@ class Verdict:
         is_sound = scores.is_at_its_best and not scores.is_near_chance
         return is_recent and is_sound and steps[0] < self.onset()
 
+    def _has_moved(self) -> bool:
+        """Whether a log that would show the signs of a broken run has none."""
+        trend, alarm = self.trend, self.judge.alarm
+        assert trend is not None
+        if self.name != "loss" or trend.now == math.inf or not trend.windows[-1].share:
+            return False
+        return not ((alarm and alarm.is_sure) or evidence.cause_of_a_rise(trend))
+
     def _diverged(self) -> Optional[Trouble]:
         trend, scores, run = self.trend, self.scores, self.run
         has_failed = trend and (criteria.has_diverged(trend) or criteria.never_came_back(trend))
-        if trend is not None and has_failed and not self._is_vouched_for():
+        if trend is not None and has_failed and not (self._is_vouched_for() or self._has_moved()):
             ending = "stopped being finite" if trend.now == math.inf else "ended at "
             ending += self.shown(trend.now) if trend.now < math.inf else ""
             step = self.onset()
             was_well = trend.best_index >= 0
             if was_well and scores and scores.best_step > scores.metric.series.steps[0]:
                 step = step if scores.is_at_its_best else max(step, scores.best_step + 1)
-            evidence = f"The {self.name} had been {self.shown(trend.best)}, and {ending}."
-            return Trouble(step, "diverged", evidence)
+            text = f"The {self.name} had been {self.shown(trend.best)}, and {ending}."
+            return Trouble(step, "diverged", text)
         if scores is not None and scores.has_collapsed(self.has_a_setback):
             step = scores.last_good_step + 1
             ending = f"{scores.last:.3g}" if scores.last < math.inf else "not finite"
-            evidence = (
-                f"Validation {scores.metric.name} had been {scores.best:.3g}, and is {ending}."
-            )
-            return Trouble(step, "diverged", evidence)
+            text = f"Validation {scores.metric.name} had been {scores.best:.3g}, and is {ending}."
+            return Trouble(step, "diverged", text)
         start = None if run.series(run.loss) else norms.start_of_explosion(run)
         if start is not None:
             return Trouble(start, "diverged", "The gradients exploded, and did not come back.")
@@ -156,11 +160,9 @@ class Verdict:
 
     def _stuck(self) -> Optional[Trouble]:
         run = self.run
-        sound = np.flatnonzero(~np.isnan(run.norm) & (run.loss < math.inf))
-        sound = sound if len(sound) else np.flatnonzero(~run.skipped & (run.loss != math.inf))
-        start = int(sound[-1]) + 1 if len(sound) else 0
-        is_nonfinite = (run.skipped & np.isnan(run.norm))[start:] | (run.loss[start:] == math.inf)
-        if is_nonfinite.sum() < (_STUCK if run.is_ours else 3) or not is_nonfinite.all():
+        count = int(nonfinite_in_a_row(run)[-1])
+        start = len(run.step) - count
+        if count < (judge.NONFINITE_STEPS if run.is_ours else 3):  # Theirs log only some steps.
             return None
         if (run.loss[start:] == math.inf).all():
             code = "diverged" if start else "dead"
@@ -173,8 +175,16 @@ class Verdict:
     def _dead(self) -> Optional[Trouble]:
         """A run whose loss has stayed near its start, with a sign that this is no good."""
         trend, scores, run = self.trend, self.scores, self.run
-        if trend is None or self._sign < 0:
+        if trend is None or self._figure[0] == "+":
             return None
+        alarm = self.judge.alarm
+        if (
+            alarm
+            and alarm.code == "dead"
+            and alarm.is_sure
+            and not (scores and scores.has_improved)
+        ):
+            return Trouble(alarm.since, "dead", alarm.evidence)
         # One explosion makes the mean of the first epoch any size.
         is_by_epoch = self.series is run.outcome.epoch_losses or run.unit == "epoch"
         first = float(trend.levels[:2].min()) if is_by_epoch else trend.first
@@ -188,17 +198,21 @@ class Verdict:
         if scores is not None and scores.is_near_chance:
             if not run.outcome.finished and not (is_flat and len(scores.metric.series.steps) > 1):
                 return None
-            evidence = f"Validation {scores.metric.name} is {scores.last:.3g}. {course}"
+            text = f"Validation {scores.metric.name} is {scores.last:.3g}. {course}"
         elif scores is not None and scores.has_improved:
             return None
         elif explosion is not None and self._never_recovered(explosion):
             peak = self.series.values[self.series.values < math.inf].max()
-            evidence = f"{course} In between it exploded, to {peak:.3g}."
-        elif is_flat and len(updates) and updates[: norms.tenth(updates)].max() > _RUINOUS_UPDATE:
-            evidence = f"{course} A step moved the weights by {updates.max():.0%} of their size."
+            text = f"{course} In between it exploded, to {peak:.3g}."
+        elif (
+            is_flat
+            and len(updates)
+            and updates[: norms.tenth(updates)].max() > evidence.RUINOUS_UPDATE
+        ):
+            text = f"{course} A step moved the weights by {updates.max():.0%} of their size."
         else:
             return None
-        return Trouble(int(self.series.steps[max(0, (explosion or 0) - 1)]), "dead", evidence)
+        return Trouble(int(self.series.steps[max(0, (explosion or 0) - 1)]), "dead", text)
 
     def _never_recovered(self, index: int) -> bool:
         """The first loss may be that of one hard batch, so a fall from it must beat its noise."""
@@ -223,23 +237,6 @@ class Verdict:
                 if is_back and now > trend.above(then, criteria.SURE):
                     return step
         return None
-
-
-def trend_of(series: Series, was_cut_short: bool = False) -> Optional[Trend]:
-    """Feeds a recorded figure to the judge, in windows that suit its length."""
-    count = len(series.steps)
-    judge = Judge(1 if count < 18 else max(3, min(count // 15, 20), count // 200))
-    tail = min(3, judge.window) if was_cut_short else 0  # The last steps may be all that shows.
-    whole = count - tail - (count - tail) % judge.window
-    for start in range(0, count, judge.window):
-        own = slice(start, start + judge.window)
-        for i, (step, value) in enumerate(zip(*(each[own].tolist() for each in series)), start):
-            if i == count - tail:
-                judge.end_window()
-            judge.add(step, value)
-    if tail or count - whole > judge.window / 2:
-        judge.end_window()
-    return judge.trend()
 
 
 def final_loss(run: Run) -> Optional[float]:

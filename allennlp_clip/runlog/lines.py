@@ -33,6 +33,7 @@ def line(record: StepRecord) -> Dict[str, Any]:
         found["learning_rate_factor"] = result.learning_rate_factor
         found["learning_rate_in_force"] = finite(record.rate_in_force)
         found["update_ratio"] = finite(result.update_ratio)
+        found["median_norm"] = finite(result.median_norm and float(f"{result.median_norm:.3g}"))
     rare = {
         "nonfinite_batches": result.nonfinite_batches or None,
         "reason": result.reason and str(result.reason),

@@ -26,11 +26,14 @@ _NUMBERS = (
 )
 _COLUMNS = {
     **dict.fromkeys(_NUMBERS, "d"),
-    **dict.fromkeys(["update_ratio", "learning_rate_factor"], "f"),
+    **dict.fromkeys(["update_ratio", "learning_rate_factor", "median_norm"], "f"),
     **{"step": "q", "epoch": "i", "largest": "i", "reason": "i", "clipped": "b", "skipped": "b"},
 }
 
-_OPTIONAL_SIZES = "threshold", "norm_after", "learning_rate", "learning_rate_factor", "update_ratio"
+_OPTIONAL_SIZES = (
+    *("threshold", "norm_after", "median_norm"),
+    *("learning_rate", "learning_rate_factor", "update_ratio"),
+)
 _LONGEST_COURSE = 256
 _EVENTS = {"optimizer_kind", "rollback", "metric", "nonfinite_batches", "diverged_since"}
 
@@ -80,6 +83,7 @@ class Run:
     learning_rate: np.ndarray
     learning_rate_factor: np.ndarray
     update_ratio: np.ndarray
+    median_norm: np.ndarray
     clipped: np.ndarray
     skipped: np.ndarray
     largest: np.ndarray

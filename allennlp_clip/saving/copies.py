@@ -6,14 +6,18 @@ norm only its statistics, and a step that a rule may skip only the other rules.
 """
 
 import copy
-from typing import Any, Callable, Container, NamedTuple, Optional
+from typing import Any, Callable, Container, Dict, List, NamedTuple, Optional
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from allennlp_clip.gradients.optim.optimizers import STOCK_ATTRIBUTES, leaves_the_step_alone
 from allennlp_clip.gradients.tensors.compat import foreach_copy_
 from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.views import intercepts_kernels
 from allennlp_clip.history import History
+from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.saving.trained import Named
 
 # The entries of a parameter group that a schedule or the user sets. They are never rewound. Any
@@ -60,20 +64,33 @@ class TensorsCopy:
 
 
 class OptimizerCopy:
-    """Its state, without the rates."""
+    """Its state, and any tensors that it keeps beside that, without the rates."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._state = optimizer, _saved(optimizer.state)
+        self._optimizer, self._state = optimizer, _saved(state_of(optimizer))
         self._groups = [
             {key: _saved(value) for key, value in group.items() if key not in _SCHEDULED}
-            for group in optimizer.param_groups
+            for group in (optimizer.param_groups if "state" in self._state else ())
         ]
 
     @torch.no_grad()
     def restore(self) -> None:
-        _restored(self._optimizer.state, self._state)
-        for group, entries in zip(self._optimizer.param_groups, self._groups):
+        own = self._optimizer
+        for name, saved in self._state.items():
+            current = getattr(own, name)
+            restored = _restored(current, saved)
+            if restored is not current:
+                setattr(own, name, restored)
+        for group, entries in zip(own.param_groups if self._groups else (), self._groups):
             group.update({key: _restored(group.get(key), v) for key, v in entries.items()})
+
+
+class AttributeCopy:
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name, self._value = owner, name, getattr(owner, name)
+
+    def restore(self) -> None:
+        setattr(self._owner, self._name, self._value)
 
 
 class StateDictCopy:
@@ -97,15 +114,45 @@ class RuleCopy:
             self._rule.state = _rolled_back(self._state)
 
 
+def state_of(optimizer: Any) -> Dict[str, Any]:
+    """The attributes that its steps may write, such as a wrapper's slow weights."""
+    state = getattr(optimizer, "state", None)
+    found = {"state": state} if isinstance(state, dict) else {}
+    if not leaves_the_step_alone(optimizer):
+        others = (item for item in vars(optimizer).items() if item[0] not in STOCK_ATTRIBUTES)
+        found.update(item for item in others if _holds_tensors(item[1]))
+    return found
+
+
+def plain_parts(tensor: Tensor) -> List[Tensor]:
+    """Where its numbers are. Copying a subclass, such as a quantised one, need not copy those."""
+    tensor = local_part(tensor)
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for each in inner if isinstance(each, Tensor) for part in plain_parts(each)]
+    if intercepts_kernels(tensor):
+        raise ConfigurationError(
+            f"on_divergence is 'rollback', but the optimizer's state is a {type(tensor).__name__}, "
+            "which does not say where it keeps its numbers, and so cannot be put back. Use 'stop'."
+        )
+    return [tensor.detach()]
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return any(map(_holds_tensors, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor) and value.numel() > 1 and not isinstance(value, Parameter)
+
+
 class _SavedTensor(NamedTuple):
-    values: Tensor
+    values: List[Tensor]
     live: Tensor
     """The tensor itself, which has the device and the class that the optimizer expects."""
 
 
 def _saved(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _SavedTensor(local_part(value).detach().to("cpu", copy=True), value)
+        return _SavedTensor([each.to("cpu", copy=True) for each in plain_parts(value)], value)
     if isinstance(value, dict):
         return {key: _saved(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -116,7 +163,8 @@ def _saved(value: Any) -> Any:
 def _restored(current: Any, saved: Any) -> Any:
     """The saved value, written into `current` where that is a dict."""
     if isinstance(saved, _SavedTensor):
-        local_part(saved.live).copy_(saved.values)
+        for part, values in zip(plain_parts(saved.live), saved.values):
+            part.copy_(values)
         return saved.live
     if isinstance(saved, dict):
         target = current if isinstance(current, dict) else {}

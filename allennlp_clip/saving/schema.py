@@ -7,6 +7,7 @@ migration. `tests/saving/test_schema.py` fails if a key changes without that.
 
 import copy
 import math
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from torch import Tensor
@@ -59,12 +60,76 @@ class RateState(NamedTuple):
     direction: Optional[Tensor] = None
 
 
+class Window(NamedTuple):
+    """Some steps of the figure that is judged. It is saved as a list. 0 stands for unknown."""
+
+    first_step: int
+    last_step: int
+    size: int
+    level: float
+    """The median, which is infinite if most values were not finite."""
+    spread: float
+    """The deviation of one value from the next."""
+    log_spread: float
+    """The same for their logarithms."""
+    rate: float = 0.0
+    """The highest in force."""
+    update_ratio: float = 0.0
+    norm: float = 0.0
+    share: float = 0.0
+    """A typical parameter's share of the norm."""
+
+
+@dataclass
+class JudgeState:
+    figure: str = "-loss"
+    window: int = 10
+    is_sized: bool = False
+    """Whether the window has been fitted to how often the figure comes."""
+    windows: List[Window] = field(default_factory=list)
+    opening: Optional[List[float]] = None
+    """The first finite point. A point is a step, a cost, and then the last four of a window."""
+    points: List[List[float]] = field(default_factory=list)
+    """Those of the last few windows, and of the one that is being filled."""
+    filled: int = 0
+    is_positive: bool = True
+    is_calm: bool = True
+    says_nothing: bool = False
+    healthy_step: int = 0
+    """The last that those after it have shown to be healthy."""
+
+
+@dataclass
+class RecoveryState:
+    phase: str = "watching"
+    until: int = 0
+    """The step at which the phase ends, if nothing else ends it."""
+    attempts: int = 0
+    was_the_data: bool = False
+    highest_normal: float = -math.inf
+    """The highest loss that has turned out to be the task's doing."""
+    ceiling: float = math.inf
+    lowered_to: float = 0.0
+    last_asked: float = 0.0
+
+
+@dataclass
+class GuardState:
+    judge: JudgeState = field(default_factory=JudgeState)
+    recovery: RecoveryState = field(default_factory=RecoveryState)
+    checkpoints: List[Any] = field(default_factory=list)
+    metrics: List[float] = field(default_factory=list)
+    """Those that have been observed since the last step."""
+    has_had_a_figure: bool = False
+    has_moved: bool = False
+
+
 class RunState(NamedTuple):
     block: Optional[str] = None
     log: LogState = LogState()
     place: PlaceState = PlaceState()
     rate: RateState = RateState()
-    guard: Any = None
+    guard: Optional[GuardState] = None
 
 
 EPOCH_KEYS = (
@@ -110,7 +175,7 @@ def read_run(state_dict: Mapping[str, Any]) -> RunState:
         saved = encoding.loads(state_dict.get("recorder", "{}"))
         saved = saved if version == RUN_FORMAT else _run_from_format_2(saved)
         parts = LogState(**saved["log"]), PlaceState(**saved["place"]), RateState(**saved["rate"])
-        return RunState(saved["block"], *parts, saved["guard"])
+        return RunState(saved["block"], *parts, saved["guard"] and _read_guard(**saved["guard"]))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(error) from error
 
@@ -147,9 +212,17 @@ def damaged(error: Exception) -> ConfigurationError:
 
 
 def _by_name(value: Any) -> Any:
-    if not hasattr(value, "_asdict"):
+    if isinstance(value, list):
+        return [list(each) if isinstance(each, Window) else each for each in value]
+    if not (is_dataclass(value) or hasattr(value, "_asdict")):
         return value
-    return {key: _by_name(each) for key, each in value._asdict().items()}
+    named = vars(value) if is_dataclass(value) else value._asdict()
+    return {key: _by_name(each) for key, each in named.items()}
+
+
+def _read_guard(judge: Dict[str, Any], recovery: Dict[str, Any], **rest: Any) -> GuardState:
+    judge["windows"] = [Window(*each) for each in judge["windows"]]
+    return GuardState(JudgeState(**judge), RecoveryState(**recovery), **rest)
 
 
 def _rule_from_format_1(rule: Dict[str, Any], steps: int, consecutive_skips: int) -> RuleState:
@@ -169,5 +242,26 @@ def _run_from_format_2(saved: Dict[str, Any]) -> Dict[str, Any]:
     was_lowered = guard is not None and guard["recovery"]["ceiling"] < math.inf
     if not (was_lowered or "max_learning_rate=" in (block or "")):
         rate.pop("highest_rate", None)
+    guard = guard and _guard_from_format_2(guard["watch"], guard["recovery"], guard)
     log = {key: saved[key] for key in LogState._fields if key in saved}
     return {"block": block, "log": log, "place": {"batches": None}, "rate": rate, "guard": guard}
+
+
+def _guard_from_format_2(watch: Any, recovery: Any, guard: Any) -> Dict[str, Any]:
+    levels, unknown = watch["judge"], [0.0] * 4
+    judge = {
+        **{key: levels[key] for key in ("window", "windows", "is_positive")},
+        **{key: watch[key] for key in ("is_calm", "says_nothing", "healthy_step")},
+        "figure": ("-" if watch["_sign"] > 0 else "+") + watch["name"],
+        "opening": None if levels["opening"] is None else [0, levels["opening"], *unknown],
+        "points": [[*each, *unknown] for each in watch["_recent"]],
+        "is_sized": len(watch["_recent"]) > 1 or bool(levels["windows"]),
+        "filled": len(levels["_values"]),
+    }
+    rates = {"lowered_to": recovery["_held_rate"], "last_asked": recovery["_last_rate"]}
+    return {
+        "judge": judge,
+        "recovery": {"ceiling": recovery["ceiling"], **rates},
+        **{key: guard[key] for key in ("checkpoints", "metrics")},
+        **dict(zip(["has_had_a_figure", "has_moved"], guard["flags"])),
+    }

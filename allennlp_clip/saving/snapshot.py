@@ -5,21 +5,34 @@ from typing import Any, List, Sequence
 from torch import Tensor
 
 from allennlp_clip.gradients.optim import amp
-from allennlp_clip.gradients.tensors.dtensors import local_part
-from allennlp_clip.saving.copies import OptimizerCopy, StateDictCopy, TensorsCopy
+from allennlp_clip.saving.averages import tensors_of
+from allennlp_clip.saving.copies import (
+    OptimizerCopy,
+    StateDictCopy,
+    TensorsCopy,
+    plain_parts,
+    state_of,
+)
 from allennlp_clip.saving.trained import Named, Trained, distinct
 
 
 class Snapshot:
     """Weights, buffers, optimizers, scalers and rules. Rates and counts of steps are left out."""
 
-    def __init__(self, trained: Sequence[Trained], clippers: Sequence[Any]) -> None:
+    def __init__(
+        self, trained: Sequence[Trained], clippers: Sequence[Any], averages: Sequence[Any] = ()
+    ) -> None:
         self._trained, self._clippers = trained, clippers
-        self.tensors = TensorsCopy(lambda: _tensors(trained))
+        self.tensors = TensorsCopy(lambda: _tensors(trained, averages))
         scalers = [own.scaler for own in trained if amp.has_scaled(own.scaler)]
         self._parts: List[Any] = [
             *map(OptimizerCopy, _optimizers(trained)),
             *map(StateDictCopy, [*scalers, *clippers]),
+            *(
+                own.engine.loss_scale_copy()
+                for own in trained
+                if hasattr(own.engine, "loss_scale_copy")
+            ),
         ]
 
     def restore(self) -> None:
@@ -34,19 +47,21 @@ class Snapshot:
 
 def size_in_bytes(trained: Sequence[Trained]) -> int:
     """Of a snapshot that is taken now."""
-    return _bytes([_tensors(trained), *(each.state for each in _optimizers(trained))])
+    return _bytes([_tensors(trained), *map(state_of, _optimizers(trained))])
 
 
 def _bytes(value: Any) -> int:
     if isinstance(value, (dict, list, tuple)):
         return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
-    return local_part(value).numel() * value.element_size() if isinstance(value, Tensor) else 0
+    parts = plain_parts(value) if isinstance(value, Tensor) else ()
+    return sum(each.numel() * each.element_size() for each in parts)
 
 
 def _optimizers(trained: Sequence[Trained]) -> List[Any]:
-    return list({id(each): each for own in trained for each in own.stepping()}.values())
+    return list({id(each): each for own in trained for each in own.optimizers.everything}.values())
 
 
-def _tensors(trained: Sequence[Trained]) -> Named:
+def _tensors(trained: Sequence[Trained], averages: Sequence[Any] = ()) -> Named:
     found = [tensors for own in trained for tensors in (own.weights(), own.buffers())]
+    found += map(tensors_of, averages)
     return distinct({key: tensor for tensors in found for key, tensor in tensors.items()})

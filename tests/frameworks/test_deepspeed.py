@@ -147,3 +147,28 @@ def other_cases(rank, tmp_path):
 
 def test_auto_monitors_scales_and_refusals(tmp_path):
     on_ranks(other_cases, tmp_path, 2, tmp_path)
+
+
+def overflows_in_fp16(rank, stage):
+    deepspeed = start_deepspeed()
+    from allennlp_clip.frameworks.deepspeed import attach
+
+    model = torch.nn.Linear(4, 1)
+    config = zero_config(stage, gradient_clipping=0, gradient_accumulation_steps=1)
+    config["fp16"] = {"enabled": True, "initial_scale_power": 3, "hysteresis": 1}
+    accelerator = deepspeed.accelerator.get_accelerator()
+    with mock.patch.object(accelerator, "is_fp16_supported", lambda: True):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    clipping, results = attach({"type": "monitor", "on_divergence": "rollback"}, engine), []
+    for step in range(45):
+        size = 1e6 if 30 <= step < 40 else 1
+        engine.backward(size * engine(torch.ones(1, 4).half()).float().sum())
+        engine.step()
+        results.append(clipping.last_result)
+    assert [step for step, each in enumerate(results, 1) if each.rollback] == [40]
+    assert not results[-1].skipped and engine.optimizer.loss_scale == 8
+
+
+def test_in_fp16_a_roll_back_comes_before_the_scaler_gives_up(tmp_path):
+    on_ranks(overflows_in_fp16, tmp_path, 1, 2)

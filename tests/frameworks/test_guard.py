@@ -79,16 +79,43 @@ def test_a_new_phase_is_no_trap(caplog):
     phases = np.concatenate([FALLING[:300], 1 + FALLING[:500]])
     assert len(shown(STOP, phases)) == 800
     results = shown(ROLLBACK, np.concatenate([FALLING[:300], 2 * NOISE[:500]]))
-    assert sum(bool(each.rollback) for each in results) == 1 and "changed for good" in caplog.text
-    assert sum(each.skipped for each in results) == 100
-    assert results[-1].learning_rate_factor == 1
+    (message,) = caplog.messages
+    assert "the data or the task that has changed" in message
+    assert not any(each.rollback or each.learning_rate_factor < 1 for each in results)
+    assert 0 < sum(each.skipped for each in results) <= 15
+
+
+def test_a_rise_that_comes_again_at_a_lower_rate_gives_the_rate_back(caplog):
+    relapse = np.concatenate([FALLING[300:320], 9 * NOISE[:10]])
+    results = shown(ROLLBACK, np.concatenate([FALLING[:300], *[relapse] * 30]))
+    factors = [each.learning_rate_factor for each in results]
+    assert min(factors) == approx(0.2) and set(factors[500:]) == {1}
+    assert sum(bool(each.rollback) for each in results) == 2
+    assert caplog.text.count("SGD's rate of 0.001 is given back") == 1
 
 
 def test_roll_backs_that_do_not_help_end_in_a_stop(tmp_path):
-    relapse = np.concatenate([FALLING[300:305], 9 * NOISE[:15]])
+    rows = data()
+    rows[1][FAULT::15] = NAN_WEIGHT
     with pytest.raises(DivergenceError, match="4 roll-backs have not helped"):
-        shown(ROLLBACK, np.concatenate([FALLING[:300], *[relapse] * 30]), folder=tmp_path)
+        adapters.plain(plan(ROLLBACK, rows, tmp_path))
     assert sum("rollback" in line for line in steps(tmp_path)) == 4
+
+
+def test_it_warns_again_after_an_alarm_that_has_passed(caplog):
+    trouble = 9 * NOISE[:70]
+    shown({"type": "monitor"}, np.concatenate([FALLING[:300], trouble, FALLING[300:700], trouble]))
+    assert [each.split(" since ")[1][:8] for each in caplog.messages] == ["step 301", "step 771"]
+
+
+def test_a_run_that_is_still_learning_is_warned_of_and_not_stopped(caplog):
+    model, optimizer = start()
+    clipping = attach(STOP, model, optimizer)
+    for step, loss in enumerate([*FALLING[:200], *(3000 * NOISE[:100] * 0.96 ** np.arange(100))]):
+        optimizer.param_groups[0]["lr"] = 0.001 if step < 200 else 0.01
+        clipping.observe(loss)
+        train(model, optimizer)
+    assert "The learning rate had risen from 0.001 to 0.01" in caplog.text
 
 
 def test_a_rate_that_is_too_high_from_the_start_is_cut(tmp_path):
@@ -143,16 +170,8 @@ def test_snapshots_that_will_not_fit_are_refused_on_the_first_step(monkeypatch):
         train(model, optimizer)
 
 
-def test_what_cannot_be_put_back_is_refused_by_name():
-    class Lookahead(torch.optim.SGD):
-        def __init__(self, parameters, lr):
-            super().__init__(parameters, lr)
-            self.slow = [p.detach().clone() for p in self.param_groups[0]["params"]]
-
-    model, optimizer = start(Lookahead)
-    attach(ROLLBACK, model, optimizer)
-    with pytest.raises(ConfigurationError, match="Lookahead keeps tensors in 'slow'"):
-        train(model, optimizer)
+def test_a_caller_that_cannot_act_refuses_the_key():
+    model, _ = start()
     for call in (build(ROLLBACK), build(STOP), Pipeline(ROLLBACK).clip):
         with pytest.raises(ConfigurationError, match="on_divergence"):
             call(model, torch.optim.SGD(model.parameters(), 1))

@@ -13,7 +13,15 @@ KEYS = {
         "log": ["backlog", "folder", "marks", "overspent", "recent"],
         "place": ["batches", "epoch"],
         "rate": ["asked_rate", "direction", "highest_rate", "update"],
-        "guard": ["checkpoints", "flags", "metrics", "recovery", "watch"],
+        "guard": ["checkpoints", "has_had_a_figure", "has_moved", "judge", "metrics", "recovery"],
+        "judge": [
+            *("figure", "filled", "healthy_step", "is_calm", "is_positive", "is_sized"),
+            *("opening", "points", "says_nothing", "window", "windows"),
+        ],
+        "recovery": [
+            *("attempts", "ceiling", "highest_normal", "last_asked", "lowered_to", "phase"),
+            *("until", "was_the_data"),
+        ],
     }
 }
 
@@ -21,7 +29,8 @@ KEYS = {
 def test_the_keys_are_those_of_their_format(tmp_path):
     saved = train([[3, 4]] * 3, "auto", tmp_path).state_dict()
     assert saved.keys() == Pipeline("auto").state_dict().keys()
-    parts = json.loads(saved["recorder"]).items()
+    run = json.loads(saved["recorder"])
+    parts = {**run, "judge": run["guard"]["judge"], "recovery": run["guard"]["recovery"]}.items()
     found = {name: sorted(part) if isinstance(part, dict) else None for name, part in parts}
     assert found == KEYS[saved["format_version"]]
 

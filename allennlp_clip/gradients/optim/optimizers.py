@@ -18,7 +18,7 @@ _KINDS = {
 _DELEGATING = {"AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer"}
 # These step a part of the parameters on each rank, as the optimizer inside does.
 _PARTITIONING = {"OSS", "ZeroRedundancyOptimizer"}
-_STOCK_ATTRIBUTES = {"state", "param_groups", "defaults"}
+STOCK_ATTRIBUTES = {"state", "param_groups", "defaults"}
 # With one of these set, a group's steps do not follow its rate, as under Adafactor and Rprop.
 _OWN_STEP_SIZES = "relative_step", "step_sizes"
 
@@ -98,7 +98,7 @@ def _held(optimizer: Any) -> List[Any]:
     for name, value in vars(optimizer).items():
         if isinstance(value, Optimizer):
             found.append(value)
-        elif type(value) in (list, tuple, dict) and name not in _STOCK_ATTRIBUTES:
+        elif type(value) in (list, tuple, dict) and name not in STOCK_ATTRIBUTES:
             items = value.values() if isinstance(value, dict) else value
             found += takewhile(lambda each: isinstance(each, Optimizer), items)
     return list(dict.fromkeys(found))

@@ -154,14 +154,14 @@ def is_traced(view: Tensor) -> bool:
 def stored_values(gradient: Tensor) -> Tensor:
     """The strided tensor that holds this rank's numbers."""
     gradient = local_part(gradient)
-    if type(gradient) is not Tensor and not _intercepts_kernels(gradient):
+    if type(gradient) is not Tensor and not intercepts_kernels(gradient):
         gradient = gradient.as_subclass(Tensor)
     if gradient.layout == torch.strided:
         return gradient
     return gradient._values() if gradient.is_sparse else gradient.values()
 
 
-def _intercepts_kernels(tensor: Tensor) -> bool:
+def intercepts_kernels(tensor: Tensor) -> bool:
     """Such a subclass may have no memory of its own, so only torch's operations can reach it."""
     name = "__torch_dispatch__"
     return getattr(type(tensor), name, None) is not getattr(Tensor, name, None)
