@@ -1,4 +1,4 @@
-"""What the two studies' commands share: their arguments, their cache and their workers."""
+"""What the studies' commands share: their arguments, their cache and their workers."""
 
 import argparse
 import multiprocessing
@@ -32,11 +32,14 @@ class Command:
         self.results = Results(self.out / "runs.jsonl", self._description)
         self._workers = min(os.cpu_count() or 1, 8)  # Each takes about 1 GB.
 
+    def pool(self) -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"))
+
     def run(
         self, jobs: Iterable[Job], log_folder: Callable[[Job], Optional[Path]] = lambda job: None
     ) -> None:
         """Runs the jobs that have no result yet."""
-        with ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn")) as pool:
+        with self.pool() as pool:
             running = {
                 pool.submit(training.score, self.data, *job, log_folder(job)): job
                 for job in jobs

@@ -6,11 +6,11 @@ from pathlib import Path
 from statistics import mean
 from typing import Dict, List, Sequence, Tuple
 
-import numpy as np
-
 import allennlp_clip
-from allennlp_clip.health.live import Watch
+from allennlp_clip.health.judge import Alarm, Judge
+from allennlp_clip.health.replay import records
 from allennlp_clip.runlog.run import read_run
+from allennlp_clip.saving.schema import JudgeState
 from study import rates_plan as plan
 from study.plan import Block, Workload
 from study.report import markdown
@@ -84,21 +84,33 @@ def verdicts(results: Results, logs: Dict[Path, Tuple[Workload, Block, int]]) ->
         counts[label] += 1
         counts[label, "failed"] += is_failed
         counts[label, "either"] += is_failed or "not_learning" in codes
-        for key, is_hasty in [("warned", False), ("rolled back", True)]:
-            counts[label, key] += raises_an_alarm(folder, is_hasty)
+        alarms = live_alarms(folder)
+        counts[label, "warned"] += any(each.is_sure for each in alarms)
+        counts[label, "rolled back"] += any(
+            each.is_sure or (each.code == "diverged" and (each.blames_the_steps or each.is_abrupt))
+            for each in alarms
+        )
     keys = "failed", "either", "warned", "rolled back"
-    header = ["Runs", "Count", "Called failed", "Or not learning", "Warned", "Would roll back"]
+    header = [
+        "Runs",
+        "Count",
+        "Called failed",
+        "Or not learning",
+        "Warned",
+        "Would try a roll-back",
+    ]
     rows = [
         [k, str(counts[k]), *(str(counts[k, key]) for key in keys)] for k in ("healthy", "failed")
     ]
     return markdown([header, *rows])
 
 
-def raises_an_alarm(folder: Path, is_hasty: bool) -> bool:
-    """Replays a step log to the live guard's watch."""
-    run, watch = read_run(str(folder)), Watch("loss", False, is_hasty)
-    figures = zip(run.step.tolist(), run.loss.tolist(), run.learning_rate.tolist())
-    return any(watch.add(*each) for each in figures if np.isfinite(each[1]))
+def live_alarms(folder: Path) -> List[Alarm]:
+    """Replays a step log to the judge, as the guard would have fed it."""
+    run, judge = read_run(str(folder)), Judge(JudgeState())
+    losses = run.series(run.loss)
+    found = (judge.add(record, loss) for record, loss in records(run, losses))
+    return list(filter(None, found))
 
 
 def figure(results: Results, path: Path) -> None:
