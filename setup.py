@@ -70,9 +70,11 @@ setup(
     entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
     cmdclass={"build_py": BuildWithHook},
     install_requires=[
+        "charset-normalizer",
         "filelock",
         "matplotlib>=3.7",
         "psutil",
+        "xopen>=2",
         *(f'{requirement}; python_version < "3.11"' for requirement in PINNED),
         *(f'{requirement}; python_version >= "3.11"' for requirement in CURRENT),
         'jsonnet; python_version >= "3.11" and sys_platform != "win32"',

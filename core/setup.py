@@ -6,6 +6,7 @@ from setuptools import find_namespace_packages, setup
 # `allennlp_clip` here is a link to the package. Where git cannot make links, it is a plain file.
 ROOT = "." if Path("allennlp_clip").is_dir() else ".."
 PACKAGES = {"include": ["allennlp_clip", "allennlp_clip.*"], "exclude": ["*.__pycache__"]}
+READING = ["charset-normalizer", "xopen>=2"]
 OPTIMIZERS = ["bitsandbytes", "prodigyopt", "schedulefree", "timm"]
 
 setup(
@@ -20,7 +21,7 @@ setup(
     package_dir={"allennlp_clip": f"{ROOT}/allennlp_clip"},
     package_data={"allennlp_clip": ["py.typed"]},
     entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
-    install_requires=["filelock", "matplotlib>=3.7", "numpy", "psutil", "torch>=1.12"],
+    install_requires=["filelock", "matplotlib>=3.7", "numpy", "psutil", "torch>=1.12", *READING],
     extras_require={
         "lightning": ["lightning>=2", "jsonargparse[signatures]"],
         "huggingface": ["transformers>=4.49", "accelerate"],

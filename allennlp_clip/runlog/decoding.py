@@ -1,24 +1,25 @@
-"""
-Opens a step log that was saved again in another encoding, or gzipped.
+"""Turns a user's file into text. Every reader comes through here."""
 
-A release reads such logs, so this stays. Other files are decoded by one library call.
-"""
-
-import codecs
-import gzip
-import io
-import json
 from pathlib import Path
-from typing import IO, Any
 
-_GZIP = b"\x1f\x8b"
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def open_text(path: Path) -> IO[str]:
-    with open(path, "rb") as file:
-        opener: Any = gzip.open if file.read(2) == _GZIP else open
-    with opener(path, "rb") as file:
-        start = file.read(4)
-    is_wide = start[:2] in (codecs.BOM_LE, codecs.BOM_BE) or (start.strip(b"\0") and b"\0" in start)
-    encoding = json.detect_encoding(start) if is_wide else "utf-8-sig"
-    return io.TextIOWrapper(opener(path, "rb"), encoding, "replace")
+class ReportError(Exception):
+    """A problem with the user's files, shown without a traceback."""
+
+
+def read_text(path: Path) -> str:
+    """Whether or not it is compressed, and in any encoding that users' tools write."""
+    from charset_normalizer import from_bytes  # Only here, so that training needs torch alone.
+    from xopen import xopen
+
+    with open(path, "rb") as raw:
+        try:
+            with xopen(raw, "rb", threads=0) as file:
+                found = from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=1).best()
+        except Exception as error:  # Each decompressor has errors of its own.
+            raise ReportError(f"{path} is a damaged compressed file ({error}).") from None
+    if found is None:
+        raise ReportError(f"{path} is not text. Save it again as UTF-8.")
+    return str(found)

@@ -1,15 +1,13 @@
-"""The files in a run's folder, and how to read records from one, however it was saved again."""
+"""The files in a run's folder, and how to read and write their records, one to a line."""
 
-import gzip
+import io
 import json
 import os
-import re
-import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Dict, Iterable, Iterator, NamedTuple, Optional
 
-from allennlp_clip.runlog.decoding import open_text
+from allennlp_clip.runlog.decoding import ReportError, read_text
 
 LOG_NAME = "gradient_clipping.jsonl"
 EXAMPLES_NAME = "_gradient_clipping_examples.jsonl"
@@ -22,13 +20,7 @@ LOG_VERSION = 2
 HOLE = object()
 """Stands for records in whose place a crash has left NUL bytes."""
 
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
-
 encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-
-
-class ReportError(Exception):
-    """A problem with the user's files, shown without a traceback."""
 
 
 class Entry(NamedTuple):
@@ -49,21 +41,17 @@ def is_as_written(path: Path) -> bool:
     """Whether the file is UTF-8 with one record a line, so that lines can be added to it."""
     with open(path, "rb") as file:
         first = file.readline(1 << 24).strip(b"\0")
-    if not first.endswith(b"\n") and first.startswith(b'{"') and not _parses(first):
-        return not _parses(first.partition(b"\r")[0])  # Its only line is torn.
+    if not first.endswith(b"\n") and first.startswith(b'{"') and _parsed(first) is None:
+        return _parsed(first.partition(b"\r")[0]) is None  # Its only line is torn.
     return not first or (first.startswith(b"{") and b"\0" not in first and is_record(first))
 
 
 def entries(path: Path) -> Iterator[Entry]:
-    try:
-        with open_text(path) as file:
-            first = next((line for line in file if line.strip("\0 \t\r\n")), "")
-        with open_text(path) as file:
-            start = first.strip("\0 \t\r\n")
-            is_one_document = start.startswith("[") or start == "{" or _is_columns(start)
-            yield from _from_document(path, file.read()) if is_one_document else lines(path, file)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ReportError(f"{path} is a damaged gzip file ({error}).") from None
+    if is_as_written(path):
+        with open(path, encoding="utf-8", errors="replace") as file:
+            yield from lines(path, file)
+    else:
+        yield from lines(path, io.StringIO(read_text(path), newline=None))
 
 
 def lines(path: Path, source: Iterable[str], first_line: int = 1) -> Iterator[Entry]:
@@ -81,15 +69,18 @@ def lines(path: Path, source: Iterable[str], first_line: int = 1) -> Iterator[En
         except (ValueError, RecursionError):
             if line.isspace() or not line.endswith("\n"):  # Blank, or still being written.
                 continue
-            raise ReportError(f"{path} is damaged: line {number} is not valid JSON.") from None
+            raise ReportError(
+                f"{path} is damaged: line {number} is not valid JSON. Each line must be one whole "
+                "record. If the file has been pretty-printed, `jq -c` puts that back."
+            ) from None
         yield Entry(number, record)
 
 
 def read_json(path: Path) -> Any:
     """A small file's contents, or `None` if it is absent or damaged."""
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        return json.loads(read_text(path))
+    except (OSError, ValueError, RecursionError, ReportError):
         return None
 
 
@@ -114,43 +105,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def _from_document(path: Path, text: str) -> Iterator[Entry]:
-    """Records that are pretty-printed, in an array, or in pandas' columns."""
-    decoder, line, end = json.JSONDecoder(), 1, 0
-    while True:
-        between = _BETWEEN_RECORDS.match(text, end)
-        start = between.end() if between else end
-        if start == len(text):
-            return
-        line += text.count("\n", end, start)
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            place = getattr(error, "lineno", line)
-            raise ReportError(f"{path} is damaged: line {place} is not valid JSON.") from None
-        if isinstance(value, dict) and isinstance(value.get("step"), dict):
-            columns = {key: cells for key, cells in value.items() if isinstance(cells, dict)}
-            value = [{key: columns[key].get(row) for key in columns} for row in value["step"]]
-        for record in value if isinstance(value, list) else [value]:
-            yield Entry(line, record)
-        line += text.count("\n", start, end)
-
-
-def _is_columns(line: Any) -> bool:
-    return _parses(line) and isinstance(_field(json.loads(line), "step"), dict)
-
-
 def is_record(line: Any) -> bool:
-    return _parses(line) and isinstance(_field(json.loads(line), "step"), (int, float))
+    record = _parsed(line)
+    return isinstance(record, dict) and isinstance(record.get("step"), (int, float))
 
 
-def _field(value: Any, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
-
-
-def _parses(line: Any) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True
+def _parsed(line: Any) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(line)

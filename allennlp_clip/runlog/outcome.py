@@ -10,6 +10,7 @@ from typing import Any, Dict, List, NamedTuple, Optional
 import numpy as np
 
 from allennlp_clip.runlog import files
+from allennlp_clip.runlog.decoding import read_text
 
 _HIGHER_IS_BETTER = re.compile(
     r"acc|f1|f_?score|bleu|rouge|meteor|chrf|auc|auroc|precision|recall|exact|match|reward|return"
@@ -98,7 +99,7 @@ def is_higher_better(name: str) -> bool:
 
 def read_outcome(folder: Path) -> Outcome:
     error_file = folder / files.ERROR_NAME
-    error = error_file.read_text("utf-8", "replace").strip() if error_file.is_file() else None
+    error = read_text(error_file).strip() if error_file.is_file() else None
     summary, config = json_object(folder / files.SUMMARY_NAME), json_object(folder / "config.json")
     has_metrics = (folder / "metrics.json").is_file()
     finished = error is None and (bool(summary) or has_metrics)

@@ -246,7 +246,7 @@ class RunReader:
                 continue
             try:
                 if not isinstance(record, dict):
-                    raise ValueError("it is not a JSON object")
+                    raise ValueError("it is not a JSON object. For an array, run `jq -c '.[]'`")
                 version = _whole(record, "format_version", 1)
                 if version > LOG_VERSION:
                     raise ReportError(

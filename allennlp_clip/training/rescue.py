@@ -25,7 +25,7 @@ from allennlp_clip.reporting.readers.allennlp import Position, positions
 from allennlp_clip.reporting.report import report
 from allennlp_clip.reporting.sources import Source
 from allennlp_clip.runlog import examples, files
-from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.runlog.decoding import ReportError, read_text
 from allennlp_clip.runlog.outcome import Outcome, flattened
 from allennlp_clip.runlog.run import Run
 from allennlp_clip.runlog.step_log import keep_until
@@ -118,7 +118,7 @@ def _check_folders(source: Path, target: Path) -> None:
 
 def _parse_block(given: str) -> Any:
     """Also takes a bare type, or the whole line that the report prints."""
-    text = Path(given).read_text("utf-8-sig") if os.path.isfile(given) else given
+    text = read_text(Path(given)) if os.path.isfile(given) else given
     text = text.strip().rstrip(",")
     if text.isidentifier():
         return {"type": text}

@@ -115,10 +115,6 @@ def test_a_long_explosion_does_not_set_the_suggestion(tmp_path, report):
         lambda data: data.decode().encode("utf-16-le"),
         lambda data: data.replace(b"\n", b"\r"),
         gzip.compress,
-        lambda data: "\n".join(
-            json.dumps(json.loads(x), indent=2) for x in data.splitlines()
-        ).encode(),
-        lambda data: json.dumps(list(map(json.loads, data.splitlines())), indent=1).encode(),
         lambda data: data.replace(b"false}", b'false, "clipper": null, "parts": null}'),
     ],
 )
@@ -127,6 +123,15 @@ def test_harmless_differences_in_the_file(tmp_path, report, change):
     expected, log = report(run), run / "gradient_clipping.jsonl"
     log.write_bytes(change(log.read_bytes()))
     assert report(run) == expected
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_log_that_has_lost_its_lines_is_named_with_the_fix(tmp_path, capsys, indent):
+    log = write_log(tmp_path / "run", STEADY) / "gradient_clipping.jsonl"
+    log.write_text(json.dumps(list(map(json.loads, log.read_text().splitlines())), indent=indent))
+    with pytest.raises(SystemExit, match="1"):
+        clip_report(log)
+    assert "jq -c" in capsys.readouterr().err
 
 
 LINE = {"step": 2, "norm": 1, "threshold": 1, "clipped": False, "skipped": False, "largest": None}
@@ -164,14 +169,11 @@ def test_bad_runs_are_named_and_good_ones_still_reported(tmp_path, capsys):
     assert re.search(r"missing does not exist.*\n.*has no gradient_clipping.*\n.*is empty", err)
 
 
-@pytest.mark.parametrize(
-    "options", [{"orient": "records", "lines": True}, {"orient": "records"}, {}]
-)
-def test_a_log_that_pandas_saved_again(tmp_path, report, options):
+def test_a_log_that_pandas_saved_again(tmp_path, report):
     pandas = pytest.importorskip("pandas")
     train([[3, 4], [float("nan"), 0], [0.5, 0]], {**NORM, "scope": "layer"}, tmp_path)
     expected, log = report(tmp_path), tmp_path / "gradient_clipping.jsonl"
-    pandas.read_json(log, lines=True).to_json(log, **options)
+    pandas.read_json(log, lines=True).to_json(log, orient="records", lines=True)
     assert report(tmp_path) == expected
 
 

@@ -117,12 +117,6 @@ def test_failed_writes_and_a_kill_lose_no_step_before_the_checkpoint(tmp_path, f
     [
         (LOG_NAME, lambda text: text.encode("utf-16")),
         (LOG_NAME, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
-        (
-            LOG_NAME,
-            lambda text: "\n".join(
-                json.dumps(json.loads(x), indent=2) for x in text.splitlines()
-            ).encode(),
-        ),
         (f"{LOG_NAME}.gz", lambda text: gzip.compress(text.encode())),
     ],
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Optional
 
 from allennlp_clip.reporting.readers.log import Log
-from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.runlog.decoding import ReportError, read_text
 from allennlp_clip.runlog.outcome import Checkpoint
 
 NAME = "trainer_state.json"
@@ -45,7 +45,7 @@ def read(path: Path) -> Log:
 
 def _state(path: Path) -> Dict[str, Any]:
     try:
-        state = json.loads(path.read_bytes())
+        state = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise ReportError(f"{path} is not valid JSON ({error}).") from None
     if not isinstance(state, dict) or not isinstance(state.get("log_history"), list):

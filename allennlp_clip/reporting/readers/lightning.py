@@ -1,12 +1,13 @@
 """Reads the `metrics.csv` of Lightning's CSV logger, and finds its checkpoints."""
 
 import csv
+import io
 import re
 from pathlib import Path
 from typing import List
 
 from allennlp_clip.reporting.readers.log import Log
-from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.runlog.decoding import ReportError, read_text
 from allennlp_clip.runlog.outcome import Checkpoint
 
 NAME = "metrics.csv"
@@ -15,17 +16,14 @@ NAME = "metrics.csv"
 def read(path: Path) -> Log:
     log = Log("lightning")
     try:
-        with open(path, newline="", encoding="utf-8-sig") as file:
-            rows = csv.DictReader(file, skipinitialspace=True)
-            if "step" not in (rows.fieldnames or ()):
-                raise ReportError(
-                    f"{path} has no column 'step'. Its first line must name the columns, with "
-                    "commas between them, as Lightning writes it."
-                )
-            for row in rows:
-                _add(log, row, f"{path}, line {rows.line_num}")
-    except UnicodeDecodeError:
-        raise ReportError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+        rows = csv.DictReader(io.StringIO(read_text(path), newline=""), skipinitialspace=True)
+        if "step" not in (rows.fieldnames or ()):
+            raise ReportError(
+                f"{path} has no column 'step'. Its first line must name the columns, with commas "
+                "between them, as Lightning writes it."
+            )
+        for row in rows:
+            _add(log, row, f"{path}, line {rows.line_num}")
     except csv.Error as error:
         raise ReportError(f"{path} is not valid CSV ({error}).") from None
     return log
