@@ -284,15 +284,28 @@ class Adapter(NamedTuple):
     def name(self):
         return self.train.__name__
 
+    def missing_for(self, scenario):
+        """A scenario may also need an adapter that lacks something, as in "no whole steps"."""
+        needed = getattr(scenario, "needs", ())
+        absent = [each for each in needed if each.startswith("no ") and each[3:] not in self.lacks]
+        return [each for each in needed if each in self.lacks] + absent
+
 
 ADAPTERS = [
     Adapter(plain),
     Adapter(accelerate, "accelerate"),
     Adapter(fabric, "lightning"),
-    Adapter(fused_back_pass, lacks=("whole steps", "scaler", "two optimizers")),
+    Adapter(
+        fused_back_pass,
+        lacks=("whole steps", "scaler", "two optimizers", "backward passes of its own"),
+    ),
     Adapter(lightning, "lightning"),
     Adapter(huggingface, "accelerate", lacks=("two optimizers",)),
-    Adapter(deepspeed, "deepspeed", lacks=("two optimizers",)),
+    Adapter(
+        deepspeed,
+        "deepspeed",
+        lacks=("two optimizers", "parameters that can be copied", "backward passes of its own"),
+    ),
     # Under a scaler the stock trainer sums the accumulated batches, and ours takes their mean.
     Adapter(allennlp, "allennlp", lacks=("two optimizers", "stock scaler")),
 ]
@@ -300,28 +313,33 @@ ADAPTERS = [
 
 def every_adapter(scenarios):
     """A test that runs each scenario, a function of an adapter and a folder, on each adapter."""
-    in_process = [each for each in ADAPTERS if each.name != "deepspeed"]
-    cases = [(adapter, [each]) for adapter in in_process for each in scenarios]
-    cases += [(adapter, scenarios) for adapter in ADAPTERS if adapter not in in_process]
-    names = [f"{a.name}-{s[0].__name__ if a in in_process else 'all'}" for a, s in cases]
+    cases, names = [], []
+    for adapter in ADAPTERS:
+        # DeepSpeed needs a process of its own, which is slow to start, so one runs all that apply.
+        shared = [s for s in scenarios if adapter.train is deepspeed and not adapter.missing_for(s)]
+        for chosen in [*([s] for s in scenarios if s not in shared), *filter(None, [shared])]:
+            cases.append((adapter, chosen))
+            names.append(f"{adapter.name}-{'all' if chosen is shared else chosen[0].__name__}")
 
     @pytest.mark.parametrize("adapter, chosen", cases, ids=names)
     def test(tmp_path, adapter, chosen):
         if not find_spec(adapter.package) or (adapter.train is fused_back_pass and TORCH < (2, 1)):
             pytest.skip(f"needs {adapter.package}")
-        chosen = [s for s in chosen if set(adapter.lacks).isdisjoint(getattr(s, "needs", ()))]
-        if not chosen:
-            pytest.skip("the framework has no such thing")
-        if adapter in in_process:
-            _run(0, adapter, chosen, tmp_path)
-        else:  # It needs a process group, which must not outlive the test.
-            on_ranks(_run, tmp_path, 1, adapter, chosen, tmp_path)
+        for feature in adapter.missing_for(chosen[0]):
+            pytest.skip(f"{chosen[0].__name__} needs {feature}, unlike {adapter.name}")
+        run = _in_a_process if adapter.train is deepspeed else _run
+        run(0, adapter, chosen, tmp_path)
 
     return test
 
 
 def needs(*features):
     return lambda scenario: setattr(scenario, "needs", features) or scenario
+
+
+def _in_a_process(rank, adapter, scenarios, folder):
+    """Its process group must not outlive the test."""
+    on_ranks(_run, folder, 1, adapter, scenarios, folder)
 
 
 def _run(rank, adapter, scenarios, folder):

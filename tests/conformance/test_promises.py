@@ -107,6 +107,7 @@ def batch_norm_goes_back_to_the_last_sound_step(adapter, folder):
     assert torch.equal(trained.model.norm.running_var, sound.model.norm.running_var)
 
 
+@needs("parameters that can be copied")
 def a_copy_of_the_model_is_on_its_own(adapter, folder):
     class Copying(Model):
         def forward(self, x, weight, labels=None):
@@ -116,8 +117,6 @@ def a_copy_of_the_model_is_on_its_own(adapter, folder):
             sgd(twin.parameters()).step()
             return super().forward(x, weight)
 
-    if adapter.name == "deepspeed":  # Its parameters cannot be copied.
-        return
     with our_warnings() as warnings:
         trained = adapter.train(Plan(BLOCKS["value"], SOUND, folder, new_model=Copying))
     oracle.assert_matches("value", SOUND, trained.weights, steps(folder))
@@ -183,6 +182,7 @@ def a_run_goes_on_after_an_error_that_was_caught(adapter, folder):
     assert not (folder / "gradient_clipping_error.txt").exists()
 
 
+@needs("backward passes of its own")
 def steps_that_get_past_us_are_noticed(adapter, folder):
     class SteppedElsewhere(Model):
         """Before its first batch, it trains for a while with an optimizer of its own."""
@@ -196,8 +196,6 @@ def steps_that_get_past_us_are_noticed(adapter, folder):
                 sgd(self.parameters()).step()
             return super().forward(x, weight)
 
-    if adapter.name in ("deepspeed", "fused_back_pass"):  # Every backward pass is theirs.
-        return
     with our_warnings() as warnings:
         adapter.train(Plan("monitor", SOUND, folder, new_model=SteppedElsewhere))
     assert len(warnings) == 1 and "nothing is being clipped" in warnings[0]

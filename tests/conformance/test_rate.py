@@ -58,11 +58,14 @@ def a_ceiling_scales_the_whole_schedule_and_no_scheduler_sees_it(adapter, folder
         assert column(plan.folder, "learning_rate_factor") == approx([1 / 30] * 6)
 
 
-def a_rules_own_factor_works_or_is_refused(adapter, folder):
-    if "whole steps" in adapter.lacks:
-        with pytest.raises(ConfigurationError, match=r"max_learning_rate.*fused back pass"):
-            adapter.train(Plan({"type": "monitor", "max_learning_rate": 0.01}, SOUND, folder))
-        return
+@needs("no whole steps")
+def a_key_for_the_rate_is_refused(adapter, folder):
+    with pytest.raises(ConfigurationError, match=r"max_learning_rate.*fused back pass"):
+        adapter.train(Plan({"type": "monitor", "max_learning_rate": 0.01}, SOUND, folder))
+
+
+@needs("whole steps")
+def a_rules_own_factor_works(adapter, folder):
     halved = adapter.train(Plan(Halving(), SOUND, folder, new_optimizer=adam(0.02)))
     assert_close(halved, adapter.train(Plan(None, SOUND, folder, new_optimizer=adam(0.01))))
 
@@ -115,7 +118,8 @@ test_rate = every_adapter(
     [
         the_update_is_measured,
         a_ceiling_scales_the_whole_schedule_and_no_scheduler_sees_it,
-        a_rules_own_factor_works_or_is_refused,
+        a_key_for_the_rate_is_refused,
+        a_rules_own_factor_works,
         auto_lowers_a_ruinous_rate_and_resumes_exactly,
         auto_gives_back_a_rate_that_was_right,
         auto_leaves_a_healthy_rate_exactly_alone,
