@@ -6,7 +6,7 @@ import torch
 from pytest import approx
 
 from allennlp_clip import History
-from tests.clippers.test_state import through_a_file
+from tests.saving.test_rules import through_a_file
 from tests.support.tensors import NORM, VALUE, build, feed, named, parameter
 
 CHANCE = np.random.RandomState(0)

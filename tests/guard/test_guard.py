@@ -32,8 +32,8 @@ from tests.conformance.test_divergence import (
     loss_of,
     plan,
 )
-from tests.frameworks.test_wrappers import Line, start, train
 from tests.gradients.test_sharded import fsdp2
+from tests.loop.test_wrappers import Line, start, train
 from tests.support.logs import column, steps
 from tests.support.processes import assert_same_on_all_ranks, on_ranks
 from tests.support.tensors import build, needs_torch_2

@@ -12,7 +12,7 @@ import torch
 import allennlp_clip
 from allennlp_clip import Pipeline, ReportError, attach
 from allennlp_clip.frameworks import token_text
-from tests.frameworks.test_wrappers import start, train
+from tests.loop.test_wrappers import start, train
 from tests.support.logs import ROOT, clip_report, write_log
 
 RECORDED = ROOT.parent / "shared" / "runs"

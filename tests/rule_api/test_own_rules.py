@@ -23,7 +23,7 @@ from allennlp_clip import (
     Pipeline,
     ThresholdClipper,
 )
-from tests.clippers.test_state import through_a_file
+from tests.saving.test_rules import through_a_file
 from tests.support.logs import ROOT
 from tests.support.tensors import EVERY_TYPE, NORM, build, feed, named, needs_torch_2, parameter
 

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from allennlp_clip import ConfigurationError, attach
 from allennlp_clip.gradients.ranks.exchange import buffer_device
 from tests.conformance.plan import our_warnings
-from tests.frameworks.test_wrappers import Line, start, train
 from tests.gradients.test_sharded import fsdp1, new_model
+from tests.loop.test_wrappers import Line, start, train
 from tests.support.logs import column
 from tests.support.processes import assert_same_on_all_ranks, on_ranks
 from tests.support.tensors import NORM, needs_torch_2
