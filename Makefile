@@ -12,13 +12,16 @@ LAYERS := $(VENV)-layers
 GPU ?= 0
 ON_ONE_GPU := CUDA_VISIBLE_DEVICES=$(GPU) CONFORMANCE_DEVICE=cuda
 
-.PHONY: demo test test-core test-xla lint bench gpu-check study study-rates study-recipes study-guard install
+.PHONY: demo test test-quick test-core test-xla lint bench gpu-check study study-rates study-recipes study-guard install
 
 demo: install
 	$(RUN) examples/demo.py
 
 test: install
 	$(RUN) -m pytest -n 2 $(ARGS)
+
+test-quick: install
+	$(RUN) -m pytest -n 2 -q --quick --ignore tests/training $(ARGS)
 
 test-core: $(CORE)/.installed
 	$(CORE)/bin/python -m pytest -n 2 $(ARGS)
