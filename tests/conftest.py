@@ -35,7 +35,7 @@ def restore_logging():
 SLOW_CALLS = {"on_ranks", "subprocess", "python", "importorskip", "compile"}
 SLOW_NAMES = re.compile(
     "tests/training|test_(core|study|plot|properties)|lightning|fabric|hugging|accelerate|deepspeed"
-    "|allennlp|eight_bit"
+    "|allennlp|eight_bit|two_ranks"
 )
 
 

@@ -46,8 +46,7 @@ class Setup:
             sharding = find_sharding(found.names, found.tensors, self.optimizers, declared)
             self.shares_loss = sharding is None and come_from_ddp(self.parameters)
             has_unknown_peers = not self.shares_loss and peers.may_have_others(sharding)
-        is_first = sharding is None or dist.get_rank(sharding.group) == 0
-        self.ranks = peers.Ranks(sharding, found.tensors[0].device, has_unknown_peers, is_first)
+        self.ranks = peers.Ranks(sharding, found.tensors[0].device, has_unknown_peers)
         engine, mixes = (sharding.engine, sharding.mixes_parameters) if sharding else (None, False)
         self.layout = Layout(found.all_names, found.named, engine, mixes)
 
@@ -66,6 +65,8 @@ class ModelSetup(Setup):
         group = peers.replicas_of(model) if declared is None else declared
         parameters = everything_trained(model, optimizer)
         super().__init__(parameters, optimizer, None if self.is_joining else group)
+        if self.ranks.sharding is not None:
+            self.ranks = self.ranks._replace(is_first=dist.get_rank(self.ranks.sharding.group) == 0)
 
     @property
     def is_joining(self) -> bool:

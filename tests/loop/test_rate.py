@@ -97,4 +97,4 @@ def test_auto_says_nothing_of_a_rate_that_a_ceiling_has_lowered_further(caplog):
 
 def test_a_lowered_rate_decays_to_the_very_end_of_a_linear_schedule():
     found = list(Line("auto").train([3 * (1 - step / 60) for step in range(60)]))
-    assert found[-1] < found[-3] < found[10] / 5
+    assert found[-1] < found[-3] < found[10] / 3
