@@ -128,7 +128,7 @@ def _go_back(verdict: Verdict) -> Recommendation:
     else:
         text = "No healthy checkpoint is left. Start again with this block."
     if healthy and "max_learning_rate" in block:
-        text += " It holds the rate, which a checkpoint or a scheduler would otherwise set again."
+        text += " It lowers the rate, which a checkpoint or a scheduler would otherwise set again."
     command = recipes.rescue_command(run) if healthy or not verdict.was_ever_well else None
     return _with_python(run, Recommendation(text, block, command, path))
 

@@ -155,7 +155,7 @@ def _rollbacks(verdict: Verdict) -> Iterator[Finding]:
             )
     sat_out = int(verdict.run.because("sat_out").sum())
     if sat_out:
-        yield "sat_out", f"{sat_out} steps were skipped after a roll-back, for their high loss."
+        yield "sat_out", f"{sat_out} steps were skipped to test a roll-back."
 
 
 def _context(run: Run) -> Iterator[Finding]:
