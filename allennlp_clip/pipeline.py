@@ -14,6 +14,7 @@ from allennlp_clip.clipping.callers import CLIP_LOOP, PIPELINE, RATE_SEARCH, Cal
 from allennlp_clip.clipping.skips import NonFiniteGradientError
 from allennlp_clip.config.run_settings import RunSettings
 from allennlp_clip.gradients.optim import amp
+from allennlp_clip.gradients.optim.optimizers import finds_its_own_rate
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.gradients.setup import ModelSetup
 from allennlp_clip.gradients.tensors.compat import outside_compile
@@ -66,6 +67,8 @@ class Pipeline:
         self.last_result: Optional[ClipResult] = None
         self.patches = Patches()
         """An adapter adds its changes to the framework here, and `close` removes them."""
+        self.framework: Optional[str] = None
+        """An adapter names its own here, so that the report can advise in its terms."""
         self._unused_state = self.clipper.state_dict()
         self._rules_without_history: List[GradientClipper] = []
         self._batches, self._statistics = Batches(describe_batch), RunningStatistics()
@@ -198,7 +201,9 @@ class Pipeline:
         was_written = watchdog.note_step(scaler)
         record = _new_record(setup, scaler, loss_scale, log)
         if not self._recorder.is_open:  # The report's advice depends on it.
-            record.more["optimizer_kind"] = setup.optimizers.kind()
+            record.more.update(optimizer_kind=setup.optimizers.kind(), framework=self.framework)
+            if any(finds_its_own_rate(group) for _, group in setup.optimizers.groups()):
+                record.more["finds_its_own_rate"] = True
         sits_out = self._guard.before_step(record, setup.ranks, self._rate.rate.highest)
         caller = PIPELINE._replace(meter=self._rate.meter, sits_out=sits_out)
         clip = partial(self._call_clipper, caller, setup, optimizer, scaler, loss, loss_scale)

@@ -7,6 +7,7 @@ from setuptools import find_namespace_packages, setup
 ROOT = "." if Path("allennlp_clip").is_dir() else ".."
 PACKAGES = {"include": ["allennlp_clip", "allennlp_clip.*"], "exclude": ["*.__pycache__"]}
 READING = ["charset-normalizer", "xopen>=2"]
+TRACKERS = ["mlflow-skinny", "tensorboard", "wandb"]
 OPTIMIZERS = ["bitsandbytes", "prodigyopt", "schedulefree", "timm"]
 
 setup(
@@ -28,6 +29,7 @@ setup(
         "deepspeed": ["deepspeed"],
         "fairscale": ["fairscale"],
         "tensorboard": ["tensorboard"],
+        "wandb": ["wandb"],
         "xla": ["torch_xla"],
         "test": [
             "hypothesis",
@@ -35,7 +37,7 @@ setup(
             "pandas",
             "pytest",
             "pytest-xdist",
-            "tensorboard",
+            *TRACKERS,
             *OPTIMIZERS,
         ],
     },

@@ -28,6 +28,7 @@ def attach(
     pipeline = Pipeline(
         unshared(block), _monitor_folder(engine) if log_dir is None else log_dir, describe_batch
     )
+    pipeline.framework = "deepspeed"
     connect(pipeline, engine, pipeline.patches)
     pipeline.resume(None, engine.global_steps)
 

@@ -40,6 +40,7 @@ def attach(
     pipeline = Pipeline(
         unshared(block), log_dir, describe_batch or (lambda batch: _decode(trainer, batch))
     )
+    pipeline.framework = "huggingface"
     hooks = "_save_checkpoint", "_get_output_dir", "training_step", "accelerator"
     require_hooks("transformers", trainer, *hooks)
     require_hooks("transformers", TrainerCallback(), "on_pre_optimizer_step")

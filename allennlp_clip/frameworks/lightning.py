@@ -115,6 +115,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
                 clipper = unused_copy(self.clipper) if i else self.clipper
                 self.pipelines.append(Pipeline(clipper, None, self._describe_batch))
             pipeline = self.pipelines[i]
+            pipeline.framework = "lightning"
             where: Any = {
                 "process_group": _processes(trainer),
                 "log_dir": Path(folder, f"optimizer_{i}" if i else "") if folder else None,

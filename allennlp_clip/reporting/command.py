@@ -12,7 +12,9 @@ from typing import Any, List, Tuple
 from allennlp_clip import checks
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.reporting import plot
-from allennlp_clip.reporting.sources import Source, find_runs
+from allennlp_clip.reporting.readers.log import Names
+from allennlp_clip.reporting.search import find_sources
+from allennlp_clip.reporting.sources import Source
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import as_text, printable
 from allennlp_clip.runlog.files import ReportError
@@ -33,7 +35,12 @@ def main() -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its log")
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="a run's folder or log, a folder of runs, or - for standard input",
+    )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="save a figure, as .png, .svg or .pdf"
     )
@@ -43,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="+NAME",
         help="the figure to judge by: +NAME if higher is better, and --metric=-NAME if lower is",
     )
+    for figure in Names._fields[1:]:
+        parser.add_argument(f"--{figure}", metavar="NAME", help=f"what the log calls the {figure}")
     parser.add_argument("--json", action="store_true", help="print JSON and not text")
     parser.add_argument(
         "--watch", action="store_true", help="report again until every run has ended"
@@ -54,9 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Reports on the runs that can be read, and then fails if any could not."""
-    readers = [Source(run, args.metric) for given in args.runs for run in find_runs(given)]
     problems: List[ReportError] = []
     try:
+        readers = find_sources(args.runs, Names(*(getattr(args, key) for key in Names._fields)))
         if args.plot is not None:
             plot.check_target(args.plot)
         if args.watch:

@@ -3,13 +3,13 @@
 import base64
 import html
 import io
-import os
-from typing import Any, Dict, List, Optional, Sequence, Union
+from typing import Any, Dict, List, Optional, Sequence
 
 from allennlp_clip import checks
 from allennlp_clip.reporting import plot
 from allennlp_clip.reporting.advice import Recommendation
-from allennlp_clip.reporting.sources import Source, find_runs
+from allennlp_clip.reporting.readers.log import Names
+from allennlp_clip.reporting.search import find_sources
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import as_text
 from allennlp_clip.runlog.run import Run
@@ -53,10 +53,20 @@ class Report:
         return f'<pre>{html.escape(repr(self))}</pre><img src="data:image/png;base64,{picture}">'
 
 
-def report(*paths: Union[str, "os.PathLike[str]"], metric: Optional[str] = None) -> Report:
-    """What `clip-report` says of the runs at `paths`. It raises `ReportError` for a bad one."""
-    if not paths:
-        raise TypeError("report() needs the path of a run.")
+def report(
+    *paths: Any,
+    metric: Optional[str] = None,
+    step: Optional[str] = None,
+    loss: Optional[str] = None,
+    norm: Optional[str] = None,
+    rate: Optional[str] = None,
+) -> Report:
+    """
+    What `clip-report` says. Each of `paths` is a path, a list of those, or rows: a list of dicts
+    or a DataFrame. The keywords name figures. It raises `ReportError` for a run that is unreadable.
+    """
     metric = None if metric is None else checks.signed_name("metric", metric)
-    names = (run for path in paths for run in find_runs(os.fspath(path)))
-    return Report([Source(name, metric).read() for name in names])
+    sources = find_sources(paths, Names(metric, step, loss, norm, rate))
+    if not sources:
+        raise TypeError("report() needs the path of a run, or its rows.")
+    return Report([source.read() for source in sources])

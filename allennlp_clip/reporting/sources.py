@@ -1,169 +1,173 @@
-"""Finds the runs at a path, and joins our step log with whatever their framework wrote."""
+"""Reads one run: our step log, joined with whatever its framework or its tracker wrote."""
 
 import math
 from pathlib import Path
-from typing import Dict, List, Optional
+from typing import Any, Dict, List, Optional
 
 import numpy as np
 
-from allennlp_clip.reporting.readers import allennlp, huggingface, lightning, tensorboard
-from allennlp_clip.reporting.readers import log as logs
-from allennlp_clip.reporting.readers.log import Log
-from allennlp_clip.runlog import files
-from allennlp_clip.runlog.files import ReportError
-from allennlp_clip.runlog.outcome import (
-    NOTHING,
-    Checkpoint,
-    Metric,
-    Outcome,
-    Series,
-    is_higher_better,
-    json_object,
-    read_outcome,
+from allennlp_clip.reporting import metrics
+from allennlp_clip.reporting.readers import (
+    allennlp,
+    console,
+    huggingface,
+    lightning,
+    table,
+    tensorboard,
+    trackers,
 )
+from allennlp_clip.reporting.readers import log as logs
+from allennlp_clip.reporting.readers.log import Log, Names
+from allennlp_clip.runlog import files
+from allennlp_clip.runlog.decoding import ReportError, read_text
+from allennlp_clip.runlog.outcome import NOTHING, Checkpoint, Outcome, Series, read_outcome
 from allennlp_clip.runlog.run import NoStepsError, Run, RunReader
 
-_BESIDE = "optimizer_*", "process_*"
-_BELOW = "lightning_logs/version_*", "version_*", "*/version_*", "runs/*", "run-*"
-
-
-def find_runs(given: str) -> List[str]:
-    """The run itself with the logs of its other optimizers, or else the runs below a root."""
-    path = Path(given)
-    if not path.is_dir():
-        return [given]
-    found = [given]
-    if not _holds_a_run(path):
-        below = (filter(_holds_a_run, sorted(path.glob(p), key=_in_order)) for p in _BELOW)
-        found = list(map(str, next(filter(None, map(list, below)), []))) or found
-    return [name for run in found for name in (run, *_beside(Path(run)))]
+CONSOLE_LOGS = ".log", ".out", ".txt"
 
 
 class Source:
-    """One run, which can be read again and again. `metric` is a signed name to judge it by."""
+    """
+    One run, which can be read again and again. `part` names one of several in a file. `content`
+    is a console's text, or rows, where there is no file.
+    """
 
-    def __init__(self, given: str, metric: Optional[str] = None) -> None:
-        self._given, self._metric, self._reader = given, metric, RunReader(given)
+    def __init__(
+        self,
+        given: str,
+        names: Optional[Names] = None,
+        part: Optional[str] = None,
+        content: Any = None,
+    ) -> None:
+        self._path, self._name, self._part, self._content = (
+            Path(given),
+            part or given,
+            part,
+            content,
+        )
+        self._names, self._reader = names or Names(), RunReader(given)
 
     def read(self) -> Run:
-        path = Path(self._given)
+        path = self._path
         try:
-            if path.is_file() and _is_a_frameworks(path):
-                return self._joined(None, _read_file(path), path.parent, read_outcome(path.parent))
+            log = self._read_alone()
+            if log is not None:
+                is_apart = self._content is not None or log.framework == "torch"
+                outcome = Outcome() if is_apart else read_outcome(path.parent)
+                return self._joined(None, log, path if is_apart else path.parent, outcome)
             try:
                 own = self._reader.read()
             except NoStepsError:
                 outcome = read_outcome(path)
-                log = _read_folder(path, None, outcome) if path.is_dir() else None
+                log = self._read_folder(path, None, outcome) if path.is_dir() else None
                 if log is None or not log.figures:
                     raise
                 return self._joined(None, log, path, outcome)
             try:
-                log = _read_folder(own.folder, own, own.outcome)
+                log = self._read_folder(own.folder, own, own.outcome)
             except ReportError as problem:
-                log = None
                 own.outcome.unreadable.append(str(problem))
-            return self._joined(own, log or Log(own.outcome.framework), own.folder, own.outcome)
+            framework = next(iter(own.noted("framework").values()), own.outcome.framework)
+            return self._joined(own, log or Log(str(framework)), own.folder, own.outcome)
         except OSError as error:
             raise ReportError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
+    def _read_alone(self) -> Optional[Log]:
+        """`None` for a folder, and for our own log."""
+        path, step = self._path, self._names.step
+        if isinstance(self._content, str):
+            return console.read(self._content, self._names)
+        if self._content is not None:
+            rows = ((f"Row {i}", row) for i, row in enumerate(self._content))
+            return table.read_rows(rows, Log("torch"), step)
+        if not path.is_file() or path.name.startswith(Path(files.LOG_NAME).stem):
+            return None
+        if tensorboard.MARK in path.name:
+            return tensorboard.read([path], _writer_of_events(path.parent))
+        if path.suffix == ".wandb":
+            return trackers.read_wandb(path, step)
+        if path.suffix.lower() in table.SUFFIXES:
+            return table.read(path, step, self._part)
+        if path.suffix.lower() == ".json":
+            return huggingface.read(path, step)
+        return None if files.is_ours(path) else console.read(read_text(path), self._names)
+
+    def _read_folder(self, folder: Path, own: Optional[Run], outcome: Outcome) -> Optional[Log]:
+        if outcome.framework == "allennlp":
+            return allennlp.read(folder, own)
+        state, step = huggingface.find(folder, own.step[-1] if own else math.inf), self._names.step
+        if state is not None:
+            log = huggingface.read(state, step)
+            return log if own or log.finished else _with_later_events(log, folder)
+        if (folder / lightning.NAME).is_file():
+            return table.read(folder / lightning.NAME, step)
+        if trackers.is_mlflows(folder):
+            return trackers.read_mlflow(folder)
+        events, wandb = tensorboard.find(folder), trackers.wandb_file(folder)
+        if wandb is not None:
+            log, printed = trackers.read_wandb(wandb, step), folder / "files" / "output.log"
+            has_printed = not log.figures and printed.is_file()
+            return console.read(read_text(printed), self._names) if has_printed else log
+        return tensorboard.read(events, _writer_of_events(folder)) if events else None
+
     def _joined(self, own: Optional[Run], log: Log, folder: Path, outcome: Outcome) -> Run:
-        theirs = {
-            key: log.series(log.training(*names))
-            for key, names in [
-                ("loss", logs.LOSS),
-                ("norm", logs.NORM),
-                ("learning_rate", logs.RATE),
-            ]
-        }
-        outcome.framework, outcome.resumes = log.framework, log.resumes
-        outcome.finished = outcome.error is None and (
-            outcome.finished or (log.finished and not own)
+        names = Names() if own else self._names
+        loss = log.take("loss", names.loss, logs.LOSS, logs.LOSS_OF_A_PART)
+        norm, rate = (
+            log.take("norm", names.norm, logs.NORM),
+            log.take("rate", names.rate, logs.RATE),
         )
-        outcome.checkpoints = log.checkpoints or _other_checkpoints(folder, outcome)
+        theirs = {"loss": _with_hidden_nans(loss, norm), "norm": norm, "learning_rate": rate}
+        outcome.framework, outcome.resumes = log.framework, log.resumes
+        outcome.error, outcome.settings = (
+            outcome.error or log.error,
+            outcome.settings or log.settings,
+        )
+        outcome.unreadable += filter(None, [log.unreadable])
+        has_finished = outcome.finished or (log.finished and not own)
+        outcome.finished = outcome.error is None and has_finished
+        outcome.checkpoints = log.checkpoints or _other_checkpoints(folder, outcome, bool(own))
         outcome.epoch_losses = theirs["loss"]
-        _choose_metrics(outcome, log, own, self._metric, self._given)
+        metrics.choose(outcome, log, own, self._names.metric, self._name)
         if own is not None:
             return own
+        outcome.names = log.names
         if log.unit == "epoch":
             theirs["learning_rate"] = _constant_rate(outcome, theirs["loss"])
         judged = [each.series for each in (outcome.signal, outcome.validation) if each]
-        if not any([*theirs.values(), *judged]):
+        if not (loss or norm or any(judged)):
+            found = (
+                f"It has: {log.listed()}."
+                if log.figures or log.other_names
+                else "It has no figures."
+            )
             raise ReportError(
-                f"{self._given} has no loss. Name a figure to judge by, as in --metric=-NAME or "
-                f"--metric +NAME. It has: {_listed(log)}."
+                f"{self._name} has no loss. Name one with --loss NAME, or another figure to judge "
+                f"by with --metric +NAME or --metric=-NAME. {found}"
             )
         others: Dict[str, Series] = {f"other {i}": each for i, each in enumerate(judged)}
-        return Run.of_series(self._given, folder, outcome, log.unit, **theirs, **others)
+        return Run.of_series(self._name, folder, outcome, log.unit, **theirs, **others)
 
 
-def _read_file(path: Path) -> Log:
-    if tensorboard.MARK in path.name:
-        return tensorboard.read([path], _writer_of_events(path.parent))
-    return lightning.read(path) if path.suffix.lower() == ".csv" else huggingface.read(path)
+def _with_hidden_nans(loss: Series, norm: Series) -> Series:
+    """Hugging Face's Trainer leaves a NaN out of its mean, so a dead run shows a loss of 0."""
+    is_hidden = (loss.values == 0) & np.isin(loss.steps, norm.steps[norm.values == math.inf])
+    return Series(loss.steps, np.where(is_hidden, math.inf, loss.values))
 
 
-def _read_folder(folder: Path, own: Optional[Run], outcome: Outcome) -> Optional[Log]:
-    if outcome.framework == "allennlp":
-        return allennlp.read(folder, own)
-    state = huggingface.find(folder, own.step[-1] if own else math.inf)
-    if state is not None:
-        return huggingface.read(state)
-    if (folder / lightning.NAME).is_file():
-        return lightning.read(folder / lightning.NAME)
-    events = tensorboard.find(folder)
-    return tensorboard.read(events, _writer_of_events(folder)) if events else None
-
-
-def _choose_metrics(
-    outcome: Outcome, log: Log, own: Optional[Run], signed: Optional[str], run: str
-) -> None:
-    validation = log.validation()
-    outcome.validation_loss = log.series(validation.get("loss") or validation.get("loss_epoch"))
-    usual = logs.short_name(outcome.metric or "")
-    scores = [name for name in validation if is_higher_better(name)]
-    chosen = next((n for n in [usual, *scores, "loss", "loss_epoch"] if n in validation), None)
-    if chosen is not None:
-        is_higher = outcome.higher_is_better if chosen == usual else is_higher_better(chosen)
-        name = outcome.metric if chosen == usual else chosen
-        outcome.validation = Metric(str(name), is_higher, log.series(validation[chosen]))
-    elif own is not None and outcome.score is not None:  # Our summary has the last one alone.
-        last = Series.of({int(own.step[-1]): outcome.score})
-        outcome.validation = Metric(str(outcome.metric), outcome.higher_is_better, last)
-    reward = log.training(*logs.REWARD)
-    if reward is not None:
-        outcome.signal = Metric(reward, True, log.series(reward))
-
-    observed = own.noted("metric") if own else {}
-    watched = str(own.block.get("divergence_metric", "-metric")) if own else ""
-    if observed:
-        by_step = {s: v if type(v) in (int, float) else math.inf for s, v in observed.items()}
-        metric = Metric(watched[1:], watched[0] == "+", Series.of(by_step))
-        outcome.signal = outcome.signal if logs.is_validation(metric.name) else metric
-    if signed is not None:
-        _judge_by(outcome, log, signed, watched[1:] if observed else None, run)
-    if outcome.validation is not None and (
-        outcome.score is None or signed or chosen not in (usual, None)
-    ):
-        outcome.metric, outcome.higher_is_better = outcome.validation[:2]
-        outcome.score = float(outcome.validation.series.values[-1])
-
-
-def _judge_by(outcome: Outcome, log: Log, signed: str, observed: Optional[str], run: str) -> None:
-    wanted, is_higher = signed[1:], signed[0] == "+"
-    short = logs.short_name(wanted)
-    like = [name for name in log.figures if logs.short_name(name) == short]
-    like.sort(key=lambda name: (name != wanted, not logs.is_validation(name)))
-    if signed == "-loss":
-        outcome.signal = None
-    elif like and logs.is_validation(like[0]):
-        outcome.validation = Metric(short, is_higher, log.series(like[0]))
-    elif like:
-        outcome.signal = Metric(wanted, is_higher, log.series(like[0]))
-    elif outcome.signal is not None and wanted in (observed, "metric"):
-        outcome.signal = outcome.signal._replace(higher_is_better=is_higher)
-    else:
-        raise ReportError(f"--metric is {signed}, but {run} has only: {_listed(log)}.")
+def _with_later_events(log: Log, folder: Path) -> Log:
+    """The Trainer's event files go on after its last checkpoint."""
+    events = sorted(folder.glob(f"runs/*/*{tensorboard.MARK}*"), key=lambda path: path.name)
+    last = max((max(each, default=0) for each in log.figures.values()), default=0)
+    try:
+        later = tensorboard.read(events, "huggingface").figures if events else {}
+    except ReportError as problem:
+        log.unreadable, later = str(problem), {}
+    for name, values in later.items():
+        own = name.replace("train/", "", 1).replace("/", "_", 1)
+        for step in (step for step in values if step > last and own in log.figures):
+            log.add(own, step, values[step])
+    return log
 
 
 def _constant_rate(outcome: Outcome, losses: Series) -> Series:
@@ -174,8 +178,8 @@ def _constant_rate(outcome: Outcome, losses: Series) -> Series:
     return Series(losses.steps, np.full(len(losses.steps), rate, float))
 
 
-def _other_checkpoints(folder: Path, outcome: Outcome) -> List[Checkpoint]:
-    found = lightning.checkpoints(folder)
+def _other_checkpoints(folder: Path, outcome: Outcome, has_our_log: bool) -> List[Checkpoint]:
+    found = lightning.checkpoints(folder, has_our_log)
     if found:
         outcome.framework = "lightning"
         return found
@@ -189,28 +193,3 @@ def _writer_of_events(folder: Path) -> str:
     if (folder / "hparams.yaml").exists():
         return "lightning"
     return "torch"
-
-
-def _is_a_frameworks(path: Path) -> bool:
-    if path.suffix.lower() == ".json":
-        return "trainer_state" in path.name or "log_history" in json_object(path)
-    return path.suffix.lower() == ".csv" or tensorboard.MARK in path.name
-
-
-def _holds_a_run(folder: Path) -> bool:
-    names = (files.LOG_NAME, huggingface.NAME, lightning.NAME, "metrics_epoch_*.json")
-    patterns = (*(f"{name}*" for name in names), f"checkpoint-*/{huggingface.NAME}")
-    return any(any(folder.glob(each)) for each in patterns) or bool(tensorboard.find(folder))
-
-
-def _beside(folder: Path) -> List[str]:
-    below = (path for pattern in _BESIDE for path in sorted(folder.glob(pattern), key=_in_order))
-    return [str(path) for path in below if files.find(path / files.LOG_NAME)]
-
-
-def _in_order(path: Path) -> tuple:
-    return path.parent, len(path.name), path.name
-
-
-def _listed(log: Log) -> str:
-    return ", ".join(list(log.figures)[:30]) or "its loss"

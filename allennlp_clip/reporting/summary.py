@@ -43,6 +43,7 @@ def summarise(run: Run) -> Summary:
         "run": run.name,
         "type": run.rule,
         "framework": run.outcome.framework,
+        "names": run.outcome.names,
         "steps": len(run.step) if run.is_ours else int(run.step[-1]) * (run.unit == "step"),
         "clipped_steps": int(run.clipped.sum()),
         "clip_rate": float(run.clipped.mean()),

@@ -1,6 +1,12 @@
 """Turns a user's file into text. Every reader comes through here."""
 
+import math
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any, BinaryIO
+
+MOST_BYTES = 256 << 20
 
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
@@ -11,15 +17,30 @@ class ReportError(Exception):
 
 def read_text(path: Path) -> str:
     """Whether or not it is compressed, and in any encoding that users' tools write."""
+    if path.stat().st_size > MOST_BYTES:
+        raise _too_large(path)
+    with open(path, "rb") as file:
+        return text_of(file, path)
+
+
+def text_of(raw: BinaryIO, path: Any) -> str:
     from charset_normalizer import from_bytes  # Only here, so that training needs torch alone.
     from xopen import xopen
 
-    with open(path, "rb") as raw:
-        try:
-            with xopen(raw, "rb", threads=0) as file:
-                found = from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=1).best()
-        except Exception as error:  # Each decompressor has errors of its own.
-            raise ReportError(f"{path} is a damaged compressed file ({error}).") from None
+    try:
+        with xopen(raw, "rb", threads=0) as file:
+            data = b"".join(islice(iter(partial(file.read, 1 << 20), b""), (MOST_BYTES >> 20) + 1))
+    except Exception as error:  # Each decompressor has errors of its own.
+        raise ReportError(f"{path} is a damaged compressed file ({error}).") from None
+    if len(data) > MOST_BYTES:
+        raise _too_large(path)
+    found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     if found is None:
         raise ReportError(f"{path} is not text. Save it again as UTF-8.")
     return str(found)
+
+
+def _too_large(path: Any) -> ReportError:
+    return ReportError(
+        f"{path} has over {MOST_BYTES >> 20} MB, which is the limit. Give a part of it."
+    )

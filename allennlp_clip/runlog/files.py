@@ -46,6 +46,13 @@ def is_as_written(path: Path) -> bool:
     return not first or (first.startswith(b"{") and b"\0" not in first and is_record(first))
 
 
+def is_ours(path: Path) -> bool:
+    """Whether a file of any name starts as a step log does."""
+    with open(path, "rb") as file:
+        first = _parsed(file.readline(1 << 20))
+    return isinstance(first, dict) and {"step", "norm", "clipped"} <= first.keys()
+
+
 def entries(path: Path) -> Iterator[Entry]:
     if is_as_written(path):
         with open(path, encoding="utf-8", errors="replace") as file:

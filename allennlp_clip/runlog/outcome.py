@@ -89,6 +89,8 @@ class Outcome:
     checkpoints: List[Checkpoint] = field(default_factory=list)
     resumes: List[int] = field(default_factory=list)
     """The first step after each."""
+    names: Dict[str, str] = field(default_factory=dict)
+    """What another tool's log calls the step, the loss, the norm and the rate."""
     unreadable: List[str] = field(default_factory=list)
     """What is wrong with any file that had to be left out."""
 

@@ -35,7 +35,15 @@ _OPTIONAL_SIZES = (
     *("learning_rate", "learning_rate_factor", "update_ratio"),
 )
 _LONGEST_COURSE = 256
-_EVENTS = {"optimizer_kind", "rollback", "metric", "nonfinite_batches", "diverged_since"}
+_EVENTS = {
+    "framework",
+    "optimizer_kind",
+    "finds_its_own_rate",
+    "rollback",
+    "metric",
+    "nonfinite_batches",
+    "diverged_since",
+}
 
 
 class NoStepsError(ReportError):
@@ -311,8 +319,8 @@ def _find_log(path: Path) -> Path:
     log = files.find(path / LOG_NAME) if path.is_dir() else path
     if log is None:
         raise NoStepsError(
-            f"{path} has no {LOG_NAME}, and no trainer_state.json, metrics.csv, TensorBoard events "
-            "or AllenNLP metrics. Give the folder that a run wrote to."
+            f"{path} has no {LOG_NAME}, and no files of Hugging Face, Lightning, TensorBoard, W&B, "
+            "MLflow or AllenNLP. Give the folder that a run wrote to."
         )
     return log
 

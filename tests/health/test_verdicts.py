@@ -173,7 +173,7 @@ def test_lightnings_root_folder_and_a_resume_that_repeats_steps(tmp_path):
     [
         (lambda data: b"\xef\xbb\xbf" + data.replace(b"\r\n", b"\n") + b"\n0,4", None),
         (lambda data: data.decode().encode("utf-16"), None),
-        (lambda data: data.replace(b",", b";"), "no column 'step'"),
+        (lambda data: data.replace(b"epoch,step", b"a,b"), "no column 'step'"),
         (lambda data: data.replace(b",19,", b",x,"), "line 3: the step is 'x'"),
     ],
 )

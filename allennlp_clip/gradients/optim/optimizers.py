@@ -124,8 +124,12 @@ def kind(optimizer_class: type, group: Dict[str, Any]) -> Optional[str]:
 def learning_rate(group: Dict[str, Any]) -> Optional[float]:
     if not has_a_rate(group):
         return None
-    # Optimizers that find their own rate keep it in `d`, and `lr` is only a factor on that.
-    return float(group["lr"]) * (float(group["d"]) if "d" in group and "k" in group else 1.0)
+    return float(group["lr"]) * (float(group["d"]) if finds_its_own_rate(group) else 1.0)
+
+
+def finds_its_own_rate(group: Dict[str, Any]) -> bool:
+    """Prodigy and its kin keep that rate in `d`, and `lr` is only a factor on it."""
+    return "d" in group and "k" in group
 
 
 def highest_rate(groups: Iterable[Dict[str, Any]]) -> Optional[float]:

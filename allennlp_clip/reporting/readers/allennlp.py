@@ -1,5 +1,6 @@
 """Reads the metrics of AllenNLP's epochs, and finds its checkpoints."""
 
+import math
 import re
 from pathlib import Path
 from typing import List, NamedTuple, Optional
@@ -10,6 +11,7 @@ from allennlp_clip.reporting.readers.log import Log
 from allennlp_clip.runlog.outcome import Checkpoint, allennlp_epochs
 from allennlp_clip.runlog.run import Run
 
+_NAN = "nan loss encountered"
 _NAME = re.compile(r"model_state_e(\d+)_b(\d+)(_w\d+)?\.th")
 
 
@@ -62,7 +64,19 @@ def read(folder: Path, run: Optional[Run]) -> Log:
         for name, value in metrics.items():
             if name.startswith(("training_", "validation_")):
                 log.add(name, step, value)
+    printed = folder / "out.log"
+    if run is None and not (folder / "metrics.json").exists() and _ends_in_a_nan(printed):
+        log.add("training_loss", max(step, 0) + 1, math.inf)
+        log.error = f"ValueError: {_NAN}"
     for position in reversed(positions(folder)):
         step = position.steps(run) if run else position.epochs + bool(position.batches)
         log.checkpoints.append(Checkpoint(step, position.paths(folder, "model")[0]))
     return log
+
+
+def _ends_in_a_nan(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        file.seek(max(0, path.stat().st_size - 2000))
+        return _NAN.encode() in file.read()

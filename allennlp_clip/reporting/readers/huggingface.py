@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any, Dict, List, Optional
 
+from allennlp_clip.reporting.readers import table
 from allennlp_clip.reporting.readers.log import Log
 from allennlp_clip.runlog.decoding import ReportError, read_text
 from allennlp_clip.runlog.outcome import Checkpoint
@@ -13,34 +14,28 @@ NAME = "trainer_state.json"
 
 
 def find(folder: Path, last_step: float = math.inf) -> Optional[Path]:
-    """The newest, leaving out checkpoints that a resume has not yet reached again."""
+    """The newest that is whole, leaving out checkpoints that a resume has not yet reached again."""
     saved = [each.path / NAME for each in _checkpoints(folder) if each.step <= last_step]
-    own = folder / NAME
-    if own.is_file() and saved:
-        return max(own, saved[-1], key=lambda path: _state(path).get("global_step") or 0)
-    return own if own.is_file() else saved[-1] if saved else None
+    paths = [path for path in (folder / NAME, *saved[-1:]) if path.is_file()]
+    return max(paths, key=lambda path: _step_of(path) or 0, default=None)
 
 
-def read(path: Path) -> Log:
+def read(path: Path, step_name: Optional[str] = None) -> Log:
     state, folder = _state(path), path.parent
     folder = folder.parent if folder.name.startswith("checkpoint-") else folder
-    log = Log("huggingface", checkpoints=_checkpoints(folder))
-    records = [each for each in state["log_history"] if isinstance(each, dict)]
-    for record in records:
-        step = record.get("step")
-        if not isinstance(step, (int, float)) or not 0 <= step < 2**62:
-            raise ReportError(f"{path} is damaged: a record of log_history has no valid 'step'.")
-        if "train_runtime" in record:  # The summary of a whole run, which may have gone on.
-            log.resumes.append(int(step) + 1)
-            continue
-        if record.get("loss") == 0 and not _is_finite(record.get("grad_norm", 0)):
-            record = {**record, "loss": math.inf}  # The trainer leaves a NaN out of its mean.
-        for name, value in record.items():
-            if name not in ("step", "epoch"):
-                log.add(name, int(step), math.inf if value is None else value)
+    rows = ((f"{path} is damaged", row) for row in state["log_history"] if isinstance(row, dict))
+    log = table.read_rows(rows, Log("huggingface", checkpoints=_checkpoints(folder)), step_name)
     steps, most = state.get("global_step"), state.get("max_steps")
-    log.finished = bool(records and "train_runtime" in records[-1]) or bool(steps and steps == most)
+    log.finished = log.finished or bool(steps and steps == most)
     return log
+
+
+def _step_of(path: Path) -> Optional[int]:
+    """`None` for a file that a kill has left damaged."""
+    try:
+        return int(_state(path).get("global_step") or 0)
+    except (ReportError, TypeError, ValueError):
+        return None
 
 
 def _state(path: Path) -> Dict[str, Any]:
@@ -56,8 +51,7 @@ def _state(path: Path) -> Dict[str, Any]:
 def _checkpoints(folder: Path) -> List[Checkpoint]:
     numbered = {path.name.partition("-")[2]: path for path in folder.glob("checkpoint-*")}
     whole = {n: path for n, path in numbered.items() if n.isdigit() and (path / NAME).is_file()}
-    return sorted(Checkpoint(int(n), path) for n, path in whole.items())
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, (int, float)) and abs(value) < math.inf
+    found = sorted(Checkpoint(int(n), path) for n, path in whole.items())
+    while found and _step_of(found[-1].path / NAME) is None:
+        del found[-1]
+    return found

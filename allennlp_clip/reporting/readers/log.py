@@ -3,18 +3,39 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any, Dict, List, Optional
+from functools import lru_cache
+from numbers import Real
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
+from allennlp_clip.runlog.decoding import ReportError
 from allennlp_clip.runlog.outcome import NOTHING, Checkpoint, Series
 
 # The usual names of each figure, without any "train" before them, likeliest first.
-LOSS = "loss_step", "loss", "batch_loss", "loss_epoch", "total_loss", "loss_train"
-NORM = "gradient_clipping_norm", "grad_norm", "gradient_norm", r"grad_2(\.0)?_norm_total(_step)?"
-RATE = "learning_rate", "lr", r"lr-.*(?<!momentum)(?<!weight_decay)"
+STEP = "(.*_)?global_step", "_?step", "steps|it(er(ation)?s?)?|(num_)?updates?", "batch(_idx)?"
+LOSS = "loss_step", "loss", "batch_loss", "loss_epoch", "(lm|total|mean|avg)_loss", "loss_train"
+LOSS_OF_A_PART = (".*_loss(_step)?", "loss_(?!scale).*")
+NORM = (
+    *("gradient_clipping_norm", r"(.*_)?grad(ient)?_?norm(_step)?", "g?norm"),
+    r"grad_2(\.0)?_norm_total(_step)?",
+)
+RATE = "(.*_)?learning_rate", "(.*_)?lr", r"lr-.*(?<!momentum)(?<!weight_decay)"
 REWARD = (r"(.*_)?(rewards?|(mean|episode|rlhf)_reward|ep_rew_mean|episod(e|ic)_return)(_step)?",)
 
-_TRAINING = re.compile(r"^(train_samples|train|training)_")
-_VALIDATION = re.compile(r"^(eval|val|valid|validation|dev)_|_(val|valid|validation)$")
+_TRAINING = re.compile(r"^((train_samples|train|training)_)+")
+_VALIDATION = re.compile(
+    r"^(eval(uation)?|val|valid|validation|dev|test)_|_(val|valid|validation|test)$"
+)
+
+
+class Names(NamedTuple):
+    """What the user has said that the figures are called."""
+
+    metric: Optional[str] = None
+    """After + or -."""
+    step: Optional[str] = None
+    loss: Optional[str] = None
+    norm: Optional[str] = None
+    rate: Optional[str] = None
 
 
 @dataclass
@@ -25,10 +46,18 @@ class Log:
     figures: Dict[str, Dict[int, float]] = field(default_factory=dict)
     checkpoints: List[Checkpoint] = field(default_factory=list)
     resumes: List[int] = field(default_factory=list)
+    settings: Dict[str, Any] = field(default_factory=dict)
+    error: Optional[str] = None
+    unreadable: Optional[str] = None
+    """What is wrong with a file that had to be left out."""
+    names: Dict[str, str] = field(default_factory=dict)
+    """Which were taken for the step, the loss, the norm and the rate."""
+    other_names: Dict[str, None] = field(default_factory=dict)
+    """Those of figures that were not kept."""
 
     def add(self, name: str, step: int, value: Any) -> None:
         """Records come in the order in which they were written. A resume repeats some steps."""
-        if isinstance(value, bool) or not isinstance(value, (int, float)):
+        if isinstance(value, bool) or not isinstance(value, (float, Real)):
             return
         own = self.figures.setdefault(name, {})
         if own and step < next(reversed(own)):
@@ -38,10 +67,25 @@ class Log:
         own[step] = float(value) if abs(value) < 1e300 else math.inf
 
     def training(self, *patterns: str) -> Optional[str]:
-        """The name of the training figure that matches the earliest of `patterns`."""
-        plain = {n: _TRAINING.sub("", _plain(n)) for n in self.figures if not is_validation(n)}
-        matches = (name for p in patterns for name in plain if re.fullmatch(p, plain[name]))
-        return next(matches, None)
+        """The training figure that matches the earliest of `patterns`, unless it is far rarer."""
+        own = [n for n in self.figures if not is_validation(n) and first_match([n], patterns)]
+        most = max((len(self.figures[name]) for name in own), default=0)
+        return first_match([name for name in own if 3 * len(self.figures[name]) > most], patterns)
+
+    def take(self, role: str, wanted: Optional[str], *patterns: Sequence[str]) -> Series:
+        """The figure for a role: the one that the user `wanted`, or else the first to match."""
+        name = next(filter(None, (self.training(*each) for each in patterns)), None)
+        if wanted is not None:
+            alike = (n for n in self.figures if _plain(n) == _plain(wanted))
+            name = wanted if wanted in self.figures else next(alike, None)
+            if name is None:
+                raise ReportError(f"--{role} is {wanted}, but the log has only: {self.listed()}.")
+        if name is not None:
+            self.names[role] = name
+        return self.series(name)
+
+    def listed(self) -> str:
+        return ", ".join([*self.figures, *self.other_names][:30]) or "its loss"
 
     def validation(self) -> Dict[str, str]:
         """The validation figures' names, by what is left without the word that says so."""
@@ -51,13 +95,19 @@ class Log:
         return NOTHING if name is None else Series.of(self.figures[name])
 
 
+def first_match(names: Sequence[str], patterns: Sequence[str]) -> Optional[str]:
+    plain = {name: _TRAINING.sub("", _plain(name)) for name in names}
+    return next((name for p in patterns for name in plain if re.fullmatch(p, plain[name])), None)
+
+
+@lru_cache(maxsize=4096)
 def is_validation(name: str) -> bool:
     return bool(_VALIDATION.search(_plain(name)))
 
 
 def short_name(name: str) -> str:
-    return _TRAINING.sub("", _VALIDATION.sub("", _plain(name)))
+    return _TRAINING.sub("", _VALIDATION.sub("", _plain(name.lstrip("+-"))))
 
 
 def _plain(name: str) -> str:
-    return name.strip().lower().replace("/", "_")
+    return re.sub("[/ ]", "_", name.strip().lower())

@@ -8,6 +8,8 @@ from allennlp_clip.runlog.files import ReportError
 
 MARK = "tfevents"
 
+_FRAME = 16  # The bytes around each record.
+
 
 def find(folder: Path) -> List[Path]:
     """In the folder, or where Keras and AllenNLP keep those of training and validation."""
@@ -17,7 +19,8 @@ def find(folder: Path) -> List[Path]:
 
 def read(paths: Sequence[Path], framework: str) -> Log:
     try:
-        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+        from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+        from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.util.tensor_util import make_ndarray
     except ImportError:
         raise ReportError(
@@ -34,11 +37,18 @@ def read(paths: Sequence[Path], framework: str) -> Log:
 
     log, first = Log(framework), int(framework == "lightning")  # Lightning counts from 0.
     for path in paths:
-        for event in LegacyEventFileLoader(str(path)).Load():
+        size, sizes = path.stat().st_size, [0]
+        for record in RawEventFileLoader(str(path)).Load():
+            sizes.append(len(record) + _FRAME)
+            event = Event.FromString(record)
             for value in event.summary.value:
                 is_apart = path.parent.name == "validation" and not is_validation(value.tag)
                 for number in scalars(value):
                     log.add("validation_" * is_apart + value.tag, event.step + first, number)
+        # The library stops at damage without a word. One record may still be being written.
+        if size - sum(sizes) > max(sizes) > 0:
+            raise ReportError(f"{path} is damaged at byte {sum(sizes)}, and cannot be read on.")
+    log.names["step"] = "step"
     log.figures.pop("train/train_loss", None)  # Hugging Face's mean over the whole run.
     if not log.figures:
         raise ReportError(f"{paths[0]} holds no scalars: it is empty, damaged or of another kind.")

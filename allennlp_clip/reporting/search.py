@@ -1,0 +1,68 @@
+"""Finds the runs in whatever the user has given: folders, files, or rows in memory."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any, Iterator, List, Mapping
+
+from allennlp_clip.reporting.readers import huggingface, lightning, table, tensorboard, trackers
+from allennlp_clip.reporting.readers.log import Names
+from allennlp_clip.reporting.sources import CONSOLE_LOGS, Source
+from allennlp_clip.runlog import files
+from allennlp_clip.runlog.decoding import ReportError, text_of
+
+_BESIDE = "optimizer_*", "process_*"
+_DEEPEST = 4
+
+
+def find_sources(given: Any, names: Names) -> List[Source]:
+    if isinstance(given, (str, os.PathLike)):
+        return _at(os.fspath(given), names)
+    if not hasattr(given, "columns"):
+        given = list(given)
+        if not (given and all(isinstance(each, Mapping) for each in given)):
+            return [source for each in given for source in find_sources(each, names)]
+    return [Source("the rows", names, content=table.rows_of(given))]
+
+
+def _at(given: str, names: Names) -> List[Source]:
+    path = Path(given)
+    if given == "-":
+        return [Source("standard input", names, content=text_of(sys.stdin.buffer, "The input"))]
+    try:
+        if path.is_file() and path.suffix.lower() in table.SUFFIXES:
+            runs = table.runs_in(path)
+            return [Source(given, names, part=run) for run in runs] or [Source(given, names)]
+        found = [given] if not path.is_dir() or _holds_a_run(path) else list(map(str, _below(path)))
+    except (OSError, ReportError):  # Reading it will say why.
+        found = []
+    return [Source(name, names) for run in found or [given] for name in (run, *_beside(Path(run)))]
+
+
+def _below(folder: Path, depth: int = 1) -> Iterator[Path]:
+    """Runs in folders or, where there are none, console logs."""
+    inside = sorted((each for each in folder.iterdir() if each.name[0] != "."), key=_in_order)
+    found = []
+    for each in (each for each in inside if each.is_dir() and each.name != "latest-run"):
+        deeper = _below(each, depth + 1) if depth < _DEEPEST else ()
+        found += [each] if _holds_a_run(each) else deeper
+    yield from found or (each for each in inside if each.suffix in CONSOLE_LOGS and each.is_file())
+
+
+def _holds_a_run(folder: Path) -> bool:
+    names = (files.LOG_NAME, huggingface.NAME, lightning.NAME, "metrics_epoch_*.json")
+    patterns = (*(f"{name}*" for name in names), f"checkpoint-*/{huggingface.NAME}", "meta.json")
+    is_tracked = trackers.wandb_file(folder) or trackers.is_mlflows(folder)
+    return any(any(folder.glob(each)) for each in patterns) or bool(
+        tensorboard.find(folder) or is_tracked
+    )
+
+
+def _beside(folder: Path) -> List[str]:
+    """The logs of a run's other optimizers."""
+    below = (path for pattern in _BESIDE for path in sorted(folder.glob(pattern), key=_in_order))
+    return [str(path) for path in below if files.find(path / files.LOG_NAME)]
+
+
+def _in_order(path: Path) -> tuple:
+    return len(path.name), path.name

@@ -1,0 +1,280 @@
+"""One run that dies at step 200, as each tool would have logged it. The oracle is that run."""
+
+import csv
+import gzip
+import io
+import json
+import math
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+import allennlp_clip
+from allennlp_clip import ReportError
+from allennlp_clip.reporting.readers.log import Names
+from allennlp_clip.reporting.search import find_sources
+from allennlp_clip.runlog import decoding
+from tests.health.test_verdicts import FALLING, NOISE, STEPS, hugging_face, lightning
+from tests.support.logs import clip_report
+
+LOSS = np.where(STEPS > 200, 9 * NOISE, FALLING).round(4)
+ROWS = [
+    {"step": step, "loss": float(LOSS[step - 1]), "grad_norm": step / 8, "lr": step / 1e5}
+    for step in range(5, 401, 5)
+]
+BAR = "\r {share}%|██▌   | {step}/400 [00:12<00:30,  4.10it/s]"
+
+# Each has a line of training, and one of validation that comes after every hundredth step.
+CONSOLES = {
+    "trainer": (
+        BAR + "{{'loss': '{loss}', 'grad_norm': '{norm}', 'learning_rate': '{lr}', 'epoch': 0.5}}",
+        "\r 50%|█| 4/8 [00:01<00:01]{{'eval_loss': {val}, 'eval_runtime': 1.5, 'epoch': 0.5}}",
+    ),
+    "bars between": (
+        " [2025-03-01 10:00:01] iteration {step:8}/     400 | consumed samples:   512 | elapsed "
+        "time per iteration (ms): 91.2 | learning rate: {lr:.6E} | lm loss: {loss:.6E} | loss "
+        "scale: 1.0 | grad norm: {norm} | number of nan iterations:   0 |",
+        " validation loss at iteration {step} | lm loss value: {val:.6E} | lm loss PPL: 2.1E+01 |",
+    ),
+    "colour and ranks": (
+        "[rank0]:2025-03-01 10:00:01,123 - INFO - \x1b[31mstep: {step:2}  \x1b[32mloss:  {loss}  "
+        "\x1b[38;2;180;60;0mgrad_norm: {norm}  memory: 1.39GiB(1.46%)  "
+        "tps: 1,024  lr: {lr}\x1b[39m\n"
+        "[rank1]: step: {step}  loss: {loss}  grad_norm: {norm} lr: {lr}",
+        "[rank0]: validate step: {step}  loss: {val}",
+    ),
+    "no colons": (
+        "iter {step}: loss {loss}, time 41.20ms, norm {norm} (+0.12z)| lr {lr}, mfu 12.3%",
+        "step {step}: train loss {val}, val loss {val}",
+    ),
+    "counts in brackets": (
+        "03/01 10:00:01 - engine - INFO - Epoch(train) [{epoch}][{batch:3}/100]  lr: {lr:.4e}  "
+        "eta: 0:12:01  time: 0.41  memory: 512  grad_norm: {norm}  loss: {loss}  loss_cls: 0.5",
+        "03/01 10:00:02 - engine - INFO - Epoch(val) [{epoch}][7/7]  loss: {val}  time: 0.1",
+    ),
+    "batches of an epoch": (
+        "Epoch {epoch}/4, Batch {batch}, Training Loss: {loss}, Grad Norm={norm}, LR={lr}",
+        "Epoch {epoch}/4 done. Test set: Average loss: {val}",
+    ),
+    "json": (
+        '{{"global_step": {step}, "train/loss": {loss}, "train/grad_norm": {norm}, "lr": {lr}}}',
+        '{{"global_step": {step}, "val/loss": {val}}}',
+    ),
+}
+
+
+def console_log(name):
+    training, validation = CONSOLES[name]
+    lines = ["Loading 3 shards: 100%|███| 3/3", "Using a batch size of 32 and seed 1"]
+    for row in ROWS:
+        step, loss = row["step"], row["loss"]
+        place = {"epoch": (step - 1) // 100 + 1, "batch": (step - 1) % 100 + 1, "share": step // 4}
+        figures = {**row, **place, "norm": row["grad_norm"], "val": round(loss + 1, 4)}
+        lines += [
+            each.format(**figures) for each in [training, validation][: 1 + (step % 100 == 0)]
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def read(given, **names):
+    (source,) = find_sources(given, Names(**names))
+    return source.read()
+
+
+def assert_is_the_run(run):
+    for column, key in [(run.loss, "loss"), (run.norm, "grad_norm"), (run.learning_rate, "lr")]:
+        steps, values = run.series(column)
+        assert steps.tolist() == [row["step"] for row in ROWS], key
+        assert values.tolist() == approx([row[key] for row in ROWS], rel=1e-5), key
+
+
+@pytest.mark.parametrize("name", CONSOLES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_console_log(tmp_path, name, encoding):
+    path = tmp_path / "slurm-1.out"
+    path.write_text(console_log(name), encoding)
+    run = read(path)
+    assert_is_the_run(run)
+    assert run.outcome.validation_loss.steps.tolist() == [100, 200, 300, 400]
+    assert run.outcome.validation_loss.values.tolist() == approx(LOSS[99::100] + 1)
+    assert allennlp_clip.report(path).trouble_step == 201
+
+
+def test_a_traceback_and_a_loss_that_is_left_out(tmp_path):
+    lines = console_log("bars between").splitlines()[:30]
+    lines += [f" iteration {n}/ 400 | grad norm: nan | lr: 1e-3 |" for n in (140, 145, 150)]
+    lines += [
+        "Traceback (most recent call last):",
+        '  File "a.py", line 7, in step',
+        "    loss = 3",
+    ]
+    (tmp_path / "a.log").write_text("\n".join([*lines, "RuntimeError: found NaN in step 150"]))
+    report = allennlp_clip.report(tmp_path / "a.log")
+    assert report.outcome == "diverged" and "RuntimeError: found NaN" in str(report)
+
+
+def test_standard_input_and_names_that_the_user_gives(monkeypatch, capsys):
+    text = "".join(f"tick={row['step']} cost={row['loss']} loss=1\n" for row in ROWS)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    clip_report("-", "--step", "tick", "--loss", "cost", "--json")
+    (found,) = json.loads(capsys.readouterr().out)["runs"]
+    assert (found["trouble_step"], found["names"]) == (201, {"step": "tick", "loss": "cost"})
+    with pytest.raises(ReportError, match=r"--loss is cots.*loss, grad_norm"):
+        allennlp_clip.report(ROWS, loss="cots")
+
+
+@pytest.mark.parametrize("name", ["mean_loss", "loss_step", "Train/Samples/train_loss"])
+def test_rows_in_memory(name):
+    rows = [{name if key == "loss" else key: value for key, value in row.items()} for row in ROWS]
+    assert_is_the_run(read(rows))
+    assert allennlp_clip.report(rows).names["loss"] == name
+
+
+def test_a_data_frame():
+    frame = pytest.importorskip("pandas").DataFrame([*ROWS, {"step": 400, "val_loss": 1}])
+    assert_is_the_run(read(frame))
+    assert_is_the_run(read(frame.set_index("step")))
+    frame.loc[20:, "loss"] = math.nan
+    assert allennlp_clip.report(frame).trouble_step == 101
+
+
+def as_csv(rows, delimiter=","):
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        as_csv(ROWS[::-1]),
+        as_csv(ROWS, ";").replace(".", ","),
+        as_csv(ROWS, "\t"),
+        "My run,,,\r\n,,,\r\n" + as_csv(ROWS).rstrip(),
+        as_csv([{**row, "val_loss": ""} for row in ROWS]).replace(",\r", "\r"),
+        as_csv(ROWS) + "405,1.25,50.6,0.",
+    ],
+    ids=["newest first", "decimal commas", "tabs", "a title", "no trailing commas", "cut"],
+)
+def test_a_table_as_people_save_it(tmp_path, text):
+    (tmp_path / "run.csv").write_bytes(text.encode("utf-8-sig"))
+    assert_is_the_run(read(tmp_path / "run.csv"))
+
+
+def test_wandbs_export_of_two_runs(tmp_path):
+    rows = [
+        {
+            "Step": row["step"],
+            **{
+                f"{run} - train/loss{twin}": loss + len(twin)
+                for run, loss in [("calm - 1", FALLING[row["step"] - 1]), ("wild-2", row["loss"])]
+                for twin in ("", "__MIN", "__MAX")
+            },
+        }
+        for row in ROWS
+    ]
+    (tmp_path / "export.csv").write_text(as_csv(rows))
+    found = allennlp_clip.report(tmp_path / "export.csv").runs
+    assert [(each["run"], each["trouble_step"]) for each in found] == [
+        ("calm - 1", None),
+        ("wild-2", 201),
+    ]
+
+
+WRITERS = {
+    "wandb": """
+run = wandb.init(dir=folder, mode="offline", config={"lr": 0.004}, settings={"console": "off"})
+for row in rows:
+    run.log({"padding": "x" * 900, **{f"train/{key}": row[key] for key in keys}}, row["step"])
+run.finish()
+""",
+    "mlflow": """
+mlflow.set_tracking_uri(pathlib.Path(folder, "mlruns").as_uri())
+with mlflow.start_run():
+    mlflow.log_param("lr", 0.004)
+    for row in rows:
+        mlflow.log_metrics({f"train/{key}": row[key] for key in keys}, row["step"])
+""",
+}
+
+
+@pytest.mark.parametrize("tool", WRITERS)
+def test_a_folder_that_the_real_tool_wrote_offline(tmp_path, monkeypatch, tool):
+    if not find_spec(tool):
+        pytest.skip(f"needs {tool}")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("MLFLOW_DISABLE_TELEMETRY", "MLFLOW_ALLOW_FILE_STORE"):
+        monkeypatch.setenv(name, "true")
+    given = f"folder, rows, keys = {str(tmp_path)!r}, {ROWS}, ['loss', 'grad_norm', 'lr']"
+    program = f"import pathlib, {tool}\n{given}{WRITERS[tool]}"
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
+    run = read(tmp_path)
+    assert_is_the_run(run)
+    assert run.outcome.finished and run.outcome.settings == {"lr": 0.004}
+
+
+def write_events(folder, rows):
+    pytest.importorskip("tensorboard")
+    from tensorboard.compat.proto import event_pb2, summary_pb2
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    writer, value = EventFileWriter(str(folder)), summary_pb2.Summary.Value
+    for row in rows:
+        values = [value(tag=f"train/{key}", simple_value=row[key]) for key in ("loss", "grad_norm")]
+        writer.add_event(event_pb2.Event(step=row["step"], summary={"value": values}))
+    writer.close()
+    return next(folder.iterdir())
+
+
+def test_a_trainer_that_dies_after_its_last_checkpoint(tmp_path):
+    hugging_face(tmp_path, checkpoints=[100, 200], loss=FALLING, grad_norm=NOISE)
+    (tmp_path / "checkpoint-200" / "trainer_state.json").write_text("")  # As a kill leaves it.
+    dead = {"loss": 0, "grad_norm": math.nan}
+    write_events(tmp_path / "runs" / "a", [{**r, **dead} if r["step"] > 200 else r for r in ROWS])
+    report = allennlp_clip.report(tmp_path)
+    assert (report.outcome, report.trouble_step) == ("diverged", 201)
+    assert report.recommendation.checkpoint.endswith("checkpoint-100")
+
+
+def test_files_that_are_damaged_or_too_large(tmp_path, monkeypatch):
+    events = write_events(tmp_path / "events", ROWS)
+    data = events.read_bytes()
+    events.write_bytes(data[:2000] + bytes(64) + data[2064:])
+    (tmp_path / "deep.json").write_text("[" * 200_000)
+    (tmp_path / "large.log").write_bytes(gzip.compress(b"loss: 1\n" * 500_000))
+    monkeypatch.setattr(decoding, "MOST_BYTES", 1 << 20)
+    for path, message in [
+        (events, "damaged at byte"),
+        ("deep.json", "JSON"),
+        ("large.log", "1 MB"),
+    ]:
+        with pytest.raises(ReportError, match=message):
+            allennlp_clip.report(tmp_path / path)
+
+
+def test_a_lightning_checkpoint_is_placed_by_the_count_that_its_log_uses(tmp_path):
+    pl = pytest.importorskip("lightning.pytorch")
+
+    class Manual(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.automatic_optimization = torch.nn.Parameter(torch.ones(1)), False
+
+        def training_step(self, batch, index):
+            if index % 4 == 3:
+                self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1)
+
+    run = lightning(tmp_path / "run", train_loss=LOSS)
+    saving = pl.callbacks.ModelCheckpoint(run, save_top_k=-1, every_n_train_steps=20)
+    quiet = {"logger": False, "enable_progress_bar": False}
+    pl.Trainer(max_epochs=1, callbacks=[saving], **quiet).fit(Manual(), [0] * 400)
+    assert allennlp_clip.report(run).recommendation.checkpoint.endswith("step=40.ckpt")
