@@ -3,13 +3,14 @@
 import argparse
 import json
 import os
+import re
 import shlex
 import shutil
 import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Dict, Iterator, Optional
+from typing import Any, Dict, Iterable, Optional
 
 import torch
 from allennlp.commands import train
@@ -26,7 +27,7 @@ from allennlp_clip.reporting.report import report
 from allennlp_clip.reporting.sources import Source
 from allennlp_clip.runlog import examples, files
 from allennlp_clip.runlog.decoding import ReportError, read_text
-from allennlp_clip.runlog.outcome import Outcome, flattened
+from allennlp_clip.runlog.outcome import allennlp_epochs, flattened
 from allennlp_clip.runlog.run import Run
 from allennlp_clip.runlog.step_log import keep_until
 from allennlp_clip.training.config import after_grad_clipping
@@ -41,6 +42,8 @@ def run(args: argparse.Namespace) -> None:
         verdict = Verdict(Source(str(source)).read())
         config = _new_config(source, given or advice.block_for(verdict), args.overrides)
         checkpoint = _choose(source, verdict)
+        changes = _changes(files.read_json(source / "config.json"), config)
+        _check_changes(changes if checkpoint else {})
     except (ReportError, ConfigurationError) as problem:
         raise SystemExit(f"clip-rescue: {problem}") from None
 
@@ -48,18 +51,17 @@ def run(args: argparse.Namespace) -> None:
     origin = "its start, since it never trained well"
     origin = origin if checkpoint is None else f"its checkpoint {checkpoint}"
     print(f"Continuing {source} in {target}, from {origin}, with {block}.")
-    print(*_changes(files.read_json(source / "config.json"), config), sep="\n", flush=True)
+    print(*(f"  {key}: {change}" for key, change in changes.items()), sep="\n", flush=True)
     if checkpoint is not None:
-        log = verdict.run if verdict.run.is_ours else None
-        _copy_run(
-            source,
-            target,
-            checkpoint,
-            log,
-            verdict.run.outcome,
-            as_settings(config["trainer"]["gradient_clipper"]),
-        )
-        (target / "config.json").write_text(json.dumps(config, indent=4), encoding="utf-8")
+        # Whole or not at all, so that the command can be run again after a kill.
+        draft = target.resolve().with_name(f".{target.resolve().name}.copying")
+        shutil.rmtree(draft, ignore_errors=True)
+        block_settings = as_settings(config["trainer"]["gradient_clipper"])
+        _copy_run(verdict.run, draft, target, checkpoint, block_settings)
+        (draft / "config.json").write_text(json.dumps(config, indent=4), encoding="utf-8")
+        with suppress(FileNotFoundError):
+            target.resolve().rmdir()
+        draft.rename(target.resolve())
     try:
         train.train_model(
             Params(config),
@@ -73,16 +75,22 @@ def run(args: argparse.Namespace) -> None:
             print(_health(target), flush=True)
 
 
-def _changes(old: Dict[str, Any], new: Dict[str, Any]) -> Iterator[str]:
-    before, after = flattened(old), flattened(new)
-    for key in {**before, **after}:
-        if before.get(key) != after.get(key):
-            was, now = (
-                json.dumps(each[key]) if key in each else "unset" for each in (before, after)
+def _changes(old: Dict[str, Any], new: Dict[str, Any]) -> Dict[str, str]:
+    both = flattened(old), flattened(new)
+    changed = (key for key in {**both[0], **both[1]} if both[0].get(key) != both[1].get(key))
+    return {
+        key: " -> ".join(json.dumps(each[key]) if key in each else "unset" for each in both)
+        for key in changed
+    }
+
+
+def _check_changes(changes: Iterable[str]) -> None:
+    for key in changes:
+        if re.match(r"trainer\.(optimizer|(learning_rate|momentum)_scheduler)\b", key):
+            raise ReportError(
+                f"--overrides changes {key}, but the checkpoint would set that again. To lower the "
+                "rate, put max_learning_rate in --block. For any other change, train anew."
             )
-            yield f"  {key}: {was} -> {now}"
-            if key.startswith("trainer.optimizer."):
-                yield "    A checkpoint sets that again. For the rate, use max_learning_rate."
 
 
 def _health(folder: Path) -> str:
@@ -209,43 +217,35 @@ def _is_sound(source: Path, checkpoint: Position) -> bool:
         return False
 
 
-def _copy_run(
-    source: Path,
-    target: Path,
-    checkpoint: Position,
-    log: Optional[Run],
-    outcome: Outcome,
-    block: Any,
-) -> None:
-    """Leaves in `target` the run as it was at the checkpoint. Links would tie it to `source`."""
-    target.mkdir(parents=True, exist_ok=True)
+def _copy_run(run: Run, draft: Path, target: Path, checkpoint: Position, block: Any) -> None:
+    """Leaves in `draft` the run as it was at the checkpoint. Links would tie it to its source."""
+    source = run.folder
+    draft.mkdir(parents=True)
     if (source / "vocabulary").is_dir():
-        shutil.copytree(source / "vocabulary", target / "vocabulary", copy_function=shutil.copyfile)
-        (target / "vocabulary").chmod(target.stat().st_mode)
-    for epoch in outcome.epochs:
-        if epoch.number < checkpoint.epochs:
-            name = f"metrics_epoch_{epoch.number}.json"
-            shutil.copyfile(source / name, target / name)
-    if log is not None:
-        steps, spikes = checkpoint.steps(log), files.find_examples(source)
-        earlier = files.find(source / files.LOG_NAME)
-        if earlier is not None:
-            keep_until(steps, target / files.LOG_NAME, partial(files.records, earlier))
-        if spikes is not None:
-            keep_until(steps, target / files.EXAMPLES_NAME, partial(examples.copied, spikes, block))
+        shutil.copytree(source / "vocabulary", draft / "vocabulary", copy_function=shutil.copyfile)
+        (draft / "vocabulary").chmod(draft.stat().st_mode)
+    epochs = allennlp_epochs(source)
+    for name in (f"metrics_epoch_{number}.json" for number in epochs if number < checkpoint.epochs):
+        shutil.copyfile(source / name, draft / name)
+    log, spikes = files.find(source / files.LOG_NAME), files.find_examples(source)
+    if run.is_ours and log is not None:
+        keep_until(checkpoint.steps(run), draft / files.LOG_NAME, partial(files.records, log))
+    if run.is_ours and spikes is not None:
+        kept = partial(examples.copied, spikes, block)
+        keep_until(checkpoint.steps(run), draft / files.EXAMPLES_NAME, kept)
 
-    last = (
-        files.read_json(source / f"metrics_epoch_{outcome.epochs[-1].number}.json")
-        if outcome.epochs
-        else {}
-    )
-    best_is_earlier = (last.get("best_epoch") or 0) < checkpoint.epochs
+    last_best = epochs[max(epochs)].get("best_epoch") if epochs else None
     for weights, path in zip(*(checkpoint.paths(source, kind) for kind in ("model", "training"))):
-        shutil.copyfile(weights, target / weights.name)
+        shutil.copyfile(weights, draft / weights.name)
         state = _load(path)
-        if state.get("best_model_filename") is not None or checkpoint.epochs:
-            best = Path(state.get("best_model_filename") or "best.th").name
-            is_kept = best_is_earlier and (source / best).is_file()
-            shutil.copyfile(source / best if is_kept else weights, target / best)
+        tracker = state["metric_tracker"]
+        best = Path(state.get("best_model_filename") or "best.th").name
+        if tracker["best_epoch"] is not None:
+            place = f"_e{tracker['best_epoch'] + 1}_b0"
+            own = source / re.sub(r"_e\d+_b\d+", place, weights.name)
+            found = source / best if tracker["best_epoch"] == last_best else own
+            shutil.copyfile(found if found.is_file() else weights, draft / best)
             state["best_model_filename"] = str(target / best)
-        torch.save(state, target / path.name)
+            if not found.is_file():  # That epoch's weights are gone, so the next is the best.
+                tracker.update(best_so_far=None, best_epoch=None, best_epoch_metrics={})
+        torch.save(state, draft / path.name)

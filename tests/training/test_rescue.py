@@ -4,9 +4,12 @@ import contextlib
 import json
 import logging
 import shlex
+import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 from allennlp.common import Params
 from allennlp.data import Batch, Instance, Token, Vocabulary
 from allennlp.data.fields import TextField
@@ -237,3 +240,38 @@ def test_a_stop_by_the_validation_metric_names_a_checkpoint_that_is_kept(tmp_pat
         train(tmp_path / "run", made)
     assert Path(stopped.value.checkpoint).is_file()
     assert column(tmp_path / "run", "step")[-1] > stopped.value.step - 2
+
+
+def test_a_run_with_no_block_that_dies_in_its_first_epoch(tmp_path, capsys):
+    made = config(None)
+    made["model"].update(type="spiky_tagger", batch=3, factor="nan")
+    with pytest.raises(subprocess.CalledProcessError):
+        runs.train_process(tmp_path / "run", made)
+    (found,) = report(capsys, tmp_path / "run")
+    assert found["outcome"] == "dead" and "nan loss" in found["findings"][0]["text"]
+    allennlp("clip-rescue", tmp_path / "run", "-s", tmp_path / "new")
+    assert metrics(tmp_path / "new")["epoch"] == made["trainer"]["num_epochs"] - 1
+
+
+def test_best_th_has_the_weights_of_the_best_epoch(tmp_path):
+    run, new = failed(tmp_path / "run", blows_up()), tmp_path / "new"
+    for path in run.glob("*_state_e[2-9]_b0.th"):
+        path.unlink()
+    for path in run.glob("training_state_e1_b0.th"):  # So that no later epoch can do better.
+        state = torch.load(path)
+        state["metric_tracker"]["best_so_far"] = 2
+        torch.save(state, path)
+    allennlp("clip-rescue", run, "-s", new)
+    assert metrics(new)["best_epoch"] == 0
+    runs.assert_same_weights(torch.load(new / "best.th"), torch.load(run / "model_state_e1_b0.th"))
+
+
+def test_a_kill_while_it_copies_costs_nothing_and_a_futile_override_is_refused(tmp_path):
+    run, new = failed(tmp_path / "run", blows_up()), tmp_path / "new"
+    with mock.patch("torch.save", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        allennlp("clip-rescue", run, "-s", new)
+    more = "{'trainer.learning_rate_scheduler': {type: 'exponential', gamma: 0.5}}"
+    with pytest.raises(SystemExit, match="the checkpoint would set that again"):
+        allennlp("clip-rescue", run, "-s", new, "--overrides", more)
+    allennlp("clip-rescue", run, "-s", new)
+    assert metrics(new)["validation_accuracy"] > 0.9 and not list(tmp_path.glob(".*"))
