@@ -26,8 +26,10 @@ class Rate(NamedTuple):
 def too_high_a_rate(verdict: Verdict) -> Optional[Rate]:
     run, trend, trouble = verdict.run, verdict.trend, verdict.trouble
     rates = run.rate_in_force
-    if not (trouble or verdict.has_a_setback) or not rates or not rates.values.max() > 0:
+    if not rates or not rates.values.max() > 0:
         return None
+    if not (trouble or verdict.has_a_setback):
+        return _made_worse(verdict)
     if trend is None or (trouble and trouble.code == "dead" and not _was_hit(verdict)):
         return None
     onset = trouble.step if trouble else verdict.onset()
@@ -51,24 +53,65 @@ def too_high_a_rate(verdict: Verdict) -> Optional[Rate]:
     return Rate(evidence, last, fatal)
 
 
-def not_learning(verdict: Verdict) -> Optional[str]:
-    """The evidence and the usual causes, in a sentence or two."""
-    run, trend = verdict.run, verdict.trend
-    rates, norms = run.series(run.learning_rate).values, run.series(run.norm).values
+def _made_worse(verdict: Verdict) -> Optional[Rate]:
+    """Too low a rate leaves a model as it was. Only too high a one harms it and gains nothing."""
+    scores, trend, rates = verdict.scores, verdict.trend, verdict.run.rate_in_force
+    if scores is None or trend is None or scores.has_improved or not verdict.series:
+        return None
+    costs, fatal = scores.metric.costs.values, float(rates.values.max())
+    has_gained = trend.errors(trend.first, trend.late) > criteria.SURE
+    if has_gained or costs[-1] - costs[0] <= scores.margin:
+        return None
+    return Rate(
+        f"At a rate of {fatal:.3g}, validation {scores.metric.name} went from {scores.first:.3g} "
+        f"to {scores.last:.3g}, and the training {verdict.name} did not fall.",
+        None,
+        fatal,
+    )
+
+
+def stands_still(verdict: Verdict) -> Optional[str]:
+    """Evidence that the weights cannot change, which no block can cure."""
+    run = verdict.run
+    rates, norms = run.series(run.learning_rate).values, run.series(run.norm)
     losses = run.series(run.loss).values
-    is_long_enough = run.step[-1] >= _LEAST_STEPS or run.outcome.error is not None
-    if is_long_enough and len(losses) and (losses == math.inf).all():
+    if run.step[-1] < _LEAST_STEPS and (run.outcome.error is None or not run.is_ours):
+        return None
+    if len(losses) and (losses == math.inf).all() and run.is_ours:
         return "No loss was ever finite. Look at the labels: if all are masked, the loss is 0 / 0."
-    if is_long_enough and len(rates) > 1 and not rates.any():
+    if len(rates) > 1 and not rates.any():
         return "The learning rate is 0 on every step. Look at the rate and at its scheduler."
-    if is_long_enough and len(norms) > 1 and not norms.any():
+    last = int(np.flatnonzero(np.append(1, norms.values))[-1])  # How many came before the zeros.
+    # A tool may log a norm that it has not measured, and a loss that is fitted has no gradient.
+    is_excused = (not last and verdict.has_learnt) or (last and not losses[-1:].any())
+    if not is_excused and len(norms.values) - last > 1 and not last:
         return (
             "The gradient is exactly 0 on every step. The usual causes are labels that are all "
             "masked, a loss that is detached or constant, and zero_grad() after backward()."
         )
-    if is_long_enough and run.is_ours and run.skipped.all():
+    if not is_excused and last and run.step[-1] - norms.steps[last - 1] > _LEAST_STEPS:
+        is_lasting = len(norms.values) - last > 2 and not verdict.trouble
+        since = f"The gradient has been exactly 0 since step {norms.steps[last - 1] + 1}."
+        return f"{since} Look for weights that were frozen there." if is_lasting else None
+    if run.is_ours and run.skipped.all():
         return "Every step was skipped, so the weights have never changed."
-    if trend is None or verdict.trouble or (verdict.scores and verdict.scores.has_improved):
+    return None
+
+
+def not_learning(verdict: Verdict) -> Optional[str]:
+    """The evidence and the usual causes, in a sentence or two."""
+    run, trend = verdict.run, verdict.trend
+    standstill, scores = stands_still(verdict), verdict.scores
+    if standstill is not None or trend is None or verdict.trouble:
+        return standstill
+    classes, is_scored = criteria.chance_level(trend), scores and scores.metric.higher_is_better
+    has_improved = scores is not None and scores.has_improved
+    if classes and len(trend.levels) >= _LEAST_STEPS and not (is_scored and has_improved):
+        return (
+            f"The loss began at {trend.first:.3g} and is {trend.late:.3g}, which is that of "
+            f"guessing among {classes} classes."
+        )
+    if has_improved:
         return None
     if len(trend.levels) < (_LEAST_STEPS if run.unit == "step" else 3) or verdict.has_a_setback:
         return None
@@ -76,11 +119,7 @@ def not_learning(verdict: Verdict) -> Optional[str]:
     if not criteria.has_learnt(trend):
         if trend.resolution > 0.25:  # It is too noisy for a real fall to have shown.
             return None
-        return (
-            f"{course}, and is no better at {verdict.shown(trend.late)}. The usual causes are a "
-            "rate that is far too low or too high, frozen weights, and wrong labels."
-        )
-    scores = verdict.scores
+        return f"{course}, and is no better at {verdict.shown(trend.late)}."
     is_flat = trend.late_fall_errors < criteria.SURE and criteria.is_near(trend.late, trend.first)
     if is_flat and scores and len(scores.metric.series.steps) > 2 and scores.best == scores.first:
         return f"{course} and soon stalled, and validation {scores.metric.name} never improved."

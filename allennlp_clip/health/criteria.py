@@ -13,7 +13,7 @@ SURE = 3.0
 
 _SURE_OF_A_RISE = 4.0  # More, since the best level is the luckiest of many.
 _NEAR_ZERO = 1e-3
-_HARDLY_FELL = 0.25
+_HARDLY_FELL, _AT_CHANCE = 0.25, 0.05
 
 
 def has_learnt(trend: Trend) -> bool:
@@ -30,7 +30,9 @@ def has_diverged(trend: Trend) -> bool:
     """It has given back half of what it had gained, or a quarter if that has doubled it."""
     gain, size = trend.gain, abs(trend.best)
     is_lost = trend.rise > min(max(gain / 2, size / 4), max(gain / 4, size))
-    return has_a_setback(trend) and is_lost
+    # A huge first loss makes any later one look like a small share of the gain.
+    has_exploded = trend.is_positive and trend.now > FAR**4 * trend.best
+    return has_exploded or (has_a_setback(trend) and is_lost)
 
 
 def never_came_back(trend: Trend) -> bool:
@@ -46,6 +48,15 @@ def never_came_back(trend: Trend) -> bool:
 def is_near(late: float, first: float) -> bool:
     """Whether a loss has hardly fallen."""
     return first > 0 and late > (1 - _HARDLY_FELL) * first
+
+
+def chance_level(trend: Trend) -> Optional[int]:
+    """The number of classes, where a loss has stayed at that of guessing among two or three."""
+    for classes in (2, 3):
+        guess = math.log(classes)
+        if abs(trend.first / guess - 1) < _AT_CHANCE and abs(trend.late / guess - 1) < _AT_CHANCE:
+            return classes
+    return None
 
 
 def says_nothing(trend: Trend) -> bool:

@@ -16,8 +16,8 @@ NEW_RATE = 1.5
 RUINOUS_UPDATE = 0.1
 MOST = 0.75
 """Of a gain or a rise."""
-
-_A_WHILE = 4  # Windows.
+A_WHILE = 4
+"""Windows."""
 
 
 def cause_of_a_rise(trend: Trend) -> Optional[str]:
@@ -43,7 +43,7 @@ def is_abrupt(trend: Trend) -> bool:
     """
     calm, since = trend.last_calm_index, trend.windows[trend.last_calm_index + 1 :]
     has_leapt = max(each.level for each in since[:2]) - trend.best > MOST * trend.rise
-    if calm < _A_WHILE or not has_leapt or trend.rise < abs(trend.best):
+    if calm < A_WHILE or not has_leapt or trend.rise < abs(trend.best):
         return False
     before, now = trend.windows[calm], since[-1]
     has_grown_alike = trend.is_positive and _steepness(now) > _steepness(before) / 2 > 0
@@ -53,7 +53,7 @@ def is_abrupt(trend: Trend) -> bool:
 def is_stuck(trend: Trend) -> bool:
     """Whether the figure has shown no sign of a fall since just after it rose."""
     since = trend.levels[trend.last_calm_index + 1 :].clip(max=1e300)
-    if len(since) <= _A_WHILE:
+    if len(since) <= A_WHILE:
         return False
     return trend.errors(since[1:3].mean(), since[-2:].mean()) < criteria.SURE / 2
 

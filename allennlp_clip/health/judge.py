@@ -177,6 +177,11 @@ class Judge:
         earlier = trend.windows[: 1 - _LASTING]
         has_lasted = len(earlier) > 1 and evidence.cause_of_death(self._of(earlier), opening)
         is_flat = has_lasted and trend.errors(earlier[-1].level, trend.now) < 1
+        # What was sure stays so as the log grows, until the loss surely falls.
+        was_sure = self.alarm is not None and self.alarm.code == "dead" and self.alarm.is_sure
+        is_flat = is_flat or (
+            was_sure and trend.errors(earlier[-1].level, trend.now) < criteria.SURE
+        )
         was_well = criteria.has_diverged(trend) and trend.best_index >= 0
         since = (
             trend.windows[trend.last_calm_index].last_step + 1 if was_well else opening.first_step

@@ -35,8 +35,21 @@ class Scores(NamedTuple):
 
     @property
     def has_improved(self) -> bool:
-        gain = self.last - self.first if self.metric.higher_is_better else self.first - self.last
-        return gain > self.margin and self.last < math.inf
+        costs = self.metric.costs.values
+        gain = float(costs[0]) - float(costs[-1])
+        is_steady = len(costs) > 2 and bool((np.diff(costs) < 0).all())  # Fine-tuning gains little.
+        return (gain > self.margin or is_steady) and self.last < math.inf
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether a poor score no longer changes at all, as when the answer is always the same."""
+        last = self.metric.series.values[-3:]
+        is_poor = self.metric.higher_is_better and 0 < self.best < 3 * _NEAR_CHANCE
+        return is_poor and len(last) == 3 and len(set(last)) == 1 and not self.has_improved
+
+    def has_improved_since(self, step: int) -> bool:
+        costs = self.metric.costs.between(step).values
+        return len(costs) > 1 and costs[0] - costs[-1] > self.margin
 
     @property
     def is_near_chance(self) -> bool:

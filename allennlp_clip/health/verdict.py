@@ -42,13 +42,15 @@ class Verdict:
         """The step at which a resume seems to have lost the weights."""
         if self.jump is not None:
             self._replay(self.series.between(self.jump))
-        self.says_nothing = not signal and bool(self.trend and criteria.says_nothing(self.trend))
-        if self.says_nothing:
-            self.trend = None
         validation = run.outcome.validation
         if validation is not None and self.jump is not None:
             validation = validation._replace(series=validation.series.between(self.jump))
         self.scores: Optional[Scores] = scores_of(validation)
+        self.is_worse_on_validation = bool(self.scores and self.scores.has_collapsed(True))
+        says_nothing = not signal and bool(self.trend and criteria.says_nothing(self.trend))
+        self.says_nothing = says_nothing and not self.is_worse_on_validation
+        if self.says_nothing:
+            self.trend = None
         stuck = self._stuck()
         found = [self._diverged() or self._stopped_by_the_guard() or self._dead(), stuck]
         self.trouble = min(filter(None, found), default=None, key=lambda each: each.step)
@@ -123,12 +125,18 @@ class Verdict:
         return is_recent and is_sound and steps[0] < self.onset()
 
     def _has_moved(self) -> bool:
-        """Whether a log that would show the signs of a broken run has none."""
+        """Whether the loss has risen with no second sign that the run broke."""
         trend, alarm = self.trend, self.judge.alarm
         assert trend is not None
-        if self.name != "loss" or trend.now == math.inf or not trend.windows[-1].share:
+        if self.name != "loss" or trend.now == math.inf or self.is_worse_on_validation:
             return False
-        return not ((alarm and alarm.is_sure) or evidence.cause_of_a_rise(trend))
+        if (alarm and alarm.is_sure) or evidence.cause_of_a_rise(trend):
+            return False
+        if trend.windows[-1].share:
+            return True  # The log is ours, and would show any sign.
+        # In a sparse log, losing a real gain must do. An adversary's loss never had one.
+        has_halved = not trend.is_positive or trend.best < trend.first / 2
+        return not (has_halved or trend.now > _EXPLOSION * trend.first or evidence.is_abrupt(trend))
 
     def _diverged(self) -> Optional[Trouble]:
         trend, scores, run = self.trend, self.scores, self.run
@@ -160,9 +168,13 @@ class Verdict:
 
     def _stuck(self) -> Optional[Trouble]:
         run = self.run
+        if run.outcome.signal and (self.series.values == math.inf).all():
+            return Trouble(int(run.step[0]), "dead", f"The {self.name} has never been finite.")
         count = int(nonfinite_in_a_row(run)[-1])
         start = len(run.step) - count
-        if count < (judge.NONFINITE_STEPS if run.is_ours else 3):  # Theirs log only some steps.
+        # Other tools log only some steps, or stop at the first.
+        least = judge.NONFINITE_STEPS if run.is_ours else 1 if run.outcome.error else 3
+        if count < least:
             return None
         if (run.loss[start:] == math.inf).all():
             code = "diverged" if start else "dead"
@@ -175,6 +187,9 @@ class Verdict:
     def _dead(self) -> Optional[Trouble]:
         """A run whose loss has stayed near its start, with a sign that this is no good."""
         trend, scores, run = self.trend, self.scores, self.run
+        if scores is not None and scores.is_frozen:
+            text = f"Validation {scores.metric.name} stays at exactly {scores.last:.3g}, as when "
+            return Trouble(int(run.step[0]), "dead", f"{text}every answer is the same.")
         if trend is None or self._figure[0] == "+":
             return None
         alarm = self.judge.alarm
@@ -220,6 +235,11 @@ class Verdict:
         assert trend is not None
         later = [w.level for w in trend.windows if w.last_step > self.series.steps[index]]
         lowest = min(later, default=math.inf)
+        before = trend.levels[: len(trend.levels) - len(later)]
+        # A fine-tune gains little, so it has recovered if it is back where it was, or lower.
+        margin = criteria.SURE if len(before) >= evidence.A_WHILE else -criteria.SURE
+        if len(before) and trend.errors(trend.late, before.min()) < margin:
+            return False
         if lowest > trend.first / 2:
             return True
         return trend.errors(trend.first, lowest, trend.point_noise) < criteria.SURE

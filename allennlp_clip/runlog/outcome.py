@@ -121,9 +121,8 @@ def read_outcome(folder: Path) -> Outcome:
     score = next((epoch.score for epoch in reversed(epochs) if epoch.score is not None), last)
     settings = flattened(config) if trainer else {}
     framework = "allennlp" if trainer or has_metrics or epochs else "torch"
-    return Outcome(
-        finished, error, settings, signed[1:], signed[:1] == "+", score, epochs, framework
-    )
+    metric = signed[1:] if framework == "allennlp" else None
+    return Outcome(finished, error, settings, metric, signed[:1] == "+", score, epochs, framework)
 
 
 def allennlp_epochs(folder: Path) -> Dict[int, Dict[str, Any]]:
