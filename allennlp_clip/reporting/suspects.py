@@ -35,7 +35,10 @@ def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -
     records = [each for each in records if each["examples"]] if has_text else _by_ids(records)
     strong = list(filter(is_strong, records))
     batches = [list(map(str, each["examples"])) for each in strong]
-    word = _common_word(batches) if has_text else None
+    word = _common_word(batches, _SURE) if has_text else None
+    # Something caused the severe steps, so the likeliest word leads even where it proves nothing.
+    worst = [list(map(str, each["examples"])) for each in records if each["step"] in severe]
+    hint = _common_word(worst, 0) if has_text and word is None and len(worst) > 2 else None
     carriers = {text for batch in batches for text in batch if word in _words(text)}
     if word is not None:  # A spike that the word explains is no evidence against its batch-mates.
         strong = [each for each, batch in zip(strong, batches) if carriers.isdisjoint(batch)]
@@ -46,6 +49,7 @@ def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -
         for each in ranked(records)
         if each["text"] in named or not (named or severe.isdisjoint(each["steps"]))
     ]
+    listed.sort(key=lambda each: hint not in _words(each["text"]))
     return Suspects([each if has_text else {**each, "text": ""} for each in listed[:MOST]], word)
 
 
@@ -99,7 +103,7 @@ def _words(text: str) -> Set[str]:
     return set(re.findall(r"\w+|[^\w\s]", text.lower()))
 
 
-def _common_word(batches: List[List[str]]) -> Optional[str]:
+def _common_word(batches: List[List[str]], least_surprise: float) -> Optional[str]:
     """One that is spread over the spikes far more evenly than if it had fallen there by chance."""
     examples: Counter = Counter()
     spikes: Counter = Counter()
@@ -119,7 +123,7 @@ def _common_word(batches: List[List[str]]) -> Optional[str]:
 
     candidates = sorted(word for word, n in spikes.items() if n >= _LEAST_COVERAGE * count)
     best = max(candidates, key=lambda word: (round(surprise(word), 1), len(word)), default=None)
-    return best if best is not None and surprise(best) > _SURE else None
+    return best if best is not None and surprise(best) > least_surprise else None
 
 
 def _recurring(
