@@ -87,6 +87,7 @@ setup(
         "huggingface": ['accelerate; python_version >= "3.11"'],
         "deepspeed": ["deepspeed"],
         "tensorboard": ["tensorboard"],
+        "wandb": ["wandb"],
         "test": ["conllu", "hypothesis", "pytest", "pytest-xdist", "tensorboard"],
         "lint": ["mypy", "ruff"],
         "study": ["conllu", "torch-optimi"],
