@@ -5,7 +5,8 @@ from typing import Any, Collection, Dict, List, NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.health import causes
+from allennlp_clip.config import run_settings
+from allennlp_clip.health import causes, criteria
 from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
 from allennlp_clip.health.verdict import Verdict
 from allennlp_clip.reporting import recipes
@@ -17,7 +18,6 @@ from allennlp_clip.runlog.run import Run, rules_in
 Block = Dict[str, Any]
 
 _AUTO = {"type": "auto"}
-_KEPT_KEYS = "log_examples", "divergence_metric"
 
 # A rate that a run bore for a few steps on its way up is too high to stay at.
 _SHARE_OF_LAST_HEALTHY, _SHARE_OF_FATAL = 1 / 3, 1 / 30
@@ -25,8 +25,7 @@ _SHARE_OF_LAST_HEALTHY, _SHARE_OF_FATAL = 1 / 3, 1 / 30
 # Where no block is the cure, the finding's code and what is. The first that applies wins.
 _WITHOUT_A_BLOCK = {
     "jump_on_resume": "Resume again, and load the model's weights along with the optimizer.",
-    "suspects": "Look at the suspects above, and mend or remove those that are bad.",
-    "not_learning": "No block can cure this. Look for the cause among those named above.",
+    "suspects": "Look at the suspects below, and fix or remove those that are bad.",
 }
 
 
@@ -38,12 +37,16 @@ class Recommendation(NamedTuple):
     """A path that the run's own framework can resume from."""
     python: Optional[str] = None
     """Outside AllenNLP, the lines that use the block and the checkpoint."""
+    learning_rate: Optional[float] = None
+    """The one value to put in the user's own setting next time."""
 
 
 def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
     run, trouble = verdict.run, verdict.trouble
-    if "not_learning" in codes:
-        return Recommendation(_WITHOUT_A_BLOCK["not_learning"])
+    if causes.stands_still(verdict):
+        return Recommendation("No block can cure this. Look for the cause among those named above.")
+    if "not_learning" in codes and not causes.too_high_a_rate(verdict):
+        return _try_other_rates(verdict)
     if trouble is not None or causes.too_high_a_rate(verdict):
         return _go_back(verdict)
     for code in filter(codes.__contains__, _WITHOUT_A_BLOCK):
@@ -51,10 +54,12 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
     if "overfitting" in codes:
         return _stop_earlier(verdict)
     if "learning_rate_too_high" in codes:
-        return Recommendation(
-            f"Divide the learning rate by about {rate_excess(run):.2g}. The block makes up for it "
-            "meanwhile, so this run is sound."
-        )
+        text = "Keep the block, which makes up for the rate."
+        if run.optimizer_kind == "sgd":  # No one rate does as well there as its limits do.
+            return Recommendation(text)
+        rate = _as_setting(run, float(np.nanmax(run.learning_rate)) / rate_excess(run))
+        more = f" Next time, ask for a learning rate of {rate:g}." if rate else ""
+        return Recommendation(text + more, learning_rate=rate)
     if "too_low" in codes:
         usual = lower_median(run.norm[run.norm > 0])
         return Recommendation(
@@ -72,7 +77,7 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
         text = "The run survived its spikes. To keep them from the next one, use:"
         return _with_python(run, Recommendation(text, _AUTO))
     if "stopped" in codes:
-        return Recommendation("The gradients do not explain the stop. Mend its cause, and resume.")
+        return Recommendation("The gradients do not explain the stop. Fix its cause, and resume.")
     if "setback" in codes:
         return Recommendation("Look at what changed there. If nothing did, lower the rate.")
     if not verdict.has_learnt:
@@ -87,8 +92,10 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
 def healthy_checkpoints(verdict: Verdict) -> List[Checkpoint]:
     """Those from before any trouble, newest first."""
     trouble = verdict.trouble
-    if trouble and not verdict.was_ever_well:
+    if not verdict.was_ever_well and trouble:
         return []
+    if not (trouble or verdict.has_a_setback) and causes.too_high_a_rate(verdict):
+        return []  # It was made worse from the start.
     end = trouble.step if trouble else verdict.onset() if verdict.has_a_setback else np.inf
     return [each for each in reversed(verdict.run.outcome.checkpoints) if each.step < end]
 
@@ -96,11 +103,13 @@ def healthy_checkpoints(verdict: Verdict) -> List[Checkpoint]:
 def block_for(verdict: Verdict) -> Optional[Block]:
     """A block under which the run should not fail again, or `None` if it had that already."""
     run, cause = verdict.run, causes.too_high_a_rate(verdict)
-    block: Block = {**_AUTO, **{key: run.block[key] for key in _KEPT_KEYS if key in run.block}}
+    own = {key: run.block[key] for key in run_settings.KEYS if key in run.block}
+    block: Block = {**(run.block if _has_auto(run) and "max_update" in run.block else _AUTO), **own}
     # Under SGD, the limits of 'auto' on the gradient hold the rate by themselves.
     if cause is not None and (run.optimizer_kind != "sgd" or _has_auto(run)):
         last, fatal = cause.last_healthy, cause.fatal
         ceiling = fatal * _SHARE_OF_FATAL if last is None else last * _SHARE_OF_LAST_HEALTHY
+        ceiling = min(ceiling, block.get("max_learning_rate", ceiling))
         return {**block, "max_learning_rate": float(f"{ceiling:.2g}")}
     is_abrupt = cause is None and bool(run.rate_in_force) and run.optimizer_kind != "sgd"
     if (is_abrupt or _has_auto(run)) and run.block.get("on_divergence") != "rollback":
@@ -116,21 +125,48 @@ def _go_back(verdict: Verdict) -> Recommendation:
             "No block can cure this. Look in that part of the model for an operation whose "
             "derivative is not finite, such as a root or a logarithm of 0."
             if verdict.is_stuck_on_gradients
-            else "No block can cure this. Look for the cause in the data or the loss at that step."
+            else "It failed under the block that we advise. Look at the data and the loss there."
         )
         return Recommendation(text, checkpoint=path)
+    is_the_rate = causes.too_high_a_rate(verdict) and "max_learning_rate" in block
+    rate = _as_setting(run, block["max_learning_rate"]) if is_the_rate else None
+    how = f"at a learning rate of {rate:g}, with this block." if rate else "with this block."
     if healthy:
-        text = f"Continue from the checkpoint at {when(run, healthy[0].step)}, with this block."
-    elif not verdict.was_ever_well:
-        text = "The run never trained well. Start again with this block."
+        text = f"Continue from the checkpoint at {when(run, healthy[0].step)}, {how}"
+    elif not verdict.was_ever_well or not (verdict.trouble or verdict.has_a_setback):
+        text = f"The run never trained well. Start again {how}"
     elif run.outcome.framework == "torch":
-        text = "Go back to before that step, and train with this block."
+        text = f"Go back to before that step, and train {how}"
     else:
-        text = "No healthy checkpoint is left. Start again with this block."
-    if healthy and "max_learning_rate" in block:
+        text = f"No healthy checkpoint is left. Start again {how}"
+    if healthy and is_the_rate:
         text += " It lowers the rate, which a checkpoint or a scheduler would otherwise set again."
     command = recipes.rescue_command(run) if healthy or not verdict.was_ever_well else None
-    return _with_python(run, Recommendation(text, block, command, path))
+    return _with_python(run, Recommendation(text, block, command, path, learning_rate=rate))
+
+
+def _try_other_rates(verdict: Verdict) -> Recommendation:
+    """A flat loss does not say whether the rate is too low or too high."""
+    run = verdict.run
+    rates = run.rate_in_force.values
+    is_at_chance = verdict.trend and criteria.chance_level(verdict.trend)
+    if len(rates) and causes.is_too_slow(verdict) and not is_at_chance:
+        rate = _as_setting(run, 10 * float(rates.max()))
+        return Recommendation("Train for longer, or at ten times the rate.", learning_rate=rate)
+    return Recommendation(
+        "The log cannot tell why. Check the labels and that the weights are not frozen. Then try a "
+        "tenth of the rate and ten times it, and give clip-report all three runs."
+    )
+
+
+def _as_setting(run: Run, peak: float) -> Optional[float]:
+    """`None` where the user's setting is not the schedule's peak."""
+    setting, rates = run.outcome.settings.get("trainer.optimizer.lr"), run.series(run.learning_rate)
+    is_scheduled = any("learning_rate_scheduler" in key for key in run.outcome.settings)
+    is_another = is_scheduled and not (setting and rates and rates.values.max() <= 1.01 * setting)
+    is_noam = run.outcome.settings.get("trainer.learning_rate_scheduler.type") == "noam"
+    has_none = is_another or is_noam or run.noted("finds_its_own_rate") or not 0 < peak < np.inf
+    return None if has_none else float(f"{peak:.2g}")
 
 
 def _stop_earlier(verdict: Verdict) -> Recommendation:

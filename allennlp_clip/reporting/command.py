@@ -11,7 +11,7 @@ from typing import Any, List, Tuple
 
 from allennlp_clip import checks
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.reporting import plot
+from allennlp_clip.reporting import plot, sweep
 from allennlp_clip.reporting.readers.log import Names
 from allennlp_clip.reporting.search import find_sources
 from allennlp_clip.reporting.sources import Source
@@ -129,7 +129,11 @@ def _report(runs: List[Run], args: argparse.Namespace) -> None:
 def _laid_out(runs: List[Run], args: argparse.Namespace) -> str:
     summaries = summarise_all(runs)
     if args.json:
-        report = {"format_version": REPORT_VERSION, "runs": summaries}
+        report = {
+            "format_version": REPORT_VERSION,
+            "runs": summaries,
+            "sweep": sweep.advise(summaries),
+        }
         return json.dumps(report, indent=None if args.watch else 2, allow_nan=False)
     encoding = sys.stdout.encoding or "utf-8"
     return as_text(summaries).encode(encoding, "backslashreplace").decode(encoding)

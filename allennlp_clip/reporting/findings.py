@@ -1,6 +1,6 @@
 """Says in plain words what a run's figures show. What to do about it is `advice`'s job."""
 
-from typing import Iterator, Optional
+from typing import Iterator, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -18,6 +18,12 @@ from allennlp_clip.runlog import files, step_log
 from allennlp_clip.runlog.outcome import Metric
 from allennlp_clip.runlog.run import Run
 
+# The findings that are verdicts, the gravest first.
+_VERDICTS = {
+    **{"diverged": "diverged", "dead": "dead", "learning_rate_too_high": "rate too high"},
+    **{"not_learning": "not learning", "overfitting": "overfitting", "setback": "setback"},
+    "cannot_judge": "cannot tell",
+}
 _OPENING = 9  # So many steps give the loss that a run began with.
 
 
@@ -35,6 +41,24 @@ def findings(verdict: Verdict) -> Iterator[Finding]:
     yield from (("unreadable", problem) for problem in run.outcome.unreadable)
 
 
+def conclusion(verdict: Verdict, found: Sequence[Finding]) -> Tuple[str, str]:
+    """The verdict in a word or two, and in a sentence with the figures that it rests on."""
+    texts, trend, scores = dict(found), verdict.trend, verdict.scores
+    for code, word in _VERDICTS.items():
+        is_borne = code == "learning_rate_too_high" and not causes.too_high_a_rate(verdict)
+        if code in texts and not is_borne:
+            return word, texts[code]
+    parts = []
+    if trend is not None and criteria.has_learnt(trend):
+        first, last = verdict.shown(trend.first), verdict.shown(trend.now)
+        parts.append(f"the {verdict.name} went from {first} to {last}")
+    if scores is not None and len(scores.metric.series.steps) > 1:
+        parts.append(
+            f"validation {scores.metric.name} went from {scores.first:.3g} to {scores.last:.3g}"
+        )
+    return "healthy", f"The run is healthy: {', and '.join(parts)}."
+
+
 def when(run: Run, step: int) -> str:
     """AllenNLP numbers its epochs from 0."""
     return f"step {step}" if run.unit == "step" else f"epoch {step - 1}"
@@ -46,6 +70,8 @@ def overfitting(verdict: Verdict) -> Optional[Scores]:
     if verdict.trouble or verdict.has_a_setback or run.outcome.signal:
         return None
     losses = scores_of(Metric("loss", False, run.outcome.validation_loss))
+    if losses and verdict.scores and verdict.scores.has_improved_since(losses.best_step):
+        losses = None  # The metric outranks the loss.
     for scores in filter(None, [losses, verdict.scores]):
         later = verdict.series.between(scores.best_step).values
         early, late = later[: len(later) // 2], later[len(later) // 2 :]
@@ -88,7 +114,10 @@ def _rate(verdict: Verdict) -> Iterator[Finding]:
             f"The learning rate is too high: 'auto' shortened a typical step {excess:.2g}-fold.",
         )
     if setback and cause is None:
-        yield "setback", f"{setback}A change in the data does that, and so does too high a rate."
+        yield (
+            "setback",
+            f"{setback}Nothing else shows that the run broke, so the task may have changed.",
+        )
 
 
 def _learning(verdict: Verdict) -> Iterator[Finding]:

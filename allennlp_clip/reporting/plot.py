@@ -1,4 +1,4 @@
-"""Draws runs, side by side. matplotlib is imported late, since training loads this module too."""
+"""Draws a run, or compares several. Training loads this too, so matplotlib is imported late."""
 
 import math
 from pathlib import Path
@@ -7,8 +7,10 @@ from typing import Any, Callable, Dict, NamedTuple, Sequence, Tuple
 import numpy as np
 
 from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.reporting import sweep
 from allennlp_clip.reporting.clipping_findings import percent
-from allennlp_clip.reporting.text import printable
+from allennlp_clip.reporting.summary import summarise_all
+from allennlp_clip.reporting.text import printable, short_names
 from allennlp_clip.runlog.files import ReportError
 from allennlp_clip.runlog.run import Run
 
@@ -48,33 +50,81 @@ def save(runs: Sequence[Run], path: Path) -> None:
 
 
 def draw(runs: Sequence[Run]) -> Any:
-    """A column for each run, whose panels share one axis of steps."""
+    """For one run, panels that share an axis of steps. For several, a comparison."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    panels = [panel for panel in _PANELS if any(map(panel.is_in, runs))] or _PANELS[:1]
-    heights = [panel.height for panel in panels]
     with rc_context(_STYLE):
-        figure = Figure((2.5 + 4.5 * len(runs), 1.1 + 1.1 * sum(heights)), layout="constrained")
-        shape = {"squeeze": False, "sharex": "col", "height_ratios": heights}
-        grid = figure.subplots(len(panels), len(runs), **shape)  # type: ignore[call-overload]
-        for run, column in zip(runs, grid.T):
-            verdict = Verdict(run)
-            for panel, axes in zip(panels, column):
-                axes.set_ylabel(panel.label)
-                axes.grid(axis="y", color="0.9", lw=0.5)
-                if panel.is_in(run):
-                    panel.draw(axes, run)
-                else:
-                    axes.set_yticks([])
-                _mark_events(axes, verdict)
-            _label(column, verdict)
-        legend: Dict[str, Any] = {}
-        for axes in figure.axes:
-            legend.update(zip(*axes.get_legend_handles_labels()[::-1]))
-        place = {"loc": "outside lower center", "ncols": 2 + 2 * len(runs), "frameon": False}
-        figure.legend(legend.values(), legend, **place)  # type: ignore[call-overload]
+        figure = Figure((7, 5), layout="constrained")
+        _draw_run(figure, runs[0]) if len(runs) == 1 else _draw_sweep(figure, runs)
     return figure
+
+
+def _draw_run(figure: Any, run: Run) -> None:
+    panels = [panel for panel in _PANELS if panel.is_in(run)] or _PANELS[:1]
+    heights, verdict = [panel.height for panel in panels], Verdict(run)
+    figure.set_size_inches(7, 1.1 + 1.1 * sum(heights))
+    column = figure.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
+    legend: Dict[str, Any] = {}
+    for panel, axes in zip(panels, column):
+        axes.set_ylabel(panel.label)
+        axes.grid(axis="y", color="0.9", lw=0.5)
+        panel.draw(axes, run)
+        _mark_events(axes, verdict)
+    _label(column, verdict)
+    for axes in column:
+        legend.update(zip(*axes.get_legend_handles_labels()[::-1]))
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+
+
+def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
+    """The curves overlaid and, where the rates differ, the result against the rate."""
+    summaries = summarise_all(runs)
+    found, advice = sweep.results(summaries), sweep.advise(summaries)
+    figure.set_size_inches(9.5 if advice else 7, 4)
+    curves, *rest = figure.subplots(1, 2 if advice else 1, squeeze=False)[0]
+    names = [printable(name)[-24:] for name in short_names([run.name for run in runs])]
+    lines, smooth = [], [_smoothed(*_judged(run)) for run in runs]
+    for i, (each, summary) in enumerate(zip(smooth, summaries)):
+        style = {"color": f"C{i}", "ls": "-" if summary["trouble_step"] is None else "--"}
+        lines += curves.plot(*each, lw=1.2, **style)
+    curves.set(xlabel="Step" if runs[0].unit == "step" else "Epochs completed")
+    curves.set_ylabel(printable(Verdict(runs[0]).name.capitalize()), parse_math=False)
+    _fit_axis(curves, [values for _, values in smooth if len(values)])
+    legend = figure.legend(
+        lines, [f" {n}" for n in names], loc="outside right upper", frameon=False
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    for axes in rest:
+        for i, (summary, value) in enumerate(zip(summaries, found.values)):
+            rate, style = summary["learning_rate"] or math.nan, {"color": f"C{i}"}
+            if value is None or summary["outcome"] in ("diverged", "dead"):  # Along the top.
+                axes.plot(rate, 0.97, "x", transform=axes.get_xaxis_transform(), **style)
+            else:
+                axes.plot(rate, value, "o", **style)
+        axes.set(xscale="log", xlabel="Peak learning rate (× has failed)", ymargin=0.15)
+        axes.set_ylabel(printable(found.name.capitalize()), parse_math=False)
+
+
+def _judged(run: Run) -> Tuple[np.ndarray, np.ndarray]:
+    outcome, signal = run.outcome, run.outcome.signal
+    steps, values = signal.series if signal else run.series(run.loss) or outcome.epoch_losses
+    return steps[values < math.inf], values[values < math.inf].clip(-1e100, 1e100)
+
+
+def _smoothed(steps: np.ndarray, values: np.ndarray) -> Sequence[np.ndarray]:
+    size = max(1, min(len(values) // 30, 20), len(values) // 300)
+    start = len(values) % size
+    return [np.median(each[start:].reshape(-1, size), axis=1) for each in (steps, values)]
+
+
+def _fit_axis(axes: Any, curves: Sequence[np.ndarray]) -> None:
+    """An explosion to 1e30 would flatten all that led up to it."""
+    values = np.concatenate([*curves, []])
+    if len(values) and values.min() > 0 and values.max() > 30 * values.min():
+        top = min(values.max(), 1000 * min(each[:3].max() for each in curves))
+        axes.set(yscale="log", ylim=(values.min() / 1.3, 1.3 * top))
 
 
 def thinned(values: np.ndarray) -> np.ndarray:
@@ -100,21 +150,14 @@ def _line(axes: Any, steps: np.ndarray, values: np.ndarray, **style: Any) -> Non
 
 def _draw_loss(axes: Any, run: Run) -> None:
     outcome, signal = run.outcome, run.outcome.signal
-    steps, values = signal.series if signal else run.series(run.loss) or outcome.epoch_losses
-    steps, values = steps[values < math.inf], values[values < math.inf].clip(-1e100, 1e100)
+    steps, values = _judged(run)
     axes.set_ylabel(printable(signal.name) if signal else "Loss", parse_math=False)
     if len(values):
         kept = thinned(values if values.min() > 0 else values - 2 * values.min() + 1)
         axes.plot(steps[kept], values[kept], color=_LOSS, lw=0.5, alpha=0.35)
-        size = max(1, min(len(values) // 30, 20), len(values) // 300)
-        whole = len(values) // size * size
-        smooth = (np.median(each[-whole:].reshape(-1, size), axis=1) for each in (steps, values))
-        few = {"marker": "." if whole < 20 else None}
-        axes.plot(*smooth, color=_LOSS, lw=1.4, label="Training, smoothed", **few)
-        if values.min() > 0 and values.max() > 30 * values.min():
-            # An explosion to 1e30 would flatten all that led up to it.
-            top = min(values.max(), 1000 * values[:3].max())
-            axes.set(yscale="log", ylim=(values.min() / 1.3, 1.3 * top))
+        few = {"marker": "." if len(values) < 20 else None}
+        axes.plot(*_smoothed(steps, values), color=_LOSS, lw=1.4, label="Training, smoothed", **few)
+        _fit_axis(axes, [values])
     style = {"color": _VALIDATION, "marker": "o", "ms": 3, "lw": 1}
     if outcome.validation_loss and not signal:
         steps, values = outcome.validation_loss

@@ -6,7 +6,7 @@ import io
 from typing import Any, Dict, List, Optional, Sequence
 
 from allennlp_clip import checks
-from allennlp_clip.reporting import plot
+from allennlp_clip.reporting import plot, sweep
 from allennlp_clip.reporting.advice import Recommendation
 from allennlp_clip.reporting.readers.log import Names
 from allennlp_clip.reporting.search import find_sources
@@ -29,6 +29,8 @@ class Report:
         """What `--json` has for each run."""
         failed = [each for each in self.runs if each["outcome"] in _FAILED]
         self._main = failed[-1] if failed else self.runs[0]
+        self.sweep = sweep.advise(self.runs)
+        """Which rate to take, where the runs have several."""
         self.recommendation = Recommendation(**self._main["recommendation"])
 
     def __getattr__(self, name: str) -> Any:

@@ -1,5 +1,6 @@
 """A run's report, as the data that `--json` prints."""
 
+import re
 from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from allennlp_clip.health.norms import lower_median
 from allennlp_clip.health.verdict import Trouble, Verdict, final_loss
 from allennlp_clip.reporting import advice, suspects
 from allennlp_clip.reporting.clipping_findings import never_clips
-from allennlp_clip.reporting.findings import findings
+from allennlp_clip.reporting.findings import conclusion, findings
 from allennlp_clip.runlog import examples, files
 from allennlp_clip.runlog.lines import finite
 from allennlp_clip.runlog.outcome import flattened
@@ -36,6 +37,7 @@ def summarise(run: Run) -> Summary:
         common = f" They all contain '{suspected.word}'." if suspected.word and strong > 1 else ""
         found.append(("suspects", f"{which} in more spikes or skips than chance explains.{common}"))
     recommendation = advice.recommend(verdict, [code for code, _ in found])
+    word, sentence = conclusion(verdict, found)
     rollbacks = run.noted("rollback").items()
     has_grown = any(code == "growth" for code, _ in found) and np.isnan(run.loss).all()
     needs_limit = never_clips(run) and (recommendation.block is not None or has_grown)
@@ -47,10 +49,14 @@ def summarise(run: Run) -> Summary:
         "steps": len(run.step) if run.is_ours else int(run.step[-1]) * (run.unit == "step"),
         "clipped_steps": int(run.clipped.sum()),
         "clip_rate": float(run.clipped.mean()),
+        "clips_by_design": run.rule == "auto" and run.optimizer_kind == "adaptive",
         "skipped_steps": int(run.skipped.sum()),
         "threshold": float(thresholds[-1]) if len(thresholds) else None,
         "norm": dict(zip(PERCENTILES, levels)) if levels else dict.fromkeys(PERCENTILES),
         "outcome": _outcome(run, trouble),
+        "verdict": {"word": word, "text": sentence},
+        "best": _best(verdict),
+        "learning_rate": _peak_rate(run),
         "trouble_step": trouble.step if trouble and run.unit == "step" else None,
         "loss": finite(final_loss(run)),
         "validation": _validation(run),
@@ -76,9 +82,9 @@ def summarise_all(runs: Sequence[Run]) -> List[Summary]:
     """Each summary also gets the settings in which the runs differ."""
     settings = list(map(_settings, runs))
     keys = dict.fromkeys(key for each in settings for key in each)
-    differing = [
-        key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)
-    ]
+    shown = {key: {repr(each[key]) for each in settings if key in each} for key in keys}
+    # Where a run does not say what a setting was, it is not known to differ.
+    differing = [key for key in keys if len(shown[key]) > 1]
     return [
         {**summarise(run), "settings": {key: _strict(own.get(key)) for key in differing}}
         for run, own in zip(runs, settings)
@@ -89,9 +95,23 @@ def _settings(run: Run) -> Dict[str, Any]:
     found = dict(run.outcome.settings)
     if not any(key.startswith(f"trainer.{_BLOCK}") for key in found):
         found.update(flattened(run.block, f"{_BLOCK}."))
-    if not run.outcome.settings and np.isfinite(run.learning_rate).any():
-        found["learning_rate"] = float(np.nanmax(run.learning_rate))
+    if not any(re.search(r"(^|\.)(lr|learning_rate)$", key) for key in found) and _peak_rate(run):
+        found["learning_rate"] = _peak_rate(run)
     return found
+
+
+def _peak_rate(run: Run) -> Optional[float]:
+    rates = run.learning_rate[np.isfinite(run.learning_rate)]
+    return float(f"{rates.max():.3g}") if len(rates) else None
+
+
+def _best(verdict: Verdict) -> Optional[Dict[str, Any]]:
+    """The best value of the figure that the run is judged by on validation."""
+    scores = verdict.scores
+    if scores is None:
+        return None
+    name, higher_is_better, _ = scores.metric
+    return {"metric": name, "higher_is_better": higher_is_better, "value": finite(scores.best)}
 
 
 def _strict(value: Any) -> Any:

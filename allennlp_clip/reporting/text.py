@@ -1,99 +1,132 @@
 """Lays out summaries for a terminal."""
 
 import json
+import os
 import re
 import textwrap
+import unicodedata
+from itertools import takewhile
 from typing import Any, List, Optional, Sequence
 
+from allennlp_clip.reporting import sweep
 from allennlp_clip.reporting.clipping_findings import percent
 from allennlp_clip.reporting.summary import Summary
 
 _WIDTH = 96
 _MOST_PARTS = 10
 _MOST_SUSPECTS = 8
-_MOST_SETTINGS = 15
+_MOST_DETAILED = 3  # Of more runs than this, only the table is shown.
+_MOST_SETTINGS, _WIDEST_SETTING = 3, 14
 
 
 def as_text(summaries: Sequence[Summary]) -> str:
-    lines = _side_by_side(summaries)
-    for summary in summaries:
-        lines += ["", summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
-    return "\n".join(map(printable, lines))
+    lines = [*_sweep(summaries), ""] if len(summaries) > 1 else []
+    for summary in summaries if len(summaries) <= _MOST_DETAILED else ():
+        lines += [summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
+    if len(summaries) > _MOST_DETAILED:
+        lines.append("Give clip-report one of these runs to see why, and what to do about it.")
+    return "\n".join(map(printable, lines)).rstrip()
 
 
 def printable(text: str) -> str:
     """Names and examples come from files, and must not drive a terminal or break a figure."""
-    return "".join(c if c.isprintable() else " " if c in "\t\n" else "?" for c in text)
+    return "".join(
+        c if c.isprintable() or unicodedata.category(c) == "Zs" else " " if c in "\t\n" else "?"
+        for c in text
+    )
 
 
-def _side_by_side(summaries: Sequence[Summary]) -> List[str]:
-    def row(label: str, cell: Any) -> List[str]:
-        return [label, *map(cell, summaries)]
+def short_names(names: Sequence[str]) -> List[str]:
+    """Without the folders that they all share."""
+    paths = [name.rstrip(os.sep).split(os.sep) for name in names]
+    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*(p[:-1] for p in paths)))))
+    return [os.sep.join(path[shared:]) for path in paths]
 
-    def validation(summary: Summary, metric: str) -> str:
-        own = summary["validation"]
-        return _number(own["value"] if own and own["metric"] == metric else None)
 
-    metrics = dict.fromkeys(s["validation"]["metric"] for s in summaries if s["validation"])
-    keys = [key for key in summaries[0]["settings"] if not key.endswith("gradient_clipper.type")]
-    levels = ("p10", "p50", "p90", "p99", "max")
-    rows = [
-        row("run", lambda s: s["run"]),
-        row("rule", lambda s: s["type"] or "-"),
+def _sweep(summaries: Sequence[Summary]) -> List[str]:
+    """One row for each run."""
+    keys = sorted(summaries[0]["settings"], key=lambda key: not re.search("lr$|rate$", key))
+    shown, found = keys[:_MOST_SETTINGS], sweep.results(summaries)
+    columns = [
         *(
-            row(key, lambda s, key=key: _setting(s["settings"][key]))
-            for key in keys[:_MOST_SETTINGS]
+            [_cut(_label(key), _WIDEST_SETTING)]
+            + [_setting(each["settings"][key], _WIDEST_SETTING) for each in summaries]
+            for key in shown
         ),
-        row("outcome", lambda s: s["outcome"]),
-        row("training loss", lambda s: _number(s["loss"])),
-        *(row(f"validation {m}", lambda s, m=m: validation(s, m)) for m in metrics),
-        row("steps", lambda s: str(s["steps"] or "-")),
-        row("clip rate", lambda s: percent(s["clip_rate"]) if s["type"] else "-"),
-        row("skips", lambda s: str(s["skipped_steps"])),
-        row("threshold", lambda s: _number(s["threshold"])),
-        *(
-            row(f"norm {level}", lambda s, level=level: _number(s["norm"][level]))
-            for level in levels
-        ),
+        ["verdict", *(each["verdict"]["word"] for each in summaries)],
+        [found.name[:_WIDEST_SETTING], *map(_number, found.values)],
+        ["broke at", *(_setting(each["trouble_step"]) for each in summaries)],
     ]
-    rows = [each for each in rows if set(each[1:]) != {"-"}]
-    return [
-        *_table(rows, "<" + ">" * len(summaries)),
-        *_more(len(keys) - _MOST_SETTINGS, "settings"),
-    ]
+    columns = [each for each in columns if set(each[1:]) != {"-"}]
+    room = _WIDTH - sum(max(map(len, each)) + 2 for each in columns)
+    names = [_cut(name, room) for name in short_names([each["run"] for each in summaries])]
+    rows = list(map(list, zip(["run", *names], *columns)))
+    lines = [*_table(rows, "<" + ">" * len(columns)), *_more(len(keys) - len(shown), "settings")]
+    advice = sweep.advise(summaries)
+    return lines + (["", *_wrapped(advice["text"])] if advice else [])
+
+
+def _label(key: str) -> str:
+    return "rule" if key.endswith("gradient_clipper.type") else key.rpartition(".")[2]
 
 
 def _details(summary: Summary) -> List[str]:
-    lines = []
-    if summary["spikes"] and summary["type"]:
-        rows = [["worst spikes", "norm", "clipped", "largest gradient"]]
-        for spike in summary["spikes"]:
-            fate = "skipped" if spike["skipped"] else "yes" if spike["clipped"] else "no"
-            rows.append(
-                [f"step {spike['step']}", _number(spike["norm"]), fate, spike["parameter"] or "-"]
-            )
-        lines += [*_table(rows, "<><<"), ""]
-
-    parts = sorted(summary["parts"].items(), key=lambda item: -item[1]["norm_max"])
-    if parts:
-        rows = [["part", "clip rate", "threshold", "norm max"]]
-        for name, part in parts[:_MOST_PARTS]:
-            numbers = map(_number, [part["threshold"], part["norm_max"]])
-            rows.append([name, percent(part["clip_rate"]), *numbers])
-        lines += [*_table(rows, "<>>>"), *_more(len(parts) - _MOST_PARTS, "parts"), ""]
-
-    lines += _suspects(summary) + _batches(summary)
-    for text in [finding["text"] for finding in summary["findings"]] or ["Nothing stands out."]:
-        lines += _wrapped(f"- {text}")
-    advice = summary["recommendation"]
-    lines += ["", *_wrapped(f"Recommendation: {advice['text']}")]
+    """The verdict and the one thing to do come first. A section with nothing to say is left out."""
+    verdict, advice = summary["verdict"], summary["recommendation"]
+    lines = [*_wrapped(verdict["text"]), "", *_wrapped(f"Recommendation: {advice['text']}")]
     if advice["python"] is not None:
         lines += ["", *(f"    {line}" for line in advice["python"].splitlines())]
     elif advice["block"] is not None:
         lines += ["", f"    gradient_clipper: {_jsonnet(advice['block'])},"]
     if advice["command"] is not None:
         lines += ["", "This command does so:", "", f"    {advice['command']}"]
-    return lines
+    others = [each["text"] for each in summary["findings"] if each["text"] != verdict["text"]]
+    lines += [
+        "",
+        *(line for text in others for line in _wrapped(f"- {text}")),
+        *[""] * bool(others),
+    ]
+    lines += _suspects(summary) + _batches(summary) + _spikes(summary) + _parts(summary)
+    return [*lines, *_wrapped(_figures(summary)), ""]
+
+
+def _figures(summary: Summary) -> str:
+    norm, has_rate = summary["norm"], summary["type"] and not summary["clips_by_design"]
+    score = summary["validation"]
+    found = [
+        summary["steps"] and f"{summary['steps']} steps",
+        summary["type"] and f"rule {summary['type']}",
+        has_rate and summary["clipped_steps"] and f"{percent(summary['clip_rate'])} clipped",
+        summary["skipped_steps"] and f"{summary['skipped_steps']} skipped",
+        has_rate and summary["threshold"] and f"last threshold {summary['threshold']:.3g}",
+        norm["max"] and f"median norm {norm['p50']:.3g}, highest {norm['max']:.3g}",
+        summary["loss"] is not None and f"final loss {summary['loss']:.3g}",
+        score and f"validation {score['metric']} {_number(score['value'])}",
+    ]
+    names = ", ".join(f"{role} = {name}" for role, name in summary["names"].items())
+    read_as = f" Read as: {names}. To correct that, see --help." if names else ""
+    return f"Figures: {', '.join([summary['outcome'], *filter(None, found)])}.{read_as}"
+
+
+def _spikes(summary: Summary) -> List[str]:
+    if not (summary["spikes"] and summary["type"]):
+        return []
+    rows = [["worst spikes", "norm", "clipped", "largest gradient"]]
+    for spike in summary["spikes"]:
+        fate = "skipped" if spike["skipped"] else "yes" if spike["clipped"] else "no"
+        rows.append(
+            [f"step {spike['step']}", _number(spike["norm"]), fate, spike["parameter"] or "-"]
+        )
+    return [*_table(rows, "<><<"), ""]
+
+
+def _parts(summary: Summary) -> List[str]:
+    parts = sorted(summary["parts"].items(), key=lambda item: -item[1]["norm_max"])
+    rows = [["part", "clip rate", "threshold", "norm max"]]
+    for name, part in parts[:_MOST_PARTS]:
+        numbers = map(_number, [part["threshold"], part["norm_max"]])
+        rows.append([name, percent(part["clip_rate"]), *numbers])
+    return [*_table(rows, "<>>>"), *_more(len(parts) - _MOST_PARTS, "parts"), ""] if parts else []
 
 
 def _batches(summary: Summary) -> List[str]:
@@ -137,9 +170,14 @@ def _jsonnet(block: Summary) -> str:
     return "{ " + ", ".join(f"{key}: {value(each)}" for key, each in block.items()) + " }"
 
 
-def _setting(value: Any) -> str:
-    text = "-" if value is None else value if isinstance(value, str) else json.dumps(value)
-    return text if len(text) <= 30 else f"…{text[-29:]}"
+def _setting(value: Any, width: int = 30) -> str:
+    if value is None or isinstance(value, float):
+        return _number(value)
+    return _cut(value if isinstance(value, str) else json.dumps(value), width)
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"…{text[1 - width :]}"
 
 
 def _more(count: int, what: str) -> List[str]:

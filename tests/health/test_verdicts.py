@@ -23,6 +23,7 @@ NOISE = np.random.RandomState(0).lognormal(0, 0.08, 400)
 FALLING = (0.4 + 2.4 * np.exp(-STEPS / 40)) * NOISE
 WARM_UP = 0.1 * np.minimum(STEPS / 300, 1)
 DYING = np.where(STEPS > 45, 9 * NOISE, FALLING)
+CLIMBING = 0.5 * 60 ** (STEPS / 400)
 
 
 def codes(report):
@@ -80,7 +81,38 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
         ({"loss": FALLING}, "finished", []),
         ({"loss": FALLING - 3}, "finished", []),
         ({"loss": 2.3 * NOISE}, "finished", ["not_learning"]),
-        ({"loss": FALLING, "grad_norm": 0 * STEPS}, "finished", ["not_learning"]),
+        ({"loss": FALLING, "grad_norm": 0 * STEPS}, "finished", []),
+        ({"loss": 2.3 * NOISE, "grad_norm": 0 * STEPS}, "finished", ["not_learning"]),
+        (
+            {"loss": np.where(STEPS < 250, 1e11 * 0.8**STEPS + 0.03, 1e7) * NOISE},
+            "diverged",
+            ["diverged"],
+        ),
+        ({"loss": CLIMBING * NOISE, "eval_loss": CLIMBING}, "diverged", ["diverged"]),
+        ({"loss": 0.693 - STEPS / 17_000}, "finished", ["not_learning"]),
+        ({"loss": FALLING, "eval_accuracy": 0.159 + 0 * STEPS}, "dead", ["dead"]),
+        ({"loss": FALLING, "reward": STEPS * math.nan}, "dead", ["dead"]),
+        (
+            {"loss": 0.09 * 0.9936**STEPS, "eval_loss": 0.7 + STEPS / 444},
+            "finished",
+            ["overfitting"],
+        ),
+        (
+            {"loss": FALLING, "eval_loss": 0.7 + STEPS / 444, "eval_f1": 0.7 + STEPS / 2000},
+            "finished",
+            [],
+        ),
+        ({"loss": 5 * NOISE, "eval_loss": 5.035 - STEPS / 4000}, "finished", []),
+        (
+            {"loss": np.where(abs(STEPS - 150) < 20, 9, 1.5 - STEPS / 2500) * NOISE},
+            "finished",
+            ["recovered"],
+        ),
+        (
+            {"loss": np.interp(STEPS, [0, 30, 150], [0.7, 0.55, 1.3]) * NOISE},
+            "finished",
+            ["setback"],
+        ),
         ({"loss": DYING}, "diverged", ["diverged"]),
         (
             {"loss": DYING, "learning_rate": WARM_UP},
@@ -333,3 +365,52 @@ def test_packed_and_paired_batches_are_split_into_examples(batch, texts):
 def test_it_shows_itself_in_a_notebook(tmp_path):
     page = allennlp_clip.report(hugging_face(tmp_path / "<b>", loss=DYING))._repr_html_()
     assert "&lt;b&gt;" in page and "<b>" not in page and "data:image/png;base64,iVBOR" in page
+
+
+def test_weights_that_are_frozen_midway_are_dated(tmp_path):
+    losses = [*FALLING[:40], *(FALLING[39] * NOISE[40:])]
+    ours(tmp_path, losses, [*NOISE[:40], *[0.0] * 360])
+    report = allennlp_clip.report(tmp_path)
+    assert "not_learning" in codes(report) and "since step 41" in report.verdict["text"]
+
+
+def test_a_model_that_is_made_worse_gets_one_rate_to_try(tmp_path):
+    figures = {
+        "loss": 5 * NOISE,
+        "eval_loss": 5.04 + STEPS / 2200,
+        "learning_rate": 0.006 + 0 * STEPS,
+    }
+    advice = allennlp_clip.report(hugging_face(tmp_path, **figures)).recommendation
+    assert advice.block["type"] == "auto" and advice.learning_rate == 0.0002
+    assert "0.0002" in advice.text and advice.checkpoint is None
+
+
+def test_the_advised_block_keeps_the_users_other_settings(tmp_path):
+    block = {"type": "auto", "max_update": None, "max_learning_rate": 0.5, "on_nonfinite": "error"}
+    run = write_log(tmp_path / "a\u3000run", NOISE.tolist(), rule=block, losses=DYING.tolist())
+    report = allennlp_clip.report(run)
+    assert report.recommendation.block.items() >= block.items() and str(run) in str(report)
+
+
+def test_the_carriers_of_a_word_that_is_in_every_nan_batch_come_first(tmp_path):
+    chance, (model, optimizer) = np.random.RandomState(0), start()
+    texts = [" ".join(f"w{n}" for n in chance.zipf(1.5, 12)) for _ in range(2080)]
+    texts[:18] = [f"{text} rare" for text in texts[:18]]
+    order = np.arange(2080).reshape(16, -1).T.copy()
+    order[:7, 1], order[11:18, 0] = order[11:18, 0].copy(), order[:7, 1].copy()
+    pipeline = Pipeline({"type": "monitor", "log_examples": True}, tmp_path)
+    for ids in chance.permutation(order):
+        model.weight.grad = torch.full((2,), math.nan if (ids < 18).any() else 1.0)
+        pipeline.observe(math.nan if (ids < 18).any() else 1.0, [texts[i] for i in ids])
+        pipeline.clip(model, optimizer)
+    assert all("rare" in each["text"] for each in allennlp_clip.report(tmp_path).suspects[:18])
+
+
+def test_the_verdict_on_a_collapse_stays_as_the_log_grows(tmp_path):
+    ours(tmp_path, [2.8, *(2.5 * NOISE[:199])])
+    path = tmp_path / "gradient_clipping.jsonl"
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    for end in range(80, 200, 7):
+        known = [{**each, "median_norm": 1e-9 if each["step"] > 5 else 0.1} for each in lines[:end]]
+        path.write_text("".join(json.dumps(each) + "\n" for each in known))
+        assert allennlp_clip.report(tmp_path).outcome == "dead", end

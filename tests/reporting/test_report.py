@@ -162,8 +162,9 @@ def test_a_damaged_line_is_named(tmp_path, capsys, line, message):
 
 def test_bad_runs_are_named_and_good_ones_still_reported(tmp_path, capsys):
     good, empty = write_log(tmp_path / "good", STEADY), write_log(tmp_path / "empty", [])
+    (tmp_path / "bare").mkdir()
     with pytest.raises(SystemExit, match="1"):
-        clip_report(tmp_path / "missing", tmp_path, empty, good)
+        clip_report(tmp_path / "missing", tmp_path / "bare", empty, good)
     out, err = capsys.readouterr()
     assert str(good) in out
     assert re.search(r"missing does not exist.*\n.*has no gradient_clipping.*\n.*is empty", err)
@@ -235,8 +236,9 @@ def test_runs_stand_side_by_side_with_what_differs(tmp_path, report):
     for lr, run in enumerate(runs, 1):
         with_epochs(run, [1], [lr / 4], optimizer={"type": "sgd", "lr": lr})
     text = report(*runs)
-    assert re.search(r"trainer.optimizer.lr +1 +2\n", text) and "optimizer.type" not in text
-    assert re.search(r"validation accuracy +0.25 +0.5\n", text)
+    assert re.search(
+        r"run +lr +verdict +best accuracy\n1 +1 +healthy +0.25\n2 +2 +healthy +0.5", text
+    )
 
 
 @pytest.mark.parametrize(

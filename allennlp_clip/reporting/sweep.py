@@ -1,0 +1,52 @@
+"""Compares several runs, by a figure that they all have, and says which rate to take."""
+
+import math
+from statistics import mean
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+from allennlp_clip.reporting.summary import Summary
+
+_FAILED = "diverged", "dead"
+
+
+class Results(NamedTuple):
+    name: str
+    values: List[Optional[float]]
+    """One for each run."""
+    higher_is_better: bool = False
+
+
+def results(summaries: Sequence[Summary]) -> Results:
+    """The best validation figure, if every sound run has the same one, or else the last loss."""
+    sound = [each for each in summaries if each["outcome"] not in _FAILED] or summaries
+    names = {each["best"] and each["best"]["metric"] for each in sound}
+    if len(names) > 1 or None in names:
+        return Results("final loss", [each["loss"] for each in summaries])
+    best = [each["best"] or {} for each in summaries]
+    values = [each["value"] if each.get("metric") in names else None for each in best]
+    return Results(f"best {names.pop()}", values, sound[0]["best"]["higher_is_better"])
+
+
+def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
+    """`None` unless the runs have several rates. Runs that share a rate count by their mean."""
+    found = results(summaries)
+    costs: Dict[float, List[float]] = {}
+    for summary, value in zip(summaries, found.values):
+        cost = math.inf
+        if value is not None and summary["outcome"] not in _FAILED:
+            cost = -value if found.higher_is_better else value
+        if summary["learning_rate"]:
+            costs[summary["learning_rate"]] = [*costs.get(summary["learning_rate"], []), cost]
+    if len(costs) < 2:
+        return None
+    best = min(costs, key=lambda rate: mean(costs[rate]))
+    if mean(costs[best]) == math.inf:
+        text = f"No rate has worked. Try {min(costs) / 10:.2g}, which is below them all."
+        return {"text": text, "learning_rate": float(f"{min(costs) / 10:.2g}"), "is_at_edge": True}
+    figure = mean(costs[best]) * (-1 if found.higher_is_better else 1)
+    text = f"Take a learning rate of {best:g}, whose {found.name} is {figure:.3g}."
+    is_at_edge = best in (min(costs), max(costs))
+    if is_at_edge:
+        side, further = ("highest", best * 3) if best == max(costs) else ("lowest", best / 3)
+        text += f" That is the {side} of the sweep, so try {further:.2g} too."
+    return {"text": text, "learning_rate": best, "is_at_edge": is_at_edge}

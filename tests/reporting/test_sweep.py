@@ -1,0 +1,46 @@
+"""Several runs at a glance."""
+
+import numpy as np
+import pytest
+
+import allennlp_clip
+from tests.health.test_verdicts import DYING, FALLING, STEPS, hugging_face
+
+
+def sweep(folder, floors):
+    """A run for each rate. One with no floor to its loss dies."""
+    for rate, floor in floors.items():
+        loss = DYING if floor is None else FALLING + floor
+        figures = {"loss": loss, "eval_loss": loss.round(1), "learning_rate": rate + 0 * STEPS}
+        hugging_face(
+            folder / f"a-very-long-name-for-one-run-of-the-sweep-{rate}{'_' * 60}", **figures
+        )
+    return allennlp_clip.report(folder)
+
+
+def test_one_row_for_each_run_and_the_rate_to_take(tmp_path):
+    report = sweep(tmp_path, {1e-5: 0.5, 1e-4: 0.2, 1e-3: 0.3, 1e-2: None})
+    lines = str(report).splitlines()
+    assert max(map(len, lines)) <= 100
+    assert lines[0].split() == ["run", "learning_rate", "verdict", "best", "loss", "broke", "at"]
+    rows = {line.split()[1]: line.split()[2::2] for line in lines[1:5]}
+    assert rows["0.01"] == ["diverged", "46"] and rows["0.0001"] == ["healthy", "-"]
+    assert (report.sweep["learning_rate"], report.sweep["is_at_edge"]) == (1e-4, False)
+    assert report.runs == allennlp_clip.report([each["run"] for each in report.runs]).runs
+
+    curves, by_rate = report.figure().axes
+    assert len(curves.lines) == 4 and by_rate.get_xscale() == "log"
+    points = {line.get_xdata()[0]: line.get_ydata()[0] for line in by_rate.lines}
+    assert min(points, key=points.get) == 1e-4 and np.isfinite(list(points.values())).all()
+
+
+@pytest.mark.parametrize(
+    "floors, said",
+    [
+        ({1e-4: 0.5, 1e-3: 0.2}, "highest of the sweep, so try 0.003"),
+        ({3e-4: 0.2, 1e-3: None}, "lowest of the sweep, so try 0.0001"),
+        ({1e-2: None, 1e-1: None}, "No rate has worked. Try 0.001"),
+    ],
+)
+def test_a_best_rate_at_the_edge(tmp_path, floors, said):
+    assert said in sweep(tmp_path, floors).sweep["text"]
