@@ -42,7 +42,7 @@ def _at(given: str, names: Names) -> List[Source]:
 def _below(folder: Path, depth: int = 1) -> Iterator[Path]:
     """Runs in folders or, where there are none, console logs."""
     inside = sorted((each for each in folder.iterdir() if each.name[0] != "."), key=_in_order)
-    found = []
+    found: List[Path] = []
     for each in (each for each in inside if each.is_dir() and each.name != "latest-run"):
         deeper = _below(each, depth + 1) if depth < _DEEPEST else ()
         found += [each] if _holds_a_run(each) else deeper

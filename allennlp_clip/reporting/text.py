@@ -93,7 +93,7 @@ def _details(summary: Summary) -> List[str]:
 def _figures(summary: Summary) -> str:
     norm, has_rate = summary["norm"], summary["type"] and not summary["clips_by_design"]
     score = summary["validation"]
-    found = [
+    found: List[Any] = [
         summary["steps"] and f"{summary['steps']} steps",
         summary["type"] and f"rule {summary['type']}",
         has_rate and summary["clipped_steps"] and f"{percent(summary['clip_rate'])} clipped",

@@ -32,8 +32,8 @@ _QUALIFIERS = re.compile(r"((train(ing)?|val\w*|eval|test|lm|total|avg|mean|grad
 
 class _Row(NamedTuple):
     step: Optional[int]
-    count: Optional[int]
-    """That of the last progress bar."""
+    progress: Optional[int]
+    """The count of the last progress bar."""
     epoch: Optional[float]
     figures: Dict[str, float]
 
@@ -61,7 +61,7 @@ class _Clock:
         self.has_a_bar = False
 
     def step_of(self, row: _Row) -> int:
-        count = row.count if row.step is None else row.step
+        count = row.progress if row.step is None else row.step
         if count is None:
             self.step += 1
             return self.step
@@ -84,7 +84,8 @@ def _rows(text: str, wanted: Names, log: Log) -> Iterator[_Row]:
             log.error, is_in_traceback = error[0], False
         if is_in_traceback or error:
             continue
-        pairs, step, figures = list(_pairs(line)), None, {}
+        pairs, step = list(_pairs(line)), None
+        figures: Dict[str, float] = {}
         bars = [each for each in _PROGRESS.finditer(line) if not _counts_epochs(line, each)]
         if bars and not any(logs.is_validation(name) for name, _ in pairs[:1]):
             count = int(bars[-1][1])

@@ -64,7 +64,7 @@ class Log:
             self.resumes.append(step)
             while own and next(reversed(own)) >= step:
                 own.popitem()
-        own[step] = float(value) if abs(value) < 1e300 else math.inf
+        own[step] = float(value) if -1e300 < value < 1e300 else math.inf
 
     def training(self, *patterns: str) -> Optional[str]:
         """The training figure that matches the earliest of `patterns`, unless it is far rarer."""

@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Iterator, Optional
 
@@ -20,11 +21,11 @@ def wandb_file(folder: Path) -> Optional[Path]:
 
 def read_wandb(path: Path, step_name: Optional[str]) -> Log:
     try:
-        from wandb.proto.wandb_internal_pb2 import Record
+        records = import_module("wandb.proto.wandb_internal_pb2")
     except ImportError:
         raise ReportError(f"Reading {path} needs W&B: pip install wandb") from None
     log, rows, exit_code = Log("torch"), [], None
-    for record in map(Record.FromString, _records(path)):
+    for record in map(records.Record.FromString, _records(path)):
         for changes in (record.run.config, record.config):
             log.settings.update(_items(changes.update))
         if record.HasField("history"):
