@@ -1,12 +1,14 @@
 """Compares several runs, by a figure that they all have, and says which rate to take."""
 
 import math
+import re
 from statistics import mean
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from allennlp_clip.reporting.summary import Summary
 
 _FAILED = "diverged", "dead"
+_RATE_OR_NO_MATTER = re.compile(r"(^|[._])(lr|learning_rate|seed|dir|name)$")
 
 
 class Results(NamedTuple):
@@ -28,7 +30,10 @@ def results(summaries: Sequence[Summary]) -> Results:
 
 
 def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
-    """`None` unless the runs have several rates. Runs that share a rate count by their mean."""
+    """`None` unless the runs are a sweep of rates. Runs that share a rate count by their mean."""
+    others = [key for key in summaries[0]["settings"] if not _RATE_OR_NO_MATTER.search(key)]
+    if others or len({each["framework"] for each in summaries}) > 1:
+        return None
     found = results(summaries)
     costs: Dict[float, List[float]] = {}
     for summary, value in zip(summaries, found.values):

@@ -1,10 +1,13 @@
 """Several runs at a glance."""
 
+import json
+
 import numpy as np
 import pytest
 
 import allennlp_clip
 from tests.health.test_verdicts import DYING, FALLING, STEPS, hugging_face
+from tests.support.logs import write_log
 
 
 def sweep(folder, floors):
@@ -44,3 +47,16 @@ def test_one_row_for_each_run_and_the_rate_to_take(tmp_path):
 )
 def test_a_best_rate_at_the_edge(tmp_path, floors, said):
     assert said in sweep(tmp_path, floors).sweep["text"]
+
+
+def test_runs_that_differ_in_more_than_their_rate_get_no_rate(tmp_path):
+    for rate, max_norm in [(0.1, 1), (0.01, 2)]:
+        write_log(tmp_path / str(rate), [0.5] * 400, losses=FALLING.tolist())
+        path = tmp_path / str(rate) / "gradient_clipping.jsonl"
+        lines = [
+            {**json.loads(line), "learning_rate": rate} for line in path.read_text().splitlines()
+        ]
+        lines[0]["clipper"] = {"type": "norm", "max_norm": max_norm}
+        path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    report = allennlp_clip.report(tmp_path)
+    assert {each["learning_rate"] for each in report.runs} == {0.1, 0.01} and report.sweep is None
