@@ -86,6 +86,8 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
             if verdict.says_nothing or not verdict.series
             else "Train for longer, or log a validation figure, and ask again."
         )
+    if "rolled_back" in codes:
+        return Recommendation("Keep the block, which has saved this run.")
     return Recommendation("Change nothing.")
 
 
