@@ -159,8 +159,9 @@ def as_csv(rows, delimiter=","):
         "My run,,,\r\n,,,\r\n" + as_csv(ROWS).rstrip(),
         as_csv([{**row, "val_loss": ""} for row in ROWS]).replace(",\r", "\r"),
         as_csv(ROWS) + "405,1.25,50.6,0.",
+        as_csv(ROWS).replace("\r\n", "\r\n  \r\n", 3),
     ],
-    ids=["newest first", "decimal commas", "tabs", "a title", "no trailing commas", "cut"],
+    ids=["newest first", "decimal commas", "tabs", "a title", "no trailing commas", "cut", "gaps"],
 )
 def test_a_table_as_people_save_it(tmp_path, text):
     (tmp_path / "run.csv").write_bytes(text.encode("utf-8-sig"))

@@ -68,7 +68,9 @@ def read(path: Path, step_name: Optional[str], run: Optional[str] = None) -> Log
         if found:
             names[i] = found[2] if found[1] == run and not found[3] else ""
     try:
-        lines = [(f"{path}, line {reader.line_num}", cells) for cells in reader if any(cells)]
+        lines = [
+            (f"{path}, line {reader.line_num}", cells) for cells in reader if "".join(cells).strip()
+        ]
     except csv.Error as error:
         raise ReportError(f"{path} is not valid CSV ({error}).") from None
     is_lightnings = {"epoch", "step"} <= set(names) or path.name == "metrics.csv"
