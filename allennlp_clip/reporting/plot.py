@@ -8,7 +8,6 @@ import numpy as np
 
 from allennlp_clip.health.verdict import Verdict
 from allennlp_clip.reporting import sweep
-from allennlp_clip.reporting.clipping_findings import percent
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import printable, short_names
 from allennlp_clip.runlog.files import ReportError
@@ -212,6 +211,9 @@ def _draw_rate(axes: Any, run: Run) -> None:
 def _draw_update(axes: Any, run: Run) -> None:
     axes.set_yscale("log")
     _line(axes, run.step, run.update_ratio, color=_NORM, lw=0.7)
+    low, high = np.log10(axes.get_ylim())
+    axes.set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
+    axes.tick_params("y", which="minor", labelleft=False)
 
 
 def _draw_parts(axes: Any, run: Run) -> None:
@@ -254,7 +256,7 @@ def _label(column: Sequence[Any], verdict: Verdict) -> None:
         style = {"color": "0.2", "ms": 4, "transform": top.get_xaxis_transform(), "clip_on": False}
         top.plot(saved, np.zeros(len(saved)), "^", label="Checkpoint", **style)
     name = run.name if len(run.name) <= 40 else f"…{run.name[-39:]}"
-    rule = f" ({run.rule}, {percent(float(run.clipped.mean()))} clipped)" if run.rule else ""
+    rule = f" ({run.rule})" if run.rule else ""
     outcome = f": {verdict.trouble.code}" if verdict.trouble else ""
     top.set_title(printable(name + rule + outcome), loc="left", parse_math=False)
     bottom.set_xlabel("Optimizer step" if run.unit == "step" else "Epochs completed")
