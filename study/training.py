@@ -4,13 +4,16 @@ import logging
 import math
 import random
 from pathlib import Path
-from typing import Any, List, Optional
+from typing import Any, Callable, List, Optional
 
 import torch
 
 import allennlp_clip
 from study import problems, recipe_problems
 from study.plan import Block, Workload
+
+Watch = Callable[[problems.Problem, torch.nn.Module, int, float, float], None]
+"""Is told of each step, its loss and its rate, while the model has its gradients."""
 
 _WIDEST_MATRIX = 1600  # Muon's authors leave embeddings and output layers to AdamW.
 _FROM_TORCH = {name.lower(): name for name in ("Adam", "AdamW", "Adagrad", "RMSprop")}
@@ -21,7 +24,12 @@ def problem_named(name: str) -> Any:
 
 
 def score(
-    data: Path, workload: Workload, block: Block, seed: int, log_dir: Optional[Path] = None
+    data: Path,
+    workload: Workload,
+    block: Block,
+    seed: int,
+    log_dir: Optional[Path] = None,
+    watch: Optional[Watch] = None,
 ) -> float:
     """The validation score after the last step. Higher is better."""
     torch.set_num_threads(1)
@@ -35,7 +43,7 @@ def score(
         for optimizer in (optimizers if block else [])
     ]
     try:
-        found = _train(problem, workload, model, optimizers, pipelines, seed)
+        found = _train(problem, workload, model, optimizers, pipelines, seed, watch)
     except allennlp_clip.NonFiniteGradientError:
         return problem.worst_score()
     finally:
@@ -54,6 +62,7 @@ def _train(
     optimizers: List[Any],
     pipelines: List[allennlp_clip.Pipeline],
     seed: int,
+    watch: Optional[Watch],
 ) -> float:
     batches = problem.batches(random.Random(seed))
     for step in range(1, problem.steps + 1):
@@ -63,15 +72,16 @@ def _train(
             targets, weight = problem.corrupted(targets), 100
         model.zero_grad()
         loss = weight * problem.loss(model(inputs), targets)
-        if not (pipelines or loss.isfinite()):
-            return problem.worst_score()
         loss.backward()
+        rate = workload.lr * _schedule(workload, step / problem.steps)
+        if watch is not None:
+            watch(problem, model, step, loss.item(), rate)
+        if not (pipelines or watch or loss.isfinite()):
+            return problem.worst_score()
         for pipeline in pipelines:
             pipeline.observe(loss)
         for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = workload.lr * _schedule(
-                workload, step / problem.steps
-            )
+            optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
     with torch.no_grad():
         found = problem.score(model.eval())
