@@ -32,6 +32,15 @@ def train(config: str, folder: Path, overrides: Optional[str] = None) -> float:
     return 0.0
 
 
+def report(*arguments: object) -> None:
+    command = ["clip-report", *map(str, arguments)]
+    print("$ allennlp", *command, flush=True)
+    done = subprocess.run([*ALLENNLP, *command], stderr=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    print()
+
+
 def main() -> None:
     out = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/demo")
     runs = [out / name for name in ("unclipped", "autoclip", "auto", "adam-clipped", "adam-auto")]
@@ -46,11 +55,8 @@ def main() -> None:
     print("The same, with 'auto' as it comes, which also bounds the update.")
     bounded = train("adam_too_high.jsonnet", runs[4])
 
-    report = ["clip-report", *map(str, runs), "--plot", str(out / "report.png")]
-    print("$ allennlp", *report, flush=True)
-    done = subprocess.run([*ALLENNLP, *report], stderr=subprocess.PIPE, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
+    report(runs[0])
+    report(*runs, "--plot", out / "report.png")
     if min(clipped) <= unclipped or bounded <= unbounded:
         sys.exit("A rule did no better than the run that it was to save.")
 

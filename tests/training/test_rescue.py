@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import shlex
-import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -245,8 +244,7 @@ def test_a_stop_by_the_validation_metric_names_a_checkpoint_that_is_kept(tmp_pat
 def test_a_run_with_no_block_that_dies_in_its_first_epoch(tmp_path, capsys):
     made = config(None)
     made["model"].update(type="spiky_tagger", batch=3, factor="nan")
-    with pytest.raises(subprocess.CalledProcessError):
-        runs.train_process(tmp_path / "run", made)
+    assert runs.train_process(tmp_path / "run", made, check=False).returncode
     (found,) = report(capsys, tmp_path / "run")
     assert found["outcome"] == "dead" and "nan loss" in found["findings"][0]["text"]
     allennlp("clip-rescue", tmp_path / "run", "-s", tmp_path / "new")
@@ -254,7 +252,8 @@ def test_a_run_with_no_block_that_dies_in_its_first_epoch(tmp_path, capsys):
 
 
 def test_best_th_has_the_weights_of_the_best_epoch(tmp_path):
-    run, new = failed(tmp_path / "run", blows_up()), tmp_path / "new"
+    made = blows_up(checkpointer={"keep_most_recent_by_count": 9})
+    run, new = failed(tmp_path / "run", made), tmp_path / "new"
     for path in run.glob("*_state_e[2-9]_b0.th"):
         path.unlink()
     for path in run.glob("training_state_e1_b0.th"):  # So that no later epoch can do better.
