@@ -49,7 +49,8 @@ class StepLog:
         try:
             self._trim()
             while self.backlog:
-                self._file = self._file or open(self.path, "ab", buffering=0)  # noqa: SIM115
+                if self._file is None or self._file.closed:  # The garbage collector may close it.
+                    self._file = open(self.path, "ab", buffering=0)  # noqa: SIM115
                 _append_whole(self._file, f"{self.backlog[0]}\n".encode())
                 self.backlog.popleft()
         except OSError as error:
