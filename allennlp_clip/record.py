@@ -9,6 +9,9 @@ from allennlp_clip.results import ClipResult, Update
 NONFINITE_GRADIENT, NONFINITE_LOSS = "nonfinite_gradient", "nonfinite_loss"
 SAT_OUT = "sat_out"
 
+SPIKE = 3
+"""A step is a spike if its norm is over so many times the usual one."""
+
 
 @dataclass
 class StepRecord:

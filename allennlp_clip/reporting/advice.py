@@ -57,7 +57,9 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
         text = "Keep the block, which makes up for the rate."
         if run.optimizer_kind == "sgd":  # No one rate does as well there as its limits do.
             return Recommendation(text)
-        rate = _as_setting(run, float(np.nanmax(run.learning_rate)) / rate_excess(run))
+        rate = _as_setting(
+            run, float(run.series(run.learning_rate).values.max(initial=0)) / rate_excess(run)
+        )
         more = f" Next time, ask for a learning rate of {rate:g}." if rate else ""
         return Recommendation(text + more, learning_rate=rate)
     if "too_low" in codes:

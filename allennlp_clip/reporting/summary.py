@@ -7,6 +7,7 @@ import numpy as np
 
 from allennlp_clip.health.norms import lower_median
 from allennlp_clip.health.verdict import Trouble, Verdict, final_loss
+from allennlp_clip.record import SPIKE
 from allennlp_clip.reporting import advice, suspects
 from allennlp_clip.reporting.clipping_findings import never_clips
 from allennlp_clip.reporting.findings import conclusion, findings
@@ -135,7 +136,7 @@ def _validation(run: Run) -> Optional[Dict[str, Any]]:
 
 def _spikes(run: Run) -> List[Dict[str, Any]]:
     norms = run.norm[run.norm > 0]
-    high = np.flatnonzero(run.norm > 2 * lower_median(norms)) if len(norms) else norms
+    high = np.flatnonzero(run.norm > SPIKE * lower_median(norms)) if len(norms) else norms
     return [
         {
             "step": int(run.step[i]),

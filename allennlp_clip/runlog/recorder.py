@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Dict, Optional, Sequence, Tuple
 
 from allennlp_clip.history import History
-from allennlp_clip.record import StepRecord
+from allennlp_clip.record import SPIKE, StepRecord
 from allennlp_clip.results import ClipResult
 from allennlp_clip.runlog import examples, files, identity, lines
 from allennlp_clip.runlog.examples import ExampleLog
@@ -21,7 +21,6 @@ from allennlp_clip.saving.schema import LogState
 logger = logging.getLogger(__name__)
 
 _RECENT = 128
-_LOGGED_SPIKE = 3  # A norm this many times the recent median gets its examples and parts logged.
 
 
 class Recorder:
@@ -95,7 +94,7 @@ class Recorder:
             self._recent.add(result.norm)
         if result.nonfinite_batches:
             return math.inf, True
-        return ratio, result.skipped or ratio > _LOGGED_SPIKE
+        return ratio, result.skipped or ratio > SPIKE
 
     def write(self, record: StepRecord) -> None:
         parts = self._lister.entries(record.step, record.result.parts, record.is_spike)
