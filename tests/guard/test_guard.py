@@ -230,7 +230,8 @@ def zero_stages(rank, folder):
         assert loss_of(trained) < 0.1
         (event,) = [line for line in steps(folder / str(stage)) if "rollback" in line]
         losses = column(folder / str(stage), "loss")
-        assert losses[event["step"]] < 0.2 < np.median(losses[event["step"] - 5 : event["step"]])
+        went_back = column(folder / str(stage), "skipped").index(True)  # Its test comes first.
+        assert losses[event["step"]] < 0.2 < np.median(losses[went_back - 5 : went_back])
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
