@@ -59,12 +59,13 @@ class Log:
         """Records come in the order in which they were written. A resume repeats some steps."""
         if isinstance(value, bool) or not isinstance(value, (float, Real)):
             return
+        number: Any = value
         own = self.figures.setdefault(name, {})
         if own and step < next(reversed(own)):
             self.resumes.append(step)
             while own and next(reversed(own)) >= step:
                 own.popitem()
-        own[step] = float(value) if -1e300 < value < 1e300 else math.inf
+        own[step] = float(value) if -1e300 < number < 1e300 else math.inf
 
     def training(self, *patterns: str) -> Optional[str]:
         """The training figure that matches the earliest of `patterns`, unless it is far rarer."""
