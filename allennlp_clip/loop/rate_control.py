@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import replace
-from typing import List, Optional, Tuple
+from typing import Optional
 
 import torch
-from torch import Tensor
 
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.gradients.tensors.dtensors import local_part
@@ -98,10 +97,10 @@ class RateControl:
             return 1.0
         kept = min(1.0, *(review(update) for review in self.meter.reviews))
         if kept < 1:
-            twins = _copies_in_optimizers(trained)
+            twins = trained.copies_in_states()
             weights.keep_share(kept)
             for twin, own in twins:
-                twin.copy_(own)
+                local_part(twin).copy_(local_part(own))
             trained.weights_written()
             self.meter.last = update._replace(
                 ratio=update.ratio * kept,
@@ -109,26 +108,6 @@ class RateControl:
                 learning_rate=_times(update.learning_rate, kept),
             )
         return kept
-
-
-def _copies_in_optimizers(trained: Trained) -> List[Tuple[Tensor, Tensor]]:
-    """Each tensor of an optimizer's state that now equals its parameter, with the latter."""
-    states = (item for each in trained.stepping() for item in each.state.items())
-    return [
-        (local_part(value), local_part(parameter))
-        for parameter, state in states
-        if isinstance(state, dict)
-        for value in state.values()
-        if isinstance(value, Tensor) and _is_a_copy(local_part(value), local_part(parameter))
-    ]
-
-
-def _is_a_copy(value: Tensor, weights: Tensor) -> bool:
-    """To within the rounding of a step, and in any precision."""
-    if type(value) is not Tensor or value.is_sparse or value.shape != weights.shape:
-        return False
-    distance = (value.to(weights) - weights).abs().sum()
-    return bool(distance < math.sqrt(torch.finfo(weights.dtype).eps) / 10 * weights.abs().sum())
 
 
 def _times(value: Optional[float], factor: float) -> Optional[float]:

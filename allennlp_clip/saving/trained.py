@@ -1,12 +1,14 @@
 """Finds every tensor that a run's training changes. Each rank finds its own."""
 
-from typing import Any, Dict, List, NamedTuple, Optional
+import math
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from allennlp_clip.gradients.optim.optimizers import Optimizers, owned
+from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.gradients.tensors.views import has_address, stored_values
 
 Named = Dict[Any, Tensor]
@@ -42,6 +44,34 @@ class Trained(NamedTuple):
         found = self.optimizers.everything
         return [each for each in found if isinstance(getattr(each, "state", None), dict)]
 
+    def copies_in_states(self) -> List[Tuple[Tensor, Tensor]]:
+        """Each tensor of an optimizer's state that now equals its parameter, with the latter."""
+        return [
+            (value, parameter)
+            for each in self.stepping()
+            for parameter, state in each.state.items()
+            for value in _tensors_in(state)
+            if _is_a_copy(local_part(value), local_part(parameter))
+        ]
+
+    def copies_of(self, parameters: Sequence[Tensor]) -> List[Tuple[Tensor, Tensor]]:
+        """The same for some parameters, and with the masters that are stepped in their place."""
+        known = set(map(id, self.module.parameters() if self.module else ()))
+        layers = [each for each in self.optimizers.everything if hasattr(each, "param_groups")]
+        masters = [each for each in owned(layers) if id(each) not in known]
+        found = {}
+        for parameter in parameters:
+            states = (each.state.get(parameter) for each in self.stepping())
+            for value in (*masters, *(each for state in states for each in _tensors_in(state))):
+                if _is_a_copy(value.detach(), parameter.detach()):
+                    found[id(value)] = value, parameter
+        return list(found.values())
+
+
+def _tensors_in(state: Any) -> List[Tensor]:
+    values = state.values() if isinstance(state, dict) else ()
+    return [each for each in values if isinstance(each, Tensor)]
+
 
 def distinct(tensors: Named) -> Named:
     """Without those that are empty, or lie inside another, as in an engine's flat buffers."""
@@ -59,3 +89,11 @@ def distinct(tensors: Named) -> Named:
         reach = max(reach, (device, start - minus_length))
     pairs = enumerate(zip(real, local))
     return {key: each for i, (key, each) in pairs if i not in inside and each.numel()}
+
+
+def _is_a_copy(value: Tensor, weights: Tensor) -> bool:
+    """To within the rounding of a step, and in any precision."""
+    if type(value) is not Tensor or value.is_sparse or value.shape != weights.shape:
+        return False
+    distance = (value.to(weights) - weights).abs().sum()
+    return bool(distance < math.sqrt(torch.finfo(weights.dtype).eps) / 10 * weights.abs().sum())
