@@ -15,7 +15,9 @@ from allennlp_clip.saving.schema import JudgeState, Window
 NONFINITE_STEPS = 10
 """So many in a row are no longer bad luck."""
 
-_SEARCH_FOR_A_SCALE = 30  # A new scaler overflows about 16 times.
+SEARCH_FOR_A_SCALE = 30
+"""The same under a new scaler, which overflows about 16 times."""
+
 _VERY_SURE = 6.0  # Standard errors.
 _LASTING = 3  # Windows, for which trouble must last before anyone is told of it.
 _LOCAL = 30  # Windows. A level that has lasted this long is the run's new normal.
@@ -55,7 +57,7 @@ class Judge:
         self._has_had_a_sound_step |= not count
         is_overflow = record.is_scaled and result.reason == NONFINITE_GRADIENT
         is_searching = is_overflow and not self._has_had_a_sound_step
-        if count >= (_SEARCH_FOR_A_SCALE if is_searching else NONFINITE_STEPS):
+        if count >= (SEARCH_FOR_A_SCALE if is_searching else NONFINITE_STEPS):
             self.alarm = nonfinite(record)
             return self.alarm
         if not count and self.alarm is not None and self.alarm.code == "nonfinite":

@@ -16,7 +16,7 @@ from allennlp_clip.gradients.optim.masters import find_masters
 Names = Tuple[str, ...]
 
 # Name components added by FSDP, fairscale, Fabric, torch.compile and activation checkpointing.
-_WRAPPERS = re.compile(
+WRAPPERS = re.compile(
     r"(?<![^.])"
     r"(_fsdp_wrapped_module|_fpw_module|_forward_module|_orig_mod|_checkpoint_wrapped_module)\."
 )
@@ -153,7 +153,7 @@ def _positions(count: int) -> Names:
 @lru_cache(maxsize=16)
 def _unwrapped(given: Names, ddp_is_possible: bool, is_whole_model: bool) -> Names:
     """The names that the model has without wrappers, numbered where two are the same."""
-    names = [_WRAPPERS.sub("", str(name)) for name in given]
+    names = [WRAPPERS.sub("", str(name)) for name in given]
     others = [name for name in names if not name.startswith(_DDP)]
     if not others:
         while all(name.startswith(_DDP) for name in names):

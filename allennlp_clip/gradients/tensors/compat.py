@@ -20,6 +20,10 @@ def outside_compile(function: Function) -> Function:
     return disable(function) if disable else function
 
 
+def is_compiling() -> bool:
+    return TORCH >= (2, 3) and torch.compiler.is_compiling()
+
+
 def is_capturing_a_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 

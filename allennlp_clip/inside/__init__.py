@@ -1,0 +1,1 @@
+"""Looks inside the model: where a NaN began, each layer's figures, and attention logits."""

@@ -1,0 +1,53 @@
+"""Names a model's modules, and hooks into them."""
+
+from typing import Any, Callable, Dict, Iterator, Mapping, Optional
+
+import torch
+from torch import Tensor, nn
+
+from allennlp_clip.gradients.optim.parameters import WRAPPERS
+from allennlp_clip.gradients.tensors.dtensors import local_part
+
+_PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
+
+
+def named(model: nn.Module) -> Dict[str, nn.Module]:
+    """Under the names that they have without wrappers, like the parameters in the step log."""
+    found: Dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        found[WRAPPERS.sub("", f"{name}.")[:-1]] = module  # What is wrapped replaces its wrapper.
+    return named(found[""].module) if isinstance(found[""], _PARALLEL) else found
+
+
+def is_within(name: str, outer: str) -> bool:
+    return not outer or name == outer or name.startswith(f"{outer}.")
+
+
+def is_training(module: nn.Module) -> bool:
+    """Validation is neither. A checkpointed pass is only the first, and some train in `eval`."""
+    return module.training or torch.is_grad_enabled()
+
+
+def floats_in(value: Any) -> Iterator[Tensor]:
+    """The tensors of floats in a module's input or output, except for single numbers."""
+    if isinstance(value, Tensor):
+        is_plain = value.layout == torch.strided and not getattr(value, "is_nested", False)
+        if is_plain and value.is_floating_point() and value.dim() and local_part(value).numel():
+            yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from floats_in(each)
+
+
+class Hook:
+    """Changes nothing. In a copy or a pickle of the model it does nothing either."""
+
+    def __init__(self, look: Optional[Callable[..., None]] = None) -> None:
+        self._look = look
+
+    def __call__(self, module: nn.Module, *seen: Any) -> None:
+        if self._look is not None:
+            self._look(*seen)
+
+    def __reduce__(self) -> Any:
+        return Hook, ()
