@@ -21,6 +21,7 @@ from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.guard.checkpoints import GoodCheckpoints
 from allennlp_clip.guard.guard import Guard
 from allennlp_clip.health.verdict import healthy_norms
+from allennlp_clip.inside.probes import Probes
 from allennlp_clip.loop import ranks, resuming
 from allennlp_clip.loop.batch_norm import RunningStatistics
 from allennlp_clip.loop.batches import Batches, Describe
@@ -28,6 +29,7 @@ from allennlp_clip.loop.hooks import Hooks
 from allennlp_clip.loop.rate_control import RateControl
 from allennlp_clip.patching import Patches
 from allennlp_clip.record import SAT_OUT, StepRecord
+from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.base import GradientClipper
 from allennlp_clip.runlog.lines import finite, loggable
@@ -74,7 +76,7 @@ class Pipeline:
         self._batches, self._statistics = Batches(describe_batch), RunningStatistics()
         self._recorder = Recorder(self.clipper.run_settings.log_parts_every)
         self._rate, self._guard, self._metrics = RateControl(), self._new_guard(None), Tally()
-        self._ranks = peers.Ranks()
+        self._ranks, self._probes = peers.Ranks(), Probes()
         self._setup: Optional[ModelSetup] = None
         self._hooks: Optional[Hooks] = None
         self._open_step: Optional[Generator[None, None, None]] = None
@@ -98,8 +100,10 @@ class Pipeline:
         step has ended runs both at once, without `trained`. A bare call is `clip` alone.
         """
         self.open_files()
+        self._probes.before_clipping()
         self._clip_into(record, clip)
         try:
+            self._probes.after_clipping(record, self._ranks)
             self._statistics.check(model, record)
             self._note_batches(record)
             if trained is not None:
@@ -108,6 +112,7 @@ class Pipeline:
             yield  # The optimizer steps.
             if trained is not None:
                 self._rate.measure(record, trained)
+                self._probes.after_the_optimizer(record, self._ranks)
             self._guard.judge(record, self._ranks, self._has_finite_weights)
             if record.result.rollback is not None:
                 self._rate.forget_update()
@@ -140,6 +145,7 @@ class Pipeline:
         module = model if isinstance(model, torch.nn.Module) else module
         self._hooks = Hooks(Trained(module, setup.optimizers, scaler, engine), self._rate.rate)
         self._guard.watch(self._hooks.trained, self.clipper)
+        self._look_inside()
         self._batches.clear()
         if setup.ranks.has_unknown_peers and peers.rank() == 0 and self.log_dir is not None:
             self._recorder.reserve(self.log_dir)  # Every rank logs. The others go to subfolders.
@@ -328,6 +334,7 @@ class Pipeline:
         if clipper is not self.clipper:
             self.clipper, self._setup = clipper, None
             self._replace_guard(self._guard.save())
+            self._look_inside()
 
     def join_run(self, steps: int) -> None:
         """`resume(None, steps)`, unless the pipeline has a count of its own."""
@@ -419,6 +426,17 @@ class Pipeline:
     def _trained(self) -> Optional[Trained]:
         return self._hooks.trained if self._hooks else None
 
+    def _look_inside(self) -> None:
+        self._probes.close()
+        self._probes, clipper = Probes(), self.clipper
+        try:
+            if self._trained is not None:
+                steps = partial(getattr, clipper, "completed_steps")
+                self._probes.watch(self._trained, self._ranks, clipper.run_settings, steps)
+        except ConfigurationError:
+            self._detach()  # So that another block can be attached.
+            raise
+
     def _new_guard(self, saved: Optional[schema.GuardState]) -> Guard:
         return Guard(self.clipper.run_settings, saved)
 
@@ -440,6 +458,8 @@ class Pipeline:
         self._rate.let_go(self._trained)
         self._guard.let_go()
         self._statistics.watch(None)
+        self._probes.close()
+        self._probes = Probes()
         if self._hooks is not None:
             self._hooks.patches.remove()
         self._hooks = self._setup = None
@@ -453,6 +473,9 @@ class RateSearch(Pipeline):
 
     def before_step(self, *args: Any, **kwargs: Any) -> ClipResult:
         return self.clip(*args, **kwargs)
+
+    def _look_inside(self) -> None:
+        pass
 
     def _new_guard(self, saved: Optional[schema.GuardState]) -> Guard:
         return Guard(RunSettings(on_divergence="ignore"))  # It is meant to diverge.

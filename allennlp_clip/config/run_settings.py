@@ -15,6 +15,8 @@ class RunSettings:
     max_learning_rate: Optional[float] = None
     on_divergence: str = "warn"
     divergence_metric: str = "-loss"
+    log_activations_every: Optional[int] = None
+    max_attention_logit: Optional[float] = None
 
     def __post_init__(self) -> None:
         checks.choice("on_nonfinite", self.on_nonfinite, ["skip", "error"])
@@ -36,6 +38,19 @@ class RunSettings:
             self.max_learning_rate = checks.positive(
                 "max_learning_rate", self.max_learning_rate, ", or null for no ceiling"
             )
+        if self.log_activations_every is not None:
+            self.log_activations_every = checks.whole(
+                "log_activations_every", self.log_activations_every, 1, ", or null to record none"
+            )
+        if self.max_attention_logit is not None:
+            self.max_attention_logit = checks.positive(
+                "max_attention_logit", self.max_attention_logit, ", or null for no limit"
+            )
+
+    def model_keys(self) -> List[str]:
+        """Those that are set, and need to look inside the model."""
+        keys = "log_activations_every", "max_attention_logit"
+        return [key for key in keys if getattr(self, key) is not None]
 
     def rate_keys(self) -> List[str]:
         """Those that are set, and need to know when a step has ended."""
@@ -43,7 +58,7 @@ class RunSettings:
             "max_learning_rate": self.max_learning_rate is not None,
             "on_divergence": self.on_divergence == "rollback",
         }
-        return list(filter(is_set.__getitem__, is_set))
+        return [*filter(is_set.__getitem__, is_set), *self.model_keys()]
 
     def guard_keys(self) -> List[str]:
         """Those that are set, and need a pipeline to follow the run."""

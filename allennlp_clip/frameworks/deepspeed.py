@@ -84,6 +84,8 @@ def connect(
     action, scaler = pipeline.clipper.run_settings.on_divergence, optimizer.loss_scaler
     if action == "rollback" and getattr(engine.optimizer, "backup_optimizer", None) is not None:
         refuse("DeepSpeed", "partial offload", "a roll-back would miss its backup_optimizer")
+    if pipeline.clipper.run_settings.max_attention_logit is not None:
+        refuse("DeepSpeed", "max_attention_logit", "it steps flat copies of the weights")
     claim(engine, patches)
     if getattr(scaler, "raise_error_at_min_scale", False):  # The block's own limit takes over.
         scaler.raise_error_at_min_scale = False

@@ -41,6 +41,10 @@ class GradientClipper(Registrable):
         What to do when the run goes wrong: `"warn"`, `"stop"`, `"rollback"` or `"ignore"`.
     divergence_metric : `str`, optional (default = `"-loss"`)
         The figure that tells, after `+` if higher is better or `-` if lower is.
+    log_activations_every : `int`, optional (default = `None`)
+        How often the step log records each layer's activations, logits, gradient and update.
+    max_attention_logit : `float`, optional (default = `None`)
+        A head whose logits pass this has its query and key weights scaled down after the step.
     """
 
     norm_type: float = 2.0
@@ -77,6 +81,8 @@ class GradientClipper(Registrable):
         max_learning_rate: Optional[float] = None,
         on_divergence: str = "warn",
         divergence_metric: str = "-loss",
+        log_activations_every: Optional[int] = None,
+        max_attention_logit: Optional[float] = None,
     ) -> None:
         self.run_settings = RunSettings(
             on_nonfinite,
@@ -86,6 +92,8 @@ class GradientClipper(Registrable):
             max_learning_rate,
             on_divergence,
             divergence_metric,
+            log_activations_every,
+            max_attention_logit,
         )
         self.completed_steps = 0
         """The one count of steps. Only the outermost clipper keeps it."""

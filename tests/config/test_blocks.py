@@ -35,6 +35,8 @@ BAD_VALUES = [
     ("skip_spikes", "history_size", [0, None], "at least 1"),
     ("schedule", "phases", [[], None, NORM], "at least one"),
     ("auto", "log_examples", [0, "no"], "true or false"),
+    ("auto", "log_activations_every", [0, 1.5], "at least 1"),
+    ("auto", "max_attention_logit", [0, -1, "100"], "greater than 0"),
     ("auto", "log_parts_every", [0, 1.5], "at least 1"),
     ("norm", "max_norm", [0, None, math.inf, "inf"], "{type: 'monitor'}"),
     ("value", "clip_value", [0, None, math.inf], "{type: 'monitor'}"),
