@@ -12,6 +12,7 @@ from allennlp_clip.health.verdict import Verdict
 from allennlp_clip.reporting import recipes
 from allennlp_clip.reporting.clipping_findings import has_many_skips, rate_excess
 from allennlp_clip.reporting.findings import overfitting, when
+from allennlp_clip.reporting.layer_findings import LARGE_LOGIT
 from allennlp_clip.runlog.outcome import Checkpoint
 from allennlp_clip.runlog.run import Run, rules_in
 
@@ -26,6 +27,7 @@ _SHARE_OF_LAST_HEALTHY, _SHARE_OF_FATAL = 1 / 3, 1 / 30
 _WITHOUT_A_BLOCK = {
     "jump_on_resume": "Resume again, and load the model's weights along with the optimizer.",
     "suspects": "Look at the suspects below, and fix or remove those that are bad.",
+    "nonfinite_module": "Fix the source of the non-finite values, which is named below.",
 }
 
 
@@ -51,6 +53,11 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
         return _go_back(verdict)
     for code in filter(codes.__contains__, _WITHOUT_A_BLOCK):
         return Recommendation(_WITHOUT_A_BLOCK[code])
+    if "attention_logits_growing" in codes and "max_attention_logit" not in run.block:
+        block = {**run.block, "max_attention_logit": LARGE_LOGIT}
+        return _with_python(run, Recommendation("Limit the logits, with this block:", block))
+    if not {"attention_logits_growing", "activations_growing"}.isdisjoint(codes):
+        return Recommendation("Lower the rate, before the growth that is named below does harm.")
     if "overfitting" in codes:
         return _stop_earlier(verdict)
     if "learning_rate_too_high" in codes:

@@ -14,6 +14,7 @@ from allennlp_clip.reporting.clipping_findings import (
     percent,
     rate_excess,
 )
+from allennlp_clip.reporting.layer_findings import layer_findings
 from allennlp_clip.runlog import files, step_log
 from allennlp_clip.runlog.outcome import Metric
 from allennlp_clip.runlog.run import Run
@@ -36,6 +37,7 @@ def findings(verdict: Verdict) -> Iterator[Finding]:
         yield trouble.code, f"The run {what} {when(run, trouble.step)}. {trouble.evidence}"
     for check in (_jump, _rate, _learning, _overfitting, _explosions, _rollbacks):
         yield from check(verdict)
+    yield from layer_findings(verdict)
     yield from clipping_findings(run, trouble)
     yield from _context(run) if run.is_ours else ()
     yield from (("unreadable", problem) for problem in run.outcome.unreadable)

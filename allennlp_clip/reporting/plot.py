@@ -8,9 +8,11 @@ import numpy as np
 
 from allennlp_clip.health.verdict import Verdict
 from allennlp_clip.reporting import sweep
+from allennlp_clip.reporting.layer_findings import courses
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import printable, short_names
 from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.runlog.outcome import Series
 from allennlp_clip.runlog.run import Run
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -217,20 +219,33 @@ def _draw_update(axes: Any, run: Run) -> None:
 
 
 def _draw_parts(axes: Any, run: Run) -> None:
+    largest = sorted(run.parts, key=lambda name: -run.parts[name].norm_max)[:_MOST_PARTS]
+    parts = {name: dict(part.course) for name, part in run.parts.items() if name in largest}
+    _heat_map(axes, run, {name: Series.of(each) for name, each in parts.items() if each})
+
+
+def _layers_panel(label: str, figure: str) -> "_Panel":
+    def draw(axes: Any, run: Run) -> None:
+        _heat_map(axes, run, courses(run, figure))
+
+    return _Panel(label, 1.2, lambda run: bool(courses(run, figure)), draw)
+
+
+def _heat_map(axes: Any, run: Run, rows: Dict[str, Series]) -> None:
     from matplotlib.colors import LogNorm
 
-    largest = sorted(run.parts, key=lambda name: -run.parts[name].norm_max)[:_MOST_PARTS]
-    names = [name for name in run.parts if name in largest and run.parts[name].course]
-    every = [norm for name in names for _, norm in run.parts[name].course]
-    colours = LogNorm(max(min(every), 1e-100), min(2 * max(every), 1e100))
+    names, every = list(rows), np.concatenate([each.values for each in rows.values()])
+    low = max(every.min(), 1e-100)
+    colours = LogNorm(low, max(2 * low, min(every.max(), 1e4 * np.median(every), 1e100)))
     for row, name in enumerate(names):
-        steps, norms = zip(*run.parts[name].course)
+        steps, norms = rows[name]
         edges = [steps[0] - 1, *steps[1:], max(run.step[-1], steps[-1] + 1)]
         mesh = axes.pcolormesh(
             edges, [row - 0.5, row + 0.5], [norms], norm=colours, rasterized=True
         )
-    labels = [printable(name)[-24:] for name in names]
-    axes.set_yticks(range(len(names)), labels, fontsize=6, parse_math=False)
+    labelled = range(0, len(names), math.ceil(len(names) / _MOST_PARTS))
+    labels = [printable(names[row])[-24:] for row in labelled]
+    axes.set_yticks(labelled, labels, fontsize=6, parse_math=False)
     axes.invert_yaxis()
     axes.figure.colorbar(mesh, ax=axes, pad=0.01, aspect=12).ax.tick_params(labelsize=6)
 
@@ -322,4 +337,6 @@ _PANELS = [
     _Panel("Learning rate", 0.8, lambda r: _any_positive(r.learning_rate), _draw_rate),
     _Panel("Update ratio", 0.8, lambda r: _any_positive(r.update_ratio), _draw_update),
     _Panel("Norm by part", 1.2, lambda r: any(p.course for p in r.parts.values()), _draw_parts),
+    _layers_panel("Activations", "activation"),
+    _layers_panel("Attention logit", "attention_logit"),
 ]

@@ -43,6 +43,8 @@ _EVENTS = {
     "metric",
     "nonfinite_batches",
     "diverged_since",
+    "layers",
+    *("nonfinite_module", "nonfinite_pass", "nonfinite_cause"),
 }
 
 

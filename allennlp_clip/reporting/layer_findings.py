@@ -1,0 +1,80 @@
+"""Says where in the model the trouble starts."""
+
+from typing import Dict, Iterator, Optional, Tuple
+
+from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.health.origins import Origin
+from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.reporting.clipping_findings import Finding
+from allennlp_clip.runlog.outcome import Series
+from allennlp_clip.runlog.run import Run
+
+LARGE_LOGIT = 100
+"""The limit that Kimi K2 and Megatron set."""
+
+_LARGE_ACTIVATION = 1000  # A few products of such numbers overflow float16.
+
+
+def courses(run: Run, figure: str) -> Dict[str, Series]:
+    """Of one of the figures that `log_activations_every` records, by layer."""
+    found: Dict[str, Dict[int, float]] = {}
+    for step, layers in run.noted("layers").items():
+        for name, figures in layers.items() if isinstance(layers, dict) else ():
+            value = figures.get(figure) if isinstance(figures, dict) else None
+            if isinstance(value, (int, float)) and 0 < value < 1e100:
+                found.setdefault(name, {})[step] = value
+    return {name: Series.of(values) for name, values in found.items()}
+
+
+def layer_findings(verdict: Verdict) -> Iterator[Finding]:
+    run = verdict.run
+    for step, event in run.events.items():
+        origin = Origin.from_log(event)
+        if origin is not None:
+            yield "nonfinite_module", f"At step {step}, {origin}"
+            break
+    limit = max(LARGE_LOGIT, 2 * _number(run.block.get("max_attention_logit")))
+    logits = courses(run, "attention_logit")
+    # A pretrained model may have large logits from the start.
+    growth = _first_past(logits, {n: max(limit, 2 * s.values[0]) for n, s in logits.items()})
+    if growth is not None:
+        yield (
+            "attention_logits_growing",
+            f"The attention logits are growing. {_told(logits, *growth)} Lower the rate, or set "
+            f"max_attention_logit to {LARGE_LOGIT} or less.",
+        )
+    sizes = courses(run, "activation")
+    growth = _first_past(sizes, {name: _too_large(each, verdict) for name, each in sizes.items()})
+    if growth is not None:
+        yield (
+            "activations_growing",
+            f"The activations are growing. {_told(sizes, *growth)} Lower the rate, add weight "
+            "decay, or normalise that layer's output.",
+        )
+
+
+def _too_large(sizes: Series, verdict: Verdict) -> float:
+    """Activations grow many times over in a healthy run, so that alone is no sign."""
+    if verdict.trouble is None:
+        return max(_LARGE_ACTIVATION, HARMFUL_SPIKE * sizes.values[0])
+    healthy = sizes.between(0, verdict.trouble.step - 1).values
+    return HARMFUL_SPIKE * lower_median(healthy if len(healthy) else sizes.values[:1])
+
+
+def _first_past(series: Dict[str, Series], limits: Dict[str, float]) -> Optional[Tuple[str, int]]:
+    """Of the layers that end past their limit, the first to pass it, and the record's index."""
+    ending = [name for name, each in series.items() if each.values[-1] > limits[name]]
+    passed = [(name, int((series[name].values > limits[name]).argmax())) for name in ending]
+    return min(passed, key=lambda each: series[each[0]].steps[each[1]], default=None)
+
+
+def _told(series: Dict[str, Series], name: str, index: int) -> str:
+    steps, values = series[name]
+    return (
+        f"That began in '{name}', which went from {values[0]:.3g} to {values[index]:.3g} by step "
+        f"{steps[index]}, and ends at {values[-1]:.3g}."
+    )
+
+
+def _number(value: object) -> float:
+    return value if isinstance(value, (int, float)) else 0
