@@ -12,7 +12,7 @@ LAYERS := $(VENV)-layers
 GPU ?= 0
 ON_ONE_GPU := CUDA_VISIBLE_DEVICES=$(GPU) CONFORMANCE_DEVICE=cuda
 
-.PHONY: demo test test-quick test-core test-xla lint bench gpu-check study study-rates study-recipes study-guard study-verdicts install
+.PHONY: demo test test-quick test-core test-xla lint bench gpu-check study study-rates study-recipes study-guard study-verdicts study-qk_clip install
 
 demo: install
 	$(RUN) examples/demo.py
@@ -45,7 +45,7 @@ gpu-check: install $(CORE)/.installed
 	$(ON_ONE_GPU) $(CORE)/bin/python -m pytest -q tests/conformance -k 'lightning or fabric or deepspeed'
 	$(RUN) -W ignore -m benchmarks calls --device cuda
 
-study study-rates study-recipes study-guard study-verdicts: $(if $(DATA),$(VENV)/.study)
+study study-rates study-recipes study-guard study-verdicts study-qk_clip: $(if $(DATA),$(VENV)/.study)
 	$(if $(DATA),,$(error Name a folder of CoNLL-U files: make $@ DATA=<folder>))
 	$(RUN) -W ignore -m $(subst -,.,$@) "$(DATA)"
 

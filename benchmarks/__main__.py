@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from allennlp_clip.registry import HAS_ALLENNLP
-from benchmarks import adapters, calls, cluster, commands, extremes, resources, watching
+from benchmarks import adapters, calls, cluster, commands, extremes, inside, resources, watching
 
 PARTS = [
     "calls",
@@ -18,6 +18,7 @@ PARTS = [
     "adapters",
     "watching",
     "cluster",
+    "inside",
 ]
 
 if __name__ == "__main__":
@@ -38,6 +39,7 @@ if __name__ == "__main__":
         "adapters": adapters.main,
         "watching": watching.main,
         "cluster": cluster.main,
+        "inside": inside.main,
     }
     if HAS_ALLENNLP:
         from benchmarks import whole_run
