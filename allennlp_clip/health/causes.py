@@ -7,6 +7,7 @@ import numpy as np
 
 from allennlp_clip.health import criteria
 from allennlp_clip.health.norms import lower_median, tenth
+from allennlp_clip.health.trend import FAR
 from allennlp_clip.health.verdict import Verdict
 
 _RISEN = 1.2
@@ -126,11 +127,48 @@ def not_learning(verdict: Verdict) -> Optional[str]:
     return None
 
 
+def doubt(verdict: Verdict) -> Optional[str]:
+    """Why a loss that has fallen does not show that the run has learnt, if it does not."""
+    trend, scores = verdict.trend, verdict.scores
+    if scores is not None and scores.metric.higher_is_better:
+        is_low = scores.is_near_chance and len(scores.metric.series.steps) > 1
+        course = f"{scores.metric.name} went only from {scores.first:.3g} to {scores.last:.3g}"
+        return f"Validation {course}. Compare that with guessing." if is_low else None
+    # Our own log has the loss from before the first step, so it would show a blow-up.
+    if trend is None or verdict.run.is_ours or verdict.name != "loss":
+        return None
+    if not math.log(2) < trend.late < math.inf:
+        return None
+    early = verdict.series.values[: tenth(verdict.series.values) + 1]
+    soon = trend.levels[len(trend.levels) // 4]
+    if early.max() > FAR * trend.late and soon < 2 * trend.late:
+        return (
+            f"The loss fell from {early.max():.3g} to about {trend.late:.3g} almost at once. A run "
+            "that blew up in its first steps looks so too. Compare it with the untrained loss."
+        )
+    return None
+
+
 def is_too_slow(verdict: Verdict) -> bool:
     trend = verdict.trend
     if trend is None or not criteria.is_near(trend.late, trend.first):
         return False
     return trend.late_fall_errors > criteria.SURE and not _was_hit(verdict)
+
+
+def has_never_moved(verdict: Verdict) -> bool:
+    """Whether the loss has stayed where it began, with no mark of too high a rate."""
+    trend = verdict.trend
+    if (
+        trend is None
+        or verdict.series is verdict.run.outcome.epoch_losses
+        or verdict.run.unit != "step"
+        or verdict.series.steps[0] > _AT_ONCE
+    ):
+        return False  # The start is not in the log.
+    if not np.isfinite(verdict.series.values).all() or verdict.run.skipped.any():
+        return False
+    return not (criteria.has_learnt(trend) or criteria.has_a_setback(trend) or _was_hit(verdict))
 
 
 def _was_hit(verdict: Verdict) -> bool:

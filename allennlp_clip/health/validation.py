@@ -38,6 +38,7 @@ class Scores(NamedTuple):
         costs = self.metric.costs.values
         gain = float(costs[0]) - float(costs[-1])
         is_steady = len(costs) > 2 and bool((np.diff(costs) < 0).all())  # Fine-tuning gains little.
+        is_steady = is_steady and gain > _LEAST_CHANGE / 10 * abs(self.best)
         return (gain > self.margin or is_steady) and self.last < math.inf
 
     @property

@@ -200,6 +200,10 @@ class Verdict:
             and not (scores and scores.has_improved)
         ):
             return Trouble(alarm.since, "dead", alarm.evidence)
+        if self._was_wrecked():
+            course = f"from {trend.opening:.3g} to {trend.levels.max():.3g}"
+            text = f"The loss leapt {course}, and has come back only to {trend.late:.3g}."
+            return Trouble(int(self.series.steps[0]), "dead", text)
         # One explosion makes the mean of the first epoch any size.
         is_by_epoch = self.series is run.outcome.epoch_losses or run.unit == "epoch"
         first = float(trend.levels[:2].min()) if is_by_epoch else trend.first
@@ -228,6 +232,17 @@ class Verdict:
         else:
             return None
         return Trouble(int(self.series.steps[max(0, (explosion or 0) - 1)]), "dead", text)
+
+    def _was_wrecked(self) -> bool:
+        """Coming down from an explosion at the start is no progress."""
+        trend, scores = self.trend, self.scores
+        assert trend is not None
+        if not (trend.is_positive and len(trend.levels) > 3 and trend.levels.max() < math.inf):
+            return False
+        has_leapt = trend.levels[:2].max() > trend.above(trend.opening, 2)
+        is_worse = trend.levels.min() > trend.opening and trend.late > 2 * trend.opening
+        is_vouched_for = scores and scores.metric.higher_is_better and scores.best > _POOR_SCORE
+        return bool(has_leapt and is_worse and not is_vouched_for)
 
     def _never_recovered(self, index: int) -> bool:
         """The first loss may be that of one hard batch, so a fall from it must beat its noise."""

@@ -49,6 +49,8 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
         return Recommendation("No block can cure this. Look for the cause among those named above.")
     if "not_learning" in codes and not causes.too_high_a_rate(verdict):
         return _try_other_rates(verdict)
+    if trouble and trouble.code == "dead" and causes.has_never_moved(verdict):
+        return _try_other_rates(verdict)
     if trouble is not None or causes.too_high_a_rate(verdict):
         return _go_back(verdict)
     for code in filter(codes.__contains__, _WITHOUT_A_BLOCK):
@@ -89,11 +91,11 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
         return Recommendation("The gradients do not explain the stop. Fix its cause, and resume.")
     if "setback" in codes:
         return Recommendation("Look at what changed there. If nothing did, lower the rate.")
-    if not verdict.has_learnt:
+    if "cannot_judge" in codes or not verdict.has_learnt:
         return Recommendation(
             "Log a loss or a figure that measures progress, and name it, as in --metric +reward."
             if verdict.says_nothing or not verdict.series
-            else "Train for longer, or log a validation figure, and ask again."
+            else "Log a validation score from before the first step on, or train for longer."
         )
     if "rolled_back" in codes:
         return Recommendation("Keep the block, which has saved this run.")

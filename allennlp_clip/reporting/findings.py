@@ -137,6 +137,11 @@ def _learning(verdict: Verdict) -> Iterator[Finding]:
             else "The log has no loss."
         )
         yield "cannot_judge", f"The figures cannot tell whether the run has learnt. {reason}"
+    elif not (trouble or verdict.has_a_setback) and causes.doubt(verdict):
+        yield (
+            "cannot_judge",
+            f"The figures cannot tell whether the run has learnt. {causes.doubt(verdict)}",
+        )
 
 
 def _overfitting(verdict: Verdict) -> Iterator[Finding]:

@@ -89,6 +89,8 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
             ["diverged"],
         ),
         ({"loss": CLIMBING * NOISE, "eval_loss": CLIMBING}, "diverged", ["diverged"]),
+        ({"loss": 5 * NOISE, "eval_loss": 5 - STEPS / 1e6}, "finished", ["not_learning"]),
+        ({"loss": (2.4 + 1e4 * 0.6**STEPS) * NOISE}, "finished", ["cannot_judge"]),
         ({"loss": 0.693 - STEPS / 17_000}, "finished", ["not_learning"]),
         ({"loss": FALLING, "eval_accuracy": 0.159 + 0 * STEPS}, "dead", ["dead"]),
         ({"loss": FALLING, "reward": STEPS * math.nan}, "dead", ["dead"]),
@@ -414,3 +416,8 @@ def test_the_verdict_on_a_collapse_stays_as_the_log_grows(tmp_path):
         known = [{**each, "median_norm": 1e-9 if each["step"] > 5 else 0.1} for each in lines[:end]]
         path.write_text("".join(json.dumps(each) + "\n" for each in known))
         assert allennlp_clip.report(tmp_path).outcome == "dead", end
+
+
+def test_coming_down_from_an_explosion_is_no_progress(tmp_path):
+    losses = np.interp(STEPS, [5, 30, 400], [14, 400, 45]) * NOISE
+    assert allennlp_clip.report(hugging_face(tmp_path, loss=losses)).outcome in ("dead", "diverged")
