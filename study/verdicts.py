@@ -1,7 +1,6 @@
 """Is the report right on a console log, and does its advice work? `python -m study.verdicts`."""
 
 from pathlib import Path
-from statistics import mean
 from typing import Any, List, NamedTuple, TextIO
 
 import torch
@@ -13,7 +12,7 @@ from study.plan import Workload
 from study.rates_plan import untrained
 from study.report import markdown
 
-_SEED = 21
+_SEED = 22
 _MULTIPLES = 1e-4, 0.5, 1, 2, 30, 300, 3000
 _EVERY = 3  # Steps, of which a line of the log has the mean loss.
 _HEALTHY, _FAILED = 0.9, 0.25  # Shares of the best gain on the problem.
@@ -21,12 +20,12 @@ _HEALTHY, _FAILED = 0.9, 0.25  # Shares of the best gain on the problem.
 RECIPES = [
     Workload("", problem, optimizer, rate, warmup, decay=warmup)
     for problem, optimizer, rate, warmup in [
-        ("FineTune", "adamw", 3e-4, True),
-        ("Lora", "adamw", 5e-3, False),
-        ("SoftPrompt", "adam", 0.01, True),
-        ("Convolutions", "adam", 0.01, False),
-        ("WordGru", "adamw", 0.01, True),
-        ("RnnTagger", "momentum", 0.1, False),
+        ("FineTune", "adam", 2e-4, False),
+        ("Adapters", "adamw", 3e-3, True),
+        ("SoftPrompt", "rmsprop", 0.005, False),
+        ("Perceptron", "adamw", 0.005, True),
+        ("CharacterLstm", "adam", 0.01, False),
+        ("Denoiser", "adam", 0.005, False),
     ]
 ]
 
@@ -103,11 +102,11 @@ def main() -> None:
     command = Command("study.verdicts", "runs/verdicts")
     with command.pool() as pool:
         rows = [row for recipe in RECIPES for row in _rows(command, pool, recipe)]
-    totals = [["Runs", "Count", "Called failed"]]
+    totals = [["Runs", "Count", "Called failed", "Called healthy"]]
     for truth in ("healthy", "failed"):
         words = [row[4] for row in rows if row[3] == truth]
         called = [word in ("diverged", "dead", "not learning", "rate too high") for word in words]
-        totals.append([truth, str(len(words)), f"{sum(called)} ({mean(called):.0%})"])
+        totals.append([truth, str(len(words)), str(sum(called)), str(words.count("healthy"))])
     names = ["Problem", "Rate", "Gain", "Truth", "Verdict", "Gain under the advice"]
     command.publish(markdown([names, *rows]), markdown(totals))
 
