@@ -139,11 +139,13 @@ def doubt(verdict: Verdict) -> Optional[str]:
         return None
     if not math.log(2) < trend.late < math.inf:
         return None
-    early = verdict.series.values[: tenth(verdict.series.values) + 1]
-    soon = trend.levels[len(trend.levels) // 4]
-    if early.max() > FAR * trend.late and soon < 2 * trend.late:
+    values, count = verdict.series.values, tenth(verdict.series.values) + 2
+    peak, soon = values[: 2 * count].max(), trend.levels[len(trend.levels) // 4]
+    noise = values[-3 * count :].max() / trend.late
+    has_leapt = peak > _RISEN * noise * trend.opening > 0 and trend.late > trend.opening / 3
+    if has_leapt or (peak > FAR * trend.late and soon < 2 * trend.late):
         return (
-            f"The loss fell from {early.max():.3g} to about {trend.late:.3g} almost at once. A run "
+            f"The loss was {peak:.3g} near the start, and has come down to {trend.late:.3g}. A run "
             "that blew up in its first steps looks so too. Compare it with the untrained loss."
         )
     return None

@@ -91,6 +91,11 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
         ({"loss": CLIMBING * NOISE, "eval_loss": CLIMBING}, "diverged", ["diverged"]),
         ({"loss": 5 * NOISE, "eval_loss": 5 - STEPS / 1e6}, "finished", ["not_learning"]),
         ({"loss": (2.4 + 1e4 * 0.6**STEPS) * NOISE}, "finished", ["cannot_judge"]),
+        (
+            {"loss": np.interp(STEPS, [5, 15, 60], [4, 11, 2.6]) * NOISE},
+            "finished",
+            ["cannot_judge"],
+        ),
         ({"loss": 0.693 - STEPS / 17_000}, "finished", ["not_learning"]),
         ({"loss": FALLING, "eval_accuracy": 0.159 + 0 * STEPS}, "dead", ["dead"]),
         ({"loss": FALLING, "reward": STEPS * math.nan}, "dead", ["dead"]),
