@@ -39,6 +39,7 @@ class _Sight(NamedTuple):
     """What tells it from others, and from itself after a change in place."""
     is_input: bool
     is_first: bool
+    has_history: bool
 
 
 class Tracer:
@@ -101,10 +102,12 @@ class Tracer:
             return
         with suppress(RuntimeError):  # Under vmap, or in a type that has no kernels.
             for i, tensor in enumerate(modules.floats_in(value)):
-                key = id(tensor), type(tensor.grad_fn)
-                sight = _Sight(maker, name, _ends(tensor), key, is_input, not i)
+                # Before torch 2, a tensor's hooks follow it through a change in place.
+                key = id(tensor), TORCH >= (2, 0) and type(tensor.grad_fn)
+                has_history = tensor.grad_fn is not None
+                sight = _Sight(maker, name, _ends(tensor), key, is_input, not i, has_history)
                 self._forward.append(sight)
-                if tensor.grad_fn is not None:
+                if has_history:
                     tensor.register_hook(partial(self._see_gradient, sight._replace(maker=user)))
 
     def _see_gradient(self, sight: _Sight, gradient: Any) -> None:
@@ -137,7 +140,9 @@ class Tracer:
 
     def _in_forward(self, first: int, ends: np.ndarray) -> Origin:
         sight = self._forward[first]
-        if sight.maker is None:  # Name the innermost module that is handed it.
+        # Before torch 2, a hook sees no keyword arguments, so data first shows further in.
+        is_data = TORCH < (2, 0) and sight.is_input and not sight.has_history
+        if sight.maker is None or is_data:  # Name the innermost module that is handed it.
             for later in self._forward[first:]:
                 if not later.is_input:
                     break
