@@ -7,7 +7,7 @@ from study.plan import Block, Workload
 SEEDS = (10, 11, 12)
 NORM, AUTO = {"type": "norm", "max_norm": 1}, {"type": "auto"}
 
-# The constants of the bound on the update were chosen with seed 4, on every problem but these.
+# The limit on a step's promise was chosen with seed 4, on every problem but these.
 HELD_OUT = ("CharacterLstm", "ResNet", "Ratings")
 
 SWEPT_PROBLEMS = ("Digits", "Tagger", "Transformer", *HELD_OUT)
