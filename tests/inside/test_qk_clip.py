@@ -26,13 +26,13 @@ def one_layer(kind):
 
 
 def oracle(model, name, kind, ids, mask):
-    model, seen = copy.deepcopy(model).double(), []
+    model, seen = copy.deepcopy(model), []
     layer = model.get_submodule(name)
     forward = layer.forward
     layer.forward = lambda *a, **k: seen.append((a, k)) or forward(*a, **k)
     model(ids, mask)
     (args, kwargs), causal = seen[0], kind in ("llama", "gpt2")
-    states = args[0] if args else kwargs["hidden_states"]
+    states, layer = (args[0] if args else kwargs["hidden_states"]).double(), layer.double()
     if kind == "torch":
         q, k, _ = (states @ layer.in_proj_weight.T + layer.in_proj_bias).chunk(3, -1)
     elif kind == "gpt2":

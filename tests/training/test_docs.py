@@ -45,7 +45,11 @@ def registered():
 def test_each_block_trains_the_example(tmp_path, text):
     settings = json.loads(_jsonnet.evaluate_snippet("block", f"{{ {text} }}"))
     block = settings.get("trainer", settings)["gradient_clipper"]
-    assert len(column(train(tmp_path / "run", config(block, num_epochs=1)), "step")) == runs.STEPS
+    made = config(block, num_epochs=1)
+    if "max_attention_logit" in block:
+        sizes = {"input_dim": 32, "num_layers": 1, "feedforward_hidden_dim": 32}
+        made["model"]["encoder"] = {"type": "pytorch_transformer", **sizes}
+    assert len(column(train(tmp_path / "run", made), "step")) == runs.STEPS
 
 
 def test_the_threshold_rule():
