@@ -28,8 +28,7 @@ class Trained(NamedTuple):
         """All that an optimizer's step writes."""
         parameters = self.module.parameters() if self.module is not None else ()
         found = self.engine.weights() if self.engine else [p for p in parameters if p.requires_grad]
-        layers = [each for each in self.optimizers.everything if hasattr(each, "param_groups")]
-        return distinct({id(tensor): tensor for tensor in (*found, *owned(layers))})
+        return distinct({id(tensor): tensor for tensor in (*found, *self._stepped())})
 
     def weights_written(self) -> None:
         if self.engine is not None:
@@ -57,8 +56,7 @@ class Trained(NamedTuple):
     def copies_of(self, parameters: Sequence[Tensor]) -> List[Tuple[Tensor, Tensor]]:
         """The same for some parameters, and with the masters that are stepped in their place."""
         known = set(map(id, self.module.parameters() if self.module else ()))
-        layers = [each for each in self.optimizers.everything if hasattr(each, "param_groups")]
-        masters = [each for each in owned(layers) if id(each) not in known]
+        masters = [each for each in self._stepped() if id(each) not in known]
         found = {}
         for parameter in parameters:
             states = (each.state.get(parameter) for each in self.stepping())
@@ -66,6 +64,9 @@ class Trained(NamedTuple):
                 if _is_a_copy(value.detach(), parameter.detach()):
                     found[id(value)] = value, parameter
         return list(found.values())
+
+    def _stepped(self) -> List[Tensor]:
+        return owned([each for each in self.optimizers.everything if hasattr(each, "param_groups")])
 
 
 def _tensors_in(state: Any) -> List[Tensor]:
