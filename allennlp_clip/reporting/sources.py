@@ -132,10 +132,11 @@ class Source:
         if own is not None:
             return own
         outcome.names = log.names
-        if log.unit == "epoch":
-            theirs["learning_rate"] = _constant_rate(outcome, theirs["loss"])
+        theirs["learning_rate"] = rate or _constant_rate(outcome, loss)
         judged = [each.series for each in (outcome.signal, outcome.validation) if each]
         if not (loss or norm or any(judged)):
+            if outcome.error is not None:
+                raise ReportError(f"{self._name} stopped before it logged a loss. {outcome.error}")
             found = (
                 f"It has: {log.listed()}."
                 if log.figures or log.other_names
@@ -171,7 +172,9 @@ def _with_later_events(log: Log, folder: Path) -> Log:
 
 
 def _constant_rate(outcome: Outcome, losses: Series) -> Series:
-    rate = outcome.settings.get("trainer.optimizer.lr")
+    """That of the settings, for a log that has none."""
+    keys = "trainer.optimizer.lr", "learning_rate", "lr"
+    rate = next((outcome.settings[key] for key in keys if key in outcome.settings), None)
     is_scheduled = any("learning_rate_scheduler" in key for key in outcome.settings)
     if is_scheduled or type(rate) not in (int, float):
         return NOTHING

@@ -61,6 +61,11 @@ CONSOLES = {
         "Epoch {epoch}/4, Batch {batch}, Training Loss: {loss}, Grad Norm={norm}, LR={lr}",
         "Epoch {epoch}/4 done. Test set: Average loss: {val}",
     ),
+    "a translator": (
+        "[10:00:01,123 INFO] Step {step}/100000; acc: 12.00; xent: {loss}; gnorm: {norm}; "
+        "lr: {lr}; 11270/8704 tok/s; 4 sec",
+        "[10:00:02,123 INFO] Validation xent: {val}\n    no improvement (1/7)",
+    ),
     "json": (
         '{{"global_step": {step}, "train/loss": {loss}, "train/grad_norm": {norm}, "lr": {lr}}}',
         '{{"global_step": {step}, "val/loss": {val}}}',
@@ -71,6 +76,7 @@ CONSOLES = {
 def console_log(name):
     training, validation = CONSOLES[name]
     lines = ["Loading 3 shards: 100%|███| 3/3", "Using a batch size of 32 and seed 1"]
+    lines += ["  max_grad_norm: 1.0", "  min_lr: 1e-06", "  learning_rate: 0.004"]
     for row in ROWS:
         step, loss = row["step"], row["loss"]
         place = {"epoch": (step - 1) // 100 + 1, "batch": (step - 1) % 100 + 1, "share": step // 4}
@@ -103,6 +109,46 @@ def test_a_console_log(tmp_path, name, encoding):
     assert run.outcome.validation_loss.steps.tolist() == [100, 200, 300, 400]
     assert run.outcome.validation_loss.values.tolist() == approx(LOSS[99::100] + 1)
     assert allennlp_clip.report(path).trouble_step == 201
+
+
+EPOCHS = [(n, float(LOSS[20 * n - 1]), round(0.9 - LOSS[20 * n - 1] / 12, 4)) for n in range(1, 21)]
+BY_EPOCH = {
+    "a line": (
+        "lr: 0.002",
+        "Epoch {0:02}/20 | train_loss={1} acc=0.5 | val_loss={1} acc={2} | lr=2e-03 | 63s\n"
+        "    no improvement (1/7)",
+    ),
+    "a notebook": ("lr=2e-3\nEpoch\tTraining Loss\tValidation Loss\tAcc", "{0}\t{1}\t{1}\t{2}"),
+    "columns": (
+        "  epoch    train_loss    valid_acc    valid_loss      lr     dur\n-------  ------",
+        "     {0}    \x1b[36m{1}\x1b[0m     {2}     {1}    0.002   00:13",
+    ),
+    "rules": ("| Epoch | LR | Loss | Val loss | Val acc |", "| {0}/20 | 0.002 | {1} | {1} | {2} |"),
+}
+
+
+@pytest.mark.parametrize("name", BY_EPOCH)
+def test_a_line_for_each_epoch(tmp_path, name):
+    header, row = BY_EPOCH[name]
+    lines = [header, *(row.format(*each) for each in EPOCHS), "TEST: loss=0.1 | accuracy=0.96"]
+    (tmp_path / "a.log").write_text("\n".join(lines))
+    run, (_, losses, scores) = read(tmp_path / "a.log"), map(list, zip(*EPOCHS))
+    assert run.loss.tolist() == losses and set(run.learning_rate) == {0.002}
+    assert run.outcome.validation.series.values.tolist()[:19] == scores[:19]
+    assert "diverged at epoch 11" in allennlp_clip.report(tmp_path / "a.log").verdict["text"]
+
+
+def test_lines_without_a_step_after_a_bar_for_the_data(tmp_path):
+    lines = ["Map: 50%|█ | 45/90", "Map: 100%|██| 90/90", *(f"Epoch 1 - loss: {x}" for x in LOSS)]
+    (tmp_path / "a.log").write_text("\n".join(lines))
+    run = read(tmp_path / "a.log")
+    assert (run.step.tolist(), run.loss.tolist()) == (STEPS.tolist(), LOSS.tolist())
+
+
+def test_a_run_that_stopped_before_its_first_loss_says_why(tmp_path):
+    (tmp_path / "a.log").write_text("lr: 0.1\nTraceback (most recent call last):\nKeyError: 'x'")
+    with pytest.raises(ReportError, match=r"stopped before it logged a loss\. KeyError: 'x'"):
+        allennlp_clip.report(tmp_path / "a.log")
 
 
 def test_a_traceback_and_a_loss_that_is_left_out(tmp_path):

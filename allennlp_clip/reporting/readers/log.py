@@ -12,10 +12,13 @@ from allennlp_clip.runlog.outcome import NOTHING, Checkpoint, Series
 
 # The usual names of each figure, without any "train" before them, likeliest first.
 STEP = "(.*_)?global_step", "_?step", "steps|it(er(ation)?s?)?|(num_)?updates?", "batch(_idx)?"
-LOSS = "loss_step", "loss", "batch_loss", "loss_epoch", "(lm|total|mean|avg)_loss", "loss_train"
+LOSS = (
+    *("loss_step", "loss", "batch_loss", "loss_epoch", "(lm|total|mean|avg)_loss", "loss_train"),
+    "xent|nll|cross_entropy|cost",
+)
 LOSS_OF_A_PART = (".*_loss(_step)?", "loss_(?!scale).*")
 NORM = (
-    *("gradient_clipping_norm", r"(.*_)?grad(ient)?_?norm(_step)?", "g?norm"),
+    *("gradient_clipping_norm", r"(?!max_|clip_)(.*_)?grad(ient)?_?norm(_step)?", "g?norm"),
     r"grad_2(\.0)?_norm_total(_step)?",
 )
 RATE = "(.*_)?learning_rate", "(.*_)?lr", r"lr-.*(?<!momentum)(?<!weight_decay)"
@@ -90,7 +93,11 @@ class Log:
 
     def validation(self) -> Dict[str, str]:
         """The validation figures' names, by what is left without the word that says so."""
-        return {short_name(name): name for name in self.figures if is_validation(name)}
+        own = sorted(filter(is_validation, self.figures), key=lambda name: -len(self.figures[name]))
+        found: Dict[str, str] = {}
+        for name in own:  # The most frequent come first, and so before the one test at the end.
+            found.setdefault(short_name(name), name)
+        return found
 
     def series(self, name: Optional[str]) -> Series:
         return NOTHING if name is None else Series.of(self.figures[name])
