@@ -5,9 +5,8 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.health import criteria
+from allennlp_clip.health import course, criteria
 from allennlp_clip.health.norms import lower_median, tenth
-from allennlp_clip.health.trend import FAR
 from allennlp_clip.health.verdict import Verdict
 
 _RISEN = 1.2
@@ -42,12 +41,12 @@ def too_high_a_rate(verdict: Verdict) -> Optional[Rate]:
     is_early = onset <= max(_AT_ONCE if run.unit == "step" else 1, rates.steps[0])
     if last is not None and fatal > _RISEN * lower_median(before):
         evidence = f"It was last healthy at a rate of {last:.3g}, which rose to {fatal:.3g}."
-    elif is_early:
+    elif trouble and is_early:
         last, evidence = None, f"It went wrong from the start, at a rate of {fatal:.3g}."
     elif len(updates) and lower_median(updates) > _LONG_UPDATE:
         share = lower_median(updates)
         evidence = f"At a rate of {fatal:.3g}, each step moved the weights by {share:.0%}."
-    elif _slid(verdict):
+    elif trouble and _slid(verdict):
         evidence = f"At a rate of {fatal:.3g}, the {verdict.name} climbed bit by bit."
     else:
         return None
@@ -107,48 +106,58 @@ def not_learning(verdict: Verdict) -> Optional[str]:
         return standstill
     classes, is_scored = criteria.chance_level(trend), scores and scores.metric.higher_is_better
     has_improved = scores is not None and scores.has_improved
-    if classes and len(trend.levels) >= _LEAST_STEPS and not (is_scored and has_improved):
+    count = len(verdict.series.steps)
+    if classes and count >= _LEAST_STEPS and not (is_scored and has_improved):
         return (
             f"The loss began at {trend.first:.3g} and is {trend.late:.3g}, which is that of "
             f"guessing among {classes} classes."
         )
-    if has_improved:
+    if has_improved or verdict.has_a_setback or count < (_LEAST_STEPS if run.unit == "step" else 3):
         return None
-    if len(trend.levels) < (_LEAST_STEPS if run.unit == "step" else 3) or verdict.has_a_setback:
-        return None
-    course = f"The {verdict.name} began at {verdict.shown(trend.first)}"
-    if not criteria.has_learnt(trend):
-        if trend.resolution > 0.25:  # It is too noisy for a real fall to have shown.
-            return None
-        return f"{course}, and is no better at {verdict.shown(trend.late)}."
-    is_flat = trend.late_fall_errors < criteria.SURE and criteria.is_near(trend.late, trend.first)
-    if is_flat and scores and len(scores.metric.series.steps) > 2 and scores.best == scores.first:
-        return f"{course} and soon stalled, and validation {scores.metric.name} never improved."
+    start = f"The {verdict.name} began at {verdict.shown(trend.first)}"
+    hidden = course.most_gained(verdict.series, trend)
+    if hidden is not None:
+        text = f"{start}, and is no better at {verdict.shown(trend.late)}."
+        if scores is not None and scores.is_unmoved:
+            return f"{text} Validation {scores.metric.name} stays at {scores.last:.3g}."
+        return text if hidden < criteria.MATTERS else None
+    has_never_improved = (
+        scores and len(scores.metric.series.steps) > 2 and scores.best == scores.first
+    )
+    if scores and has_never_improved and criteria.has_stalled(trend):
+        return f"{start} and soon stalled, and validation {scores.metric.name} never improved."
     return None
 
 
 def doubt(verdict: Verdict) -> Optional[str]:
-    """Why a loss that has fallen does not show that the run has learnt, if it does not."""
-    trend, scores = verdict.trend, verdict.scores
+    """Why the figures do not show whether a run without any trouble has learnt, if they do not."""
+    trend, scores, blow_up = verdict.trend, verdict.scores, verdict.blow_up
+    if not verdict.has_learnt:
+        if verdict.says_nothing:
+            return (
+                "The loss does not measure progress, as in reinforcement or adversarial learning."
+            )
+        if trend is None:
+            return "The log has no loss."
+        return f"The {verdict.name} has too few or too noisy values to show a small gain."
     if scores is not None and scores.metric.higher_is_better:
         is_low = scores.is_near_chance and len(scores.metric.series.steps) > 1
-        course = f"{scores.metric.name} went only from {scores.first:.3g} to {scores.last:.3g}"
-        return f"Validation {course}. Compare that with guessing." if is_low else None
-    # Our own log has the loss from before the first step, so it would show a blow-up.
-    if trend is None or verdict.run.is_ours or verdict.name != "loss":
+        change = f"{scores.metric.name} went only from {scores.first:.3g} to {scores.last:.3g}"
+        return f"Validation {change}. Compare that with guessing." if is_low else None
+    if trend is None or verdict.name != "loss" or (blow_up and blow_up.has_recovered):
         return None
-    if not math.log(2) < trend.late < math.inf:
-        return None
-    values, count = verdict.series.values, tenth(verdict.series.values) + 2
-    peak, soon = values[: 2 * count].max(), trend.levels[len(trend.levels) // 4]
-    noise = values[-3 * count :].max() / trend.late
-    has_leapt = peak > _RISEN * noise * trend.opening > 0 and trend.late > trend.opening / 3
-    if has_leapt or (peak > FAR * trend.late and soon < 2 * trend.late):
+    if scores is None and criteria.has_stalled(trend):
         return (
-            f"The loss was {peak:.3g} near the start, and has come down to {trend.late:.3g}. A run "
-            "that blew up in its first steps looks so too. Compare it with the untrained loss."
+            f"The loss fell only from {trend.first:.3g} to {trend.late:.3g}, and has stalled. A "
+            "fine-tune may do so, and so does a model that has one answer to everything."
         )
-    return None
+    if blow_up is None and not course.may_begin_blown_up(verdict.series, trend):
+        return None
+    return (
+        f"The loss was {blow_up.peak if blow_up else trend.opening:.3g} near the start, and has "
+        f"come down to {trend.now:.3g}. A run that blew up in its first steps looks so too. "
+        "Compare it with the untrained loss."
+    )
 
 
 def is_too_slow(verdict: Verdict) -> bool:
@@ -181,7 +190,8 @@ def _was_hit(verdict: Verdict) -> bool:
     updates = run.series(run.update_ratio).values
     has_jumped = (early[early < math.inf] > trend.above(trend.opening, criteria.SURE)).any()
     has_sunk_at_once = criteria.has_learnt(trend) and trend.late_fall_errors < criteria.SURE
-    return bool(has_jumped or has_sunk_at_once or (len(updates) and updates.max() > _LONG_UPDATE))
+    has_leapt = has_jumped or verdict.blow_up is not None
+    return bool(has_leapt or has_sunk_at_once or (len(updates) and updates.max() > _LONG_UPDATE))
 
 
 def _slid(verdict: Verdict) -> bool:

@@ -11,9 +11,11 @@ from allennlp_clip.saving.schema import Window
 SURE = 3.0
 """Standard errors that make a difference between two chosen levels real."""
 
+NOTHING, MATTERS, MUCH = 0.003, 0.05, 0.25
+"""Changes in a figure, as shares of it. Fine-tuning may gain hardly more than the first."""
+
 _SURE_OF_A_RISE = 4.0  # More, since the best level is the luckiest of many.
 _NEAR_ZERO = 1e-3
-_HARDLY_FELL, _AT_CHANCE = 0.25, 0.05
 
 
 def has_learnt(trend: Trend) -> bool:
@@ -22,7 +24,7 @@ def has_learnt(trend: Trend) -> bool:
 
 def has_a_setback(trend: Trend) -> bool:
     """It is surely above its best, by enough to matter."""
-    matters = trend.rise > max(0.1 * trend.gain, 0.05 * abs(trend.best))
+    matters = trend.rise > max(0.1 * trend.gain, MATTERS * abs(trend.best))
     return trend.rise_errors > _SURE_OF_A_RISE and matters
 
 
@@ -47,14 +49,19 @@ def never_came_back(trend: Trend) -> bool:
 
 def is_near(late: float, first: float) -> bool:
     """Whether a loss has hardly fallen."""
-    return first > 0 and late > (1 - _HARDLY_FELL) * first
+    return first > 0 and late > (1 - MUCH) * first
+
+
+def has_stalled(trend: Trend) -> bool:
+    """It fell a little at the start, and no further."""
+    return trend.late_fall_errors < SURE and is_near(trend.late, trend.first)
 
 
 def chance_level(trend: Trend) -> Optional[int]:
     """The number of classes, where a loss has stayed at that of guessing among two or three."""
     for classes in (2, 3):
         guess = math.log(classes)
-        if abs(trend.first / guess - 1) < _AT_CHANCE and abs(trend.late / guess - 1) < _AT_CHANCE:
+        if abs(trend.first / guess - 1) < MATTERS and abs(trend.late / guess - 1) < MATTERS:
             return classes
     return None
 

@@ -2,7 +2,7 @@
 
 import math
 from statistics import median, median_low
-from typing import List, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def window_of(points: Sequence[Sequence[float]], is_positive: bool) -> Window:
     steps, costs, rates, *evidence = zip(*points)
     finite = [cost for cost in costs if cost < math.inf]
     logarithms = list(map(math.log, finite)) if is_positive else []
-    spreads = _spread(finite), _spread(logarithms)
+    spreads = spread(finite), spread(logarithms)
     usual = (median_low([each for each in values if each] or [0.0]) for values in evidence)
     first, last = int(steps[0]), int(steps[-1])
     return Window(first, last, len(costs), median_low(costs), *spreads, max(rates), *usual)
@@ -103,12 +103,6 @@ class Trend:
         return self.errors(earlier, self.late) * math.sqrt(self._third)
 
     @property
-    def resolution(self) -> float:
-        """About the least fall that would show, as a share of the level."""
-        share = self.noise if self.is_positive else self.noise / max(abs(self.late), 1e-300)
-        return 2 * _CALM * share / math.sqrt(self._third)
-
-    @property
     def _third(self) -> int:
         return max(1, len(self.levels) // 3)
 
@@ -143,6 +137,7 @@ class Trend:
         return float(np.median(bends)) / _BEND_TO_DEVIATION
 
 
-def _spread(values: List[float]) -> float:
+def spread(values: Any) -> float:
+    """The deviation of one value, from the gaps between neighbours, so that a trend adds little."""
     gaps = [abs(b - a) for a, b in zip(values, values[1:])]
     return median(gaps) / _GAP_TO_DEVIATION if gaps else 0.0

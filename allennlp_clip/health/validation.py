@@ -5,7 +5,7 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.health.criteria import SURE
+from allennlp_clip.health.criteria import NOTHING, SURE
 from allennlp_clip.runlog.outcome import Metric
 
 _NEAR_CHANCE = 0.25  # For a score from 0 to 1, such as an accuracy.
@@ -26,6 +26,11 @@ class Scores(NamedTuple):
     """The least change that counts."""
 
     @property
+    def full_marks(self) -> float:
+        """A score runs from 0 to this, as a share or in percent."""
+        return 100.0 if "acc" in self.metric.name.lower() and self.best > 1 else 1.0
+
+    @property
     def loss_since_best(self) -> float:
         return math.inf if self.last == math.inf else abs(self.last - self.best)
 
@@ -37,15 +42,23 @@ class Scores(NamedTuple):
     def has_improved(self) -> bool:
         costs = self.metric.costs.values
         gain = float(costs[0]) - float(costs[-1])
-        is_steady = len(costs) > 2 and bool((np.diff(costs) < 0).all())  # Fine-tuning gains little.
-        is_steady = is_steady and gain > _LEAST_CHANGE / 10 * abs(self.best)
+        # Fine-tuning gains little.
+        is_steady = len(costs) > 2 and bool((costs[1:] < costs[:-1]).all()) and not self.is_unmoved
         return (gain > self.margin or is_steady) and self.last < math.inf
+
+    @property
+    def is_unmoved(self) -> bool:
+        values = self.metric.series.values
+        is_known = len(values) > 1 and bool(np.isfinite(values).all())
+        return is_known and np.ptp(values) <= NOTHING * abs(self.best)
 
     @property
     def is_frozen(self) -> bool:
         """Whether a poor score no longer changes at all, as when the answer is always the same."""
         last = self.metric.series.values[-3:]
-        is_poor = self.metric.higher_is_better and 0 < self.best < 3 * _NEAR_CHANCE
+        is_poor = (
+            self.metric.higher_is_better and 0 < self.best / self.full_marks < 3 * _NEAR_CHANCE
+        )
         return is_poor and len(last) == 3 and len(set(last)) == 1 and not self.has_improved
 
     def has_improved_since(self, step: int) -> bool:
@@ -54,8 +67,8 @@ class Scores(NamedTuple):
 
     @property
     def is_near_chance(self) -> bool:
-        """Whether a score that runs from 0 to 1 has stayed low."""
-        stays_low = self.metric.higher_is_better and 0 <= self.best < _NEAR_CHANCE
+        """Whether a score has stayed low."""
+        stays_low = self.metric.higher_is_better and 0 <= self.best / self.full_marks < _NEAR_CHANCE
         return stays_low and not self.last > 1.5 * self.first
 
     def has_collapsed(self, training_is_worse: bool) -> bool:

@@ -5,15 +5,14 @@ from typing import List, NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.health import criteria, evidence, judge, norms
+from allennlp_clip.health import course, criteria, evidence, judge, norms
 from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
 from allennlp_clip.health.replay import nonfinite_in_a_row, replay
-from allennlp_clip.health.trend import Trend
+from allennlp_clip.health.trend import FAR, Trend
 from allennlp_clip.health.validation import Scores, scores_of
 from allennlp_clip.runlog.outcome import Series
 from allennlp_clip.runlog.run import Run
 
-_EXPLOSION = 3  # Times the first loss.
 _POOR_SCORE, _POOR_LOSS = 1 / 3, 0.6  # The second is a share of the first loss.
 _MOST_NORMS = 100_000
 
@@ -51,6 +50,7 @@ class Verdict:
         self.says_nothing = says_nothing and not self.is_worse_on_validation
         if self.says_nothing:
             self.trend = None
+        self.blow_up = self._find_blow_up()
         stuck = self._stuck()
         found = [self._diverged() or self._stopped_by_the_guard() or self._dead(), stuck]
         self.trouble = min(filter(None, found), default=None, key=lambda each: each.step)
@@ -84,7 +84,8 @@ class Verdict:
             return False  # Its best was the untrained loss.
         if trend is None or scores is None or not scores.metric.higher_is_better:
             return True
-        return not (0 <= scores.best < _POOR_SCORE and trend.best > _POOR_LOSS * trend.first > 0)
+        is_poor = 0 <= scores.best < _POOR_SCORE * scores.full_marks
+        return not (is_poor and trend.best > _POOR_LOSS * trend.first > 0)
 
     def onset(self) -> int:
         """The step at which the figure left its best for good."""
@@ -105,14 +106,14 @@ class Verdict:
             index -= 1
         return int(run.step[index])
 
-    def first_explosion(self) -> Optional[int]:
-        """The index of the first two losses in a row that are far above the first."""
-        if self.trend is None or self.trend.first <= 0:
-            return None
-        limit = max(_EXPLOSION * self.trend.first, self.trend.above(self.trend.first, 4))
-        is_high = (self.series.values > limit) & (self.series.values < math.inf)
-        found = np.flatnonzero(is_high[:-1] & is_high[1:] if self.run.is_ours else is_high)
-        return int(found[0]) if len(found) else None
+    def _find_blow_up(self) -> Optional[course.BlowUp]:
+        """A validation score, where there is one, says whether the run has recovered."""
+        scores, is_loss = self.scores, self.run.outcome.signal is None
+        found = course.find_blow_up(self.series, self.trend) if self.trend and is_loss else None
+        if found is None or scores is None or not scores.metric.higher_is_better:
+            return found
+        is_good = scores.last > _POOR_SCORE * scores.full_marks and scores.is_at_its_best
+        return found._replace(has_recovered=is_good or bool(found.has_recovered))
 
     def _is_vouched_for(self) -> bool:
         """Whether validation, since the training figure rose, is as good as it has ever been."""
@@ -136,7 +137,9 @@ class Verdict:
             return True  # The log is ours, and would show any sign.
         # In a sparse log, losing a real gain must do. An adversary's loss never had one.
         has_halved = not trend.is_positive or trend.best < trend.first / 2
-        return not (has_halved or trend.now > _EXPLOSION * trend.first or evidence.is_abrupt(trend))
+        is_lost = trend.rise > trend.gain / 2 or trend.now > FAR * abs(trend.best)
+        has_exploded = trend.now > course.EXPLOSION * trend.first
+        return not (has_exploded or (is_lost and (has_halved or evidence.is_abrupt(trend))))
 
     def _diverged(self) -> Optional[Trouble]:
         trend, scores, run = self.trend, self.scores, self.run
@@ -200,64 +203,33 @@ class Verdict:
             and not (scores and scores.has_improved)
         ):
             return Trouble(alarm.since, "dead", alarm.evidence)
-        if self._was_wrecked():
-            course = f"from {trend.opening:.3g} to {trend.levels.max():.3g}"
-            text = f"The loss leapt {course}, and has come back only to {trend.late:.3g}."
-            return Trouble(int(self.series.steps[0]), "dead", text)
+        if trend.late == math.inf or not (run.outcome.finished or scores or len(trend.levels) > 3):
+            return None
+        if self.blow_up is not None and self.blow_up.has_recovered is False:
+            leap = f"The loss began at {trend.opening:.3g}, and leapt to {self.blow_up.peak:.3g}."
+            text = f"{leap} It has come back only to {trend.now:.3g}."
+            return Trouble(self.blow_up.step, "dead", text)
         # One explosion makes the mean of the first epoch any size.
         is_by_epoch = self.series is run.outcome.epoch_losses or run.unit == "epoch"
         first = float(trend.levels[:2].min()) if is_by_epoch else trend.first
         if not criteria.is_near(trend.late, first):
             return None
-        if trend.late == math.inf or not (run.outcome.finished or scores or len(trend.levels) > 9):
-            return None
-        explosion, updates = self.first_explosion(), run.series(run.update_ratio).values
-        is_flat = trend.late_fall_errors < criteria.SURE
-        course = f"The loss began at {first:.3g}, and stays at {trend.late:.3g}."
+        updates, is_flat = (
+            run.series(run.update_ratio).values,
+            trend.late_fall_errors < criteria.SURE,
+        )
+        text = f"The loss began at {first:.3g}, and stays at {trend.late:.3g}."
         if scores is not None and scores.is_near_chance:
             if not run.outcome.finished and not (is_flat and len(scores.metric.series.steps) > 1):
                 return None
-            text = f"Validation {scores.metric.name} is {scores.last:.3g}. {course}"
+            text = f"Validation {scores.metric.name} is {scores.last:.3g}. {text}"
         elif scores is not None and scores.has_improved:
             return None
-        elif explosion is not None and self._never_recovered(explosion):
-            peak = self.series.values[self.series.values < math.inf].max()
-            text = f"{course} In between it exploded, to {peak:.3g}."
-        elif (
-            is_flat
-            and len(updates)
-            and updates[: norms.tenth(updates)].max() > evidence.RUINOUS_UPDATE
-        ):
-            text = f"{course} A step moved the weights by {updates.max():.0%} of their size."
+        elif is_flat and updates[: norms.tenth(updates)].max(initial=0) > evidence.RUINOUS_UPDATE:
+            text += f" A step moved the weights by {updates.max():.0%} of their size."
         else:
             return None
-        return Trouble(int(self.series.steps[max(0, (explosion or 0) - 1)]), "dead", text)
-
-    def _was_wrecked(self) -> bool:
-        """Coming down from an explosion at the start is no progress."""
-        trend, scores = self.trend, self.scores
-        assert trend is not None
-        if not (trend.is_positive and len(trend.levels) > 3 and trend.levels.max() < math.inf):
-            return False
-        has_leapt = trend.levels[:2].max() > trend.above(trend.opening, 2)
-        is_worse = trend.levels.min() > trend.opening and trend.late > 2 * trend.opening
-        is_vouched_for = scores and scores.metric.higher_is_better and scores.best > _POOR_SCORE
-        return bool(has_leapt and is_worse and not is_vouched_for)
-
-    def _never_recovered(self, index: int) -> bool:
-        """The first loss may be that of one hard batch, so a fall from it must beat its noise."""
-        trend = self.trend
-        assert trend is not None
-        later = [w.level for w in trend.windows if w.last_step > self.series.steps[index]]
-        lowest = min(later, default=math.inf)
-        before = trend.levels[: len(trend.levels) - len(later)]
-        # A fine-tune gains little, so it has recovered if it is back where it was, or lower.
-        margin = criteria.SURE if len(before) >= evidence.A_WHILE else -criteria.SURE
-        if len(before) and trend.errors(trend.late, before.min()) < margin:
-            return False
-        if lowest > trend.first / 2:
-            return True
-        return trend.errors(trend.first, lowest, trend.point_noise) < criteria.SURE
+        return Trouble(int(self.series.steps[0]), "dead", text)
 
     def _find_jump(self) -> Optional[int]:
         if self.trend is None:

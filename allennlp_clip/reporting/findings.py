@@ -128,20 +128,8 @@ def _learning(verdict: Verdict) -> Iterator[Finding]:
         evidence = "The loss is falling, but slowly. The rate may be too low, or the run too short."
     if evidence is not None:
         yield "not_learning", f"The run is not learning. {evidence}"
-    elif not (trouble or verdict.has_learnt or verdict.has_a_setback):
-        reason = (
-            "The loss does not measure progress here, as in reinforcement or adversarial learning."
-            if verdict.says_nothing
-            else f"The {verdict.name} has too few or too noisy values to show a trend."
-            if verdict.series
-            else "The log has no loss."
-        )
+    elif not (trouble or verdict.has_a_setback) and (reason := causes.doubt(verdict)):
         yield "cannot_judge", f"The figures cannot tell whether the run has learnt. {reason}"
-    elif not (trouble or verdict.has_a_setback) and causes.doubt(verdict):
-        yield (
-            "cannot_judge",
-            f"The figures cannot tell whether the run has learnt. {causes.doubt(verdict)}",
-        )
 
 
 def _overfitting(verdict: Verdict) -> Iterator[Finding]:

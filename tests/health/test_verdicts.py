@@ -98,6 +98,28 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
         ),
         ({"loss": 0.693 - STEPS / 17_000}, "finished", ["not_learning"]),
         ({"loss": FALLING, "eval_accuracy": 0.159 + 0 * STEPS}, "dead", ["dead"]),
+        ({"loss": FALLING, "eval_accuracy": 15.9 + 0 * STEPS}, "dead", ["dead"]),
+        (
+            {"loss": np.interp(STEPS, [5, 30, 50, 200], [2.9, 1.5, 4, 2.6]) * NOISE},
+            "dead",
+            ["dead"],
+        ),
+        (
+            {"loss": np.interp(STEPS, [5, 30, 50, 200], [2.9, 1.5, 4, 0.6]) * NOISE},
+            "finished",
+            [],
+        ),
+        (
+            {"loss": np.interp(STEPS, [5, 60, 400], [900, 400, 150]) * NOISE},
+            "finished",
+            ["cannot_judge"],
+        ),
+        ({"loss": (3.5 - STEPS / 4000) * NOISE**4}, "finished", ["cannot_judge"]),
+        (
+            {"loss": 3.5 * NOISE[::-1] ** 4, "eval_loss": 3.5 + 0 * STEPS},
+            "finished",
+            ["not_learning"],
+        ),
         ({"loss": FALLING, "reward": STEPS * math.nan}, "dead", ["dead"]),
         (
             {"loss": 0.09 * 0.9936**STEPS, "eval_loss": 0.7 + STEPS / 444},
@@ -130,8 +152,10 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
         (
             {"loss": FALLING + np.maximum(0, STEPS - 200) / 500, "learning_rate": 0.1 + 0 * STEPS},
             "finished",
-            ["learning_rate_too_high"],
+            ["setback"],
         ),
+        ({"loss": np.where(STEPS > 200, 1.1 * NOISE, FALLING)}, "finished", ["setback"]),
+        ({"loss": (2.5 + 0.8**STEPS) * NOISE**0.2}, "finished", ["cannot_judge"]),
         ({"loss": (STEPS - 1) / 400 * NOISE}, "finished", ["cannot_judge"]),
         ({"loss": STEPS / 400 * NOISE, "reward": 3 - FALLING}, "finished", []),
         ({"loss": FALLING, "reward": 3 - DYING}, "diverged", ["diverged"]),

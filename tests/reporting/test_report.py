@@ -63,7 +63,7 @@ def test_the_figures_match_numpy(tmp_path, report):
         ({"norms": [*STEADY, None], "thresholds": 1.0}, ["skips"]),
         ({"norms": [None] * 3, "rule": "monitor"}, ["skips"]),
         ({"norms": STEADY, "losses": FALLING, "rule": "monitor"}, []),
-        ({"norms": STEADY, "losses": STEADY, "rule": "monitor"}, ["not_learning"]),
+        ({"norms": STEADY * 9, "losses": STEADY * 9, "rule": "monitor"}, ["not_learning"]),
         ({"norms": STEADY, "losses": [x - 1 for x in FALLING], "rule": "monitor"}, []),
         ({"norms": STEADY, "losses": [*FALLING[:50], 900, *FALLING[51:]], "rule": "monitor"}, []),
         ({"norms": STEADY, "losses": FALLING[:70] + [2.5] * 30, "rule": "monitor"}, ["diverged"]),

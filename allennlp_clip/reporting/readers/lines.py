@@ -62,7 +62,7 @@ def _pairs(line: str) -> Pairs:
     pairs: Pairs = []
     for found in _FIGURE.finditer(line):
         name = _name(found["name"])
-        earlier = phases and [is_val for start, is_val in phases if start < found.end("name")]
+        earlier = [is_val for start, is_val in phases if start < found.end("name")]
         # As in "loss=1 acc=0.5 | val_loss=2 acc=0.4".
         is_repeat = pairs and is_validation(pairs[-1][0]) and name in dict(pairs)
         if (
