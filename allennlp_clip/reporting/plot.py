@@ -9,7 +9,7 @@ import numpy as np
 from allennlp_clip.health.verdict import Verdict
 from allennlp_clip.reporting import sweep
 from allennlp_clip.reporting.layer_findings import courses
-from allennlp_clip.reporting.summary import summarise_all
+from allennlp_clip.reporting.summary import has_failed, summarise_all
 from allennlp_clip.reporting.text import printable, short_names
 from allennlp_clip.runlog.files import ReportError
 from allennlp_clip.runlog.outcome import Series
@@ -100,7 +100,7 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
     for axes in rest:
         for i, (summary, value) in enumerate(zip(summaries, found.values)):
             rate, style = summary["learning_rate"] or math.nan, {"color": f"C{i}"}
-            if value is None or summary["outcome"] in ("diverged", "dead"):  # Along the top.
+            if value is None or has_failed(summary):  # Along the top.
                 axes.plot(rate, 0.97, "x", transform=axes.get_xaxis_transform(), **style)
             else:
                 axes.plot(rate, value, "o", **style)
@@ -247,6 +247,7 @@ def _heat_map(axes: Any, run: Run, rows: Dict[str, Series]) -> None:
     labels = [printable(names[row])[-24:] for row in labelled]
     axes.set_yticks(labelled, labels, fontsize=6, parse_math=False)
     axes.invert_yaxis()
+    axes.grid(False)
     axes.figure.colorbar(mesh, ax=axes, pad=0.01, aspect=12).ax.tick_params(labelsize=6)
 
 

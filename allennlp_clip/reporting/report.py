@@ -10,11 +10,9 @@ from allennlp_clip.reporting import plot, sweep
 from allennlp_clip.reporting.advice import Recommendation
 from allennlp_clip.reporting.readers.log import Names
 from allennlp_clip.reporting.search import find_sources
-from allennlp_clip.reporting.summary import summarise_all
+from allennlp_clip.reporting.summary import has_failed, summarise_all
 from allennlp_clip.reporting.text import as_text
 from allennlp_clip.runlog.run import Run
-
-_FAILED = ("diverged", "dead")
 
 
 class Report:
@@ -27,7 +25,7 @@ class Report:
         self._runs = runs
         self.runs: List[Dict[str, Any]] = summarise_all(runs)
         """What `--json` has for each run."""
-        failed = [each for each in self.runs if each["outcome"] in _FAILED]
+        failed = list(filter(has_failed, self.runs))
         self._main = failed[-1] if failed else self.runs[0]
         self.sweep = sweep.advise(self.runs)
         """Which rate to take, where the runs have several."""

@@ -176,3 +176,7 @@ def _suspects(
     severe.update(run.step[run.because("nonfinite_loss")].tolist(), run.noted("nonfinite_batches"))
     epochs = len(np.unique(run.epoch[run.step <= last]))
     return suspects.find(records, max(1, int(last)), epochs, severe)
+
+
+def has_failed(summary: Summary) -> bool:
+    return summary["outcome"] in ("diverged", "dead")

@@ -5,9 +5,8 @@ import re
 from statistics import mean
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
-from allennlp_clip.reporting.summary import Summary
+from allennlp_clip.reporting.summary import Summary, has_failed
 
-_FAILED = "diverged", "dead"
 _RATE_OR_NO_MATTER = re.compile(r"(^|[._])(lr|learning_rate|seed|dir|name)$")
 
 
@@ -20,7 +19,7 @@ class Results(NamedTuple):
 
 def results(summaries: Sequence[Summary]) -> Results:
     """The best validation figure, if every sound run has the same one, or else the last loss."""
-    sound = [each for each in summaries if each["outcome"] not in _FAILED] or summaries
+    sound = [each for each in summaries if not has_failed(each)] or summaries
     names = {each["best"] and each["best"]["metric"] for each in sound}
     if len(names) > 1 or None in names:
         return Results("final loss", [each["loss"] for each in summaries])
@@ -38,7 +37,7 @@ def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
     costs: Dict[float, List[float]] = {}
     for summary, value in zip(summaries, found.values):
         cost = math.inf
-        if value is not None and summary["outcome"] not in _FAILED:
+        if value is not None and not has_failed(summary):
             cost = -value if found.higher_is_better else value
         if summary["learning_rate"]:
             costs[summary["learning_rate"]] = [*costs.get(summary["learning_rate"], []), cost]
