@@ -49,9 +49,6 @@ def attach(
     if trainer.optimizer is not None and not trainer.is_deepspeed_enabled:
         refuse_if_attached(trainer.optimizer)
     claim(trainer, pipeline.patches)
-    trainer.args = copy.copy(trainer.args)  # Another trainer may share them, and have no block.
-    trainer.args.max_grad_norm = 0.0
-
     callback = _Clipping(pipeline, trainer)
     trainer.add_callback(callback)
     callback.patch_trainer()
@@ -64,6 +61,10 @@ class _Clipping(TrainerCallback):
         self._log_dir = pipeline.log_dir
         self._during_training = Patches()
         self._batch: Any = None
+        # Another trainer may share the arguments, and have no block.
+        self._given, self._as_given = trainer.args, dict(vars(trainer.args))
+        trainer.args = copy.copy(trainer.args)
+        trainer.args.max_grad_norm = 0.0
 
     def patch_trainer(self) -> None:
         trainer, patches = self._trainer, self._pipeline.patches
@@ -77,10 +78,19 @@ class _Clipping(TrainerCallback):
             patches.add(trainer, "_get_grad_norm", lambda *_, **__: None)
         patches.on_removal(self._during_training.remove)
         patches.on_removal(lambda: trainer.pop_callback(self))
+        limit = self._given.max_grad_norm
+        patches.on_removal(lambda: setattr(trainer.args, "max_grad_norm", limit))
 
     def around_train(self, train: Callable, *args: Any, **kwargs: Any) -> Any:
         if self not in self._trainer.callback_handler.callbacks:
             self._trainer.add_callback(self)
+        earlier, self._as_given = self._as_given, dict(vars(self._given))
+        for (
+            key,
+            value,
+        ) in self._as_given.items():  # What the user has changed since, in the original.
+            if value is not earlier.get(key):
+                setattr(self._trainer.args, key, value)
         try:
             return train(*args, **kwargs)
         except BaseException as error:

@@ -121,6 +121,19 @@ def test_its_own_clipping_never_acts_unnoticed(tmp_path, caplog):
         attach(NORM, new_trainer(tmp_path, optim="lomo"))
 
 
+def test_arguments_that_change_after_attach_still_count(tmp_path):
+    trainer = new_trainer(tmp_path)
+    given = trainer.args
+    clipping = attach(NORM, trainer)
+    given.max_steps, trainer.args.learning_rate = 3, 0.0123
+    trainer.train()
+    assert column(tmp_path, "step") == [1, 2, 3]
+    assert column(tmp_path, "learning_rate")[0] == 0.0123
+
+    clipping.close()
+    assert trainer.args.max_grad_norm == 1  # Or nothing would clip from now on.
+
+
 def test_training_again_starts_afresh(tmp_path):
     trainer = new_trainer(tmp_path)
     attach(BLOCKS["autoclip"], trainer)
