@@ -14,7 +14,7 @@ from allennlp_clip.clipping.callers import CLIP_LOOP, PIPELINE, RATE_SEARCH, Cal
 from allennlp_clip.clipping.skips import NonFiniteGradientError
 from allennlp_clip.config.run_settings import RunSettings
 from allennlp_clip.gradients.optim import amp
-from allennlp_clip.gradients.optim.optimizers import finds_its_own_rate
+from allennlp_clip.gradients.optim.rates import Rates, finds_its_own_rate
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.gradients.setup import ModelSetup
 from allennlp_clip.gradients.tensors.compat import outside_compile
@@ -76,7 +76,7 @@ class Pipeline:
         self._batches, self._statistics = Batches(describe_batch), RunningStatistics()
         self._recorder = Recorder(self.clipper.run_settings.log_parts_every)
         self._rate, self._guard, self._metrics = RateControl(), self._new_guard(None), Tally()
-        self._ranks, self._probes = peers.Ranks(), Probes()
+        self._ranks, self._probes, self._rates = peers.Ranks(), Probes(), Rates()
         self._setup: Optional[ModelSetup] = None
         self._hooks: Optional[Hooks] = None
         self._open_step: Optional[Generator[None, None, None]] = None
@@ -85,7 +85,7 @@ class Pipeline:
         """A copy has the history, and is tied to no model."""
         self._rate.save(self._trained)
         untied = dict.fromkeys(["_setup", "_hooks", "_open_step"])
-        return {**vars(self), **untied, "_ranks": peers.Ranks()}
+        return {**vars(self), **untied, "_ranks": peers.Ranks(), "_rates": Rates()}
 
     def step(
         self,
@@ -108,7 +108,7 @@ class Pipeline:
             self._note_batches(record)
             if trained is not None:
                 ceiling = self.clipper.run_settings.max_learning_rate or math.inf
-                self._rate.lower(record, trained, min(ceiling, self._guard.ceiling))
+                self._rate.lower(record, trained, self._rates, min(ceiling, self._guard.ceiling))
             yield  # The optimizer steps.
             if trained is not None:
                 self._rate.measure(record, trained)
@@ -205,7 +205,7 @@ class Pipeline:
         assert self._hooks is not None
         trained, watchdog = self._hooks.trained, self._hooks.watchdog
         was_written = watchdog.note_step(scaler)
-        record = _new_record(setup, scaler, loss_scale, log)
+        record = self._new_record(setup, scaler, loss_scale, log)
         if not self._recorder.is_open:  # The report's advice depends on it.
             record.more.update(optimizer_kind=setup.optimizers.kind(), framework=self.framework)
             if any(finds_its_own_rate(group) for _, group in setup.optimizers.groups()):
@@ -315,7 +315,7 @@ class Pipeline:
         setup = self.bind(model, optimizer, process_group)
         if self._hooks is not None:
             self._hooks.watchdog.note_step(scaler)
-        record = _new_record(setup, scaler, loss_scale, log)
+        record = self._new_record(setup, scaler, loss_scale, log)
         clip = partial(self._call_clipper, self._caller, setup, optimizer, scaler, loss, loss_scale)
         list(self.step(record, self._trained.module if self._trained else model, clip))
         return record.result
@@ -364,6 +364,11 @@ class Pipeline:
         if folder is not None and not recorder.is_open:
             recorder.open(folder, steps, self.clipper.to_config())
 
+    def _new_record(self, setup: ModelSetup, scaler: Any, scale: float, log: Any) -> StepRecord:
+        self._rates = setup.optimizers.rates()
+        is_scaled = amp.is_enabled(scaler) or scale != 1
+        return StepRecord(self._rates.highest, is_scaled, dict(log or {}))
+
     def _call_clipper(
         self,
         caller: Caller,
@@ -374,7 +379,7 @@ class Pipeline:
         scale: float,
     ) -> ClipResult:
         observed = self._batches.take_losses()
-        with runner.called_by(self.clipper, caller._replace(setup=setup)):
+        with runner.called_by(self.clipper, caller._replace(setup=setup, rates=self._rates)):
             result = self.clipper(
                 setup.parameters,
                 optimizer,
@@ -462,7 +467,7 @@ class Pipeline:
         self._probes = Probes()
         if self._hooks is not None:
             self._hooks.patches.remove()
-        self._hooks = self._setup = None
+        self._hooks, self._setup, self._rates = None, None, Rates()
         self._ranks = peers.Ranks(is_first=self._ranks.is_first)
 
 
@@ -479,8 +484,3 @@ class RateSearch(Pipeline):
 
     def _new_guard(self, saved: Optional[schema.GuardState]) -> Guard:
         return Guard(RunSettings(on_divergence="ignore"))  # It is meant to diverge.
-
-
-def _new_record(setup: ModelSetup, scaler: Any, loss_scale: float, log: Any) -> StepRecord:
-    is_scaled = amp.is_enabled(scaler) or loss_scale != 1
-    return StepRecord(setup.optimizers.highest_rate(), is_scaled, dict(log or {}))

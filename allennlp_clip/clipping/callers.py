@@ -2,6 +2,7 @@
 
 from typing import Callable, Iterable, NamedTuple, Optional
 
+from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.setup import Setup
 from allennlp_clip.gradients.update import UpdateMeter
 from allennlp_clip.registry import ConfigurationError
@@ -14,6 +15,7 @@ class Caller(NamedTuple):
     refuses_keys: bool = True
     setup: Optional[Setup] = None
     """Given by a pipeline, which has inspected the parameters and needs all of a step's figures."""
+    rates: Optional[Rates] = None
     sits_out: Optional[Callable[[Optional[float]], bool]] = None
     """Is shown the step's loss, and says whether to skip the step without asking the rule."""
 

@@ -66,7 +66,7 @@ def run(clipper: Rule, step: Step) -> ClipResult:
         if not (is_alone and step.setup.process_group is None):
             refuse_a_stage(step.parameters)
     own.is_new = False
-    step.meter = own.caller.meter
+    step.meter, step.known_rates = own.caller.meter, own.caller.rates
     step.scaling.check_order(clipper)
     own.absence.put_back_refilled(step.parameters)
     with torch.no_grad():

@@ -69,7 +69,7 @@ class BackwardClipping(Pipeline):
         setup = Setup(FinalNames([(name, parameter)]), optimizer)
         if not self._results:
             self.open_files()
-            self._learning_rate = setup.optimizers.highest_rate()
+            self._learning_rate = setup.optimizers.rates().highest
         self._watchdog.note_step(None)
         step = Step(setup)
         if step.sharding is not None:

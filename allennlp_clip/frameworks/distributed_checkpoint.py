@@ -5,6 +5,7 @@ import sys
 from typing import Any, Callable, Dict
 
 from allennlp_clip.frameworks.shared import STATE_KEY
+from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.loop.resuming import warn_of_empty_history
 from allennlp_clip.patching import Patch
 
@@ -29,9 +30,15 @@ def is_making_room(optimizer: Any) -> bool:
     Only the call stack can tell. A warm-up's first step has that rate too, and a shard's gradient
     may be 0 on one rank alone, so any other test could make the ranks disagree.
     """
-    if _PLANNER not in sys.modules or any(g.get("lr", 1) != 0 for g in optimizer.param_groups):
-        return False
-    return any(frame.function == "_init_optim_state" for frame in inspect.stack(0))
+    return _PLANNER in sys.modules and _is_called_by("_init_optim_state")
+
+
+@outside_compile
+def _is_called_by(function: str) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _plan_without_our_key(

@@ -176,13 +176,13 @@ class Gradients:
     def parameter_groups(self) -> List[ParameterGroup]:
         """These gradients by the optimizer's groups. Empty if the caller gave no optimizer."""
         position_of = {id(self._step.parameters[i]): i for i in self._positions}
-        found = []
+        rates, found = self._step.rates(), []
         for stepping, group in self._step.setup.optimizers.groups():
             members = sorted(
                 {position_of[key] for key in map(id, group["params"]) if key in position_of}
             )
             if members:
-                rate = optimizers.learning_rate(group)
+                rate = rates.of(group)
                 settings = {key: group[key] for key in group if key not in ("params", "lr")}
                 own, kind = Gradients(self._step, members), optimizers.kind(stepping, group)
                 found.append(ParameterGroup(own, stepping.__name__, kind, rate, settings))

@@ -12,6 +12,7 @@ from allennlp_clip.gradients.agreement import Facts
 from allennlp_clip.gradients.measurements import Measurements
 from allennlp_clip.gradients.optim import skipping
 from allennlp_clip.gradients.optim.amp import Scaling
+from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.ranks.exchange import Exchange
 from allennlp_clip.gradients.ranks.sharding import place_like_their_weights
 from allennlp_clip.gradients.ranks.whole_norms import whole_norms
@@ -46,6 +47,8 @@ class Step:
         self.number = 0
         self.meter: Optional[UpdateMeter] = None
         """Only where the caller will say when the step has ended."""
+        self.known_rates: Optional[Rates] = None
+        """Where the caller has read them already."""
         self._losses, self._loss_scale = losses.as_scalars(loss), loss_scale
         self._factors = Factors(len(self.names))
         self._units: Optional[Units] = None
@@ -88,6 +91,10 @@ class Step:
             self.meter.begin(
                 self.number, self.parameters, self.measured.present, found, self.sharding
             )
+
+    def rates(self) -> Rates:
+        self.known_rates = self.known_rates or self.setup.optimizers.rates()
+        return self.known_rates
 
     def weight_norms(self, positions: Sequence[int]) -> List[float]:
         holders: List[Any] = [SimpleNamespace(grad=None) for _ in self.everything]

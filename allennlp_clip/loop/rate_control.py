@@ -7,6 +7,7 @@ from typing import Optional
 import torch
 
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
+from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.gradients.update import UpdateMeter
 from allennlp_clip.record import StepRecord
@@ -26,12 +27,12 @@ class RateControl:
         self._reported_step = 0
         self._asked: Optional[float] = None
 
-    def lower(self, record: StepRecord, trained: Trained, ceiling: float) -> None:
+    def lower(self, record: StepRecord, trained: Trained, rates: Rates, ceiling: float) -> None:
         if record.result.skipped:
             self.meter.cancel()
             return
         wanted = record.result.learning_rate_factor
-        self.rate.plan(trained.optimizers.name, record.learning_rate, wanted, ceiling)
+        self.rate.plan(trained.optimizers.name, rates, wanted, ceiling)
         if self.meter.reviews:
             size = sum(each.numel() * each.element_size() for each in trained.weights().values())
             self._weights = TensorsCopy(trained.weights) if size <= _MOST_BYTES_TO_REVIEW else None
@@ -86,7 +87,7 @@ class RateControl:
     def _note_asked(self, trained: Optional[Trained]) -> None:
         """The optimizer's as it now is, which a scheduler may have changed since the last step."""
         if trained is not None:
-            self._asked = trained.optimizers.highest_rate()
+            self._asked = trained.optimizers.rates().highest
 
     @torch.no_grad()
     def _review(self, weights: TensorsCopy, trained: Trained) -> float:

@@ -90,6 +90,29 @@ def test_a_rate_that_is_a_tensor_is_lowered_and_put_back_in_place():
     assert optimizer.param_groups[0]["lr"] is rate and torch.equal(rate, torch.tensor(0.7))
 
 
+@needs_torch_2
+@pytest.mark.parametrize("block", ["auto", CEILING, {"type": "auto", "on_divergence": "rollback"}])
+def test_rates_that_are_tensors_cost_one_read_a_step(block):
+    class Idle(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    def reads_and_rate(number):
+        weights = [torch.nn.Parameter(torch.ones(4)) for _ in range(6)]
+        optimizer = Idle([{"params": [each], "lr": number(0.25)} for each in weights], {})
+        clipping = attach(block, weights, optimizer)
+        for _ in range(3):
+            optimizer.param_groups[4]["lr"] *= 2
+            for each in weights:
+                each.grad = torch.ones(4)
+            with on_a_device() as reads:
+                optimizer.step()
+        return len(reads), clipping.last_result.learning_rate_factor
+
+    (plain, factor), found = reads_and_rate(float), reads_and_rate(torch.tensor)
+    assert found == (plain + 1, factor) and factor == (0.05 if block is CEILING else 1)
+
+
 def test_a_wrapper_that_sets_the_rate_as_it_steps():
     model, optimizer = start(Noam)
     attach(CEILING, model, optimizer)

@@ -1,10 +1,12 @@
 """Reads optimizers: what they wrap, what they own and how they step."""
 
 from itertools import takewhile
-from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
 from torch import Tensor
 from torch.optim import Optimizer
+
+from allennlp_clip.gradients.optim.rates import Rates
 
 # How torch's own optimizers step, by the module that defines `step`. The adaptive ones divide by
 # the gradients' size, or keep only their sign or direction. Nothing is assumed of any other.
@@ -19,8 +21,6 @@ _DELEGATING = {"AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer"}
 # These step a part of the parameters on each rank, as the optimizer inside does.
 _PARTITIONING = {"OSS", "ZeroRedundancyOptimizer"}
 STOCK_ATTRIBUTES = {"state", "param_groups", "defaults"}
-# With one of these set, a group's steps do not follow its rate, as under Adafactor and Rprop.
-_OWN_STEP_SIZES = "relative_step", "step_sizes"
 
 
 class Optimizers:
@@ -45,8 +45,8 @@ class Optimizers:
         """Each parameter group, with the class of the optimizer that will step it."""
         return [(each, group) for each, member in self._members for group in member.param_groups]
 
-    def highest_rate(self) -> Optional[float]:
-        return highest_rate(group for _, group in self.groups())
+    def rates(self) -> Rates:
+        return Rates([group for _, member in self._members for group in member.param_groups])
 
     def kind(self) -> Optional[str]:
         kinds = {kind(*pair) for pair in self.groups()}
@@ -110,30 +110,11 @@ def _stepping_class(optimizer: Any) -> type:
     return type(next(own, optimizer))
 
 
-def has_a_rate(group: Dict[str, Any]) -> bool:
-    return group.get("lr") is not None and not any(map(group.get, _OWN_STEP_SIZES))
-
-
 def kind(optimizer_class: type, group: Dict[str, Any]) -> Optional[str]:
     """`"sgd"` if a step is as long as its gradient, `"adaptive"` if it is not, or else `None`."""
     if group.get("initial_accumulator_value"):  # Adagrad then begins as SGD does.
         return None
     return _KINDS.get(getattr(getattr(optimizer_class, "step", None), "__module__", ""))
-
-
-def learning_rate(group: Dict[str, Any]) -> Optional[float]:
-    if not has_a_rate(group):
-        return None
-    return float(group["lr"]) * (float(group["d"]) if finds_its_own_rate(group) else 1.0)
-
-
-def finds_its_own_rate(group: Dict[str, Any]) -> bool:
-    """Prodigy and its kin keep that rate in `d`, and `lr` is only a factor on it."""
-    return "d" in group and "k" in group
-
-
-def highest_rate(groups: Iterable[Dict[str, Any]]) -> Optional[float]:
-    return max((rate for rate in map(learning_rate, groups) if rate is not None), default=None)
 
 
 def only_delegates(optimizer: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Dict, NamedTuple, Optional
 
 from torch import Tensor
 
-from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.optim.rates import Rates, has_a_rate
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +33,18 @@ class RateFactor:
         """The highest rate of the last step, with its factor."""
         self.is_scalable = True
         self._wanted, self._ceiling = 1.0, math.inf
-        self._name, self._is_planned = "", False
+        self._name = ""
+        self._rates: Optional[Rates] = None
+        """Those of the step that has been planned."""
         self._lowered: Dict[int, _Lowered] = {}
 
-    def plan(self, name: str, asked: Optional[float], wanted: float, ceiling: float) -> None:
-        """Comes before each step that will be taken. `asked` is its highest rate."""
+    def plan(self, name: str, rates: Rates, wanted: float, ceiling: float) -> None:
+        """Comes before each step that will be taken."""
+        self._rates, asked = rates, rates.highest
         if 0 < (asked or 0) < self._by_hand * self._asked:
             self.highest = 0.0
         self._name, self._asked, self._by_hand = name, asked or self._asked, _BY_HAND
-        self._wanted, self._ceiling, self._is_planned, self.in_force = wanted, ceiling, True, None
+        self._wanted, self._ceiling, self.in_force = wanted, ceiling, None
         self._note(asked or 0.0)
         if asked is None and (wanted < 1 or ceiling < math.inf):
             self.cannot_scale("has no learning rate that its steps follow")
@@ -53,16 +56,16 @@ class RateFactor:
 
     def apply(self, optimizer: Any) -> None:
         """Call it as late as can be, since a wrapper may set the rate as it steps."""
-        if not self._is_planned:
+        if self._rates is None:
             return
         self.take_off()
-        groups = list(filter(optimizers.has_a_rate, optimizer.param_groups))
-        asked = optimizers.highest_rate(groups)
+        groups = optimizer.param_groups
+        asked = self._rates.highest_of(groups)
         if asked is None:
             return
         self._note(asked)
         self.in_force = max(self.in_force or 0.0, asked * self.factor)
-        for group in groups if self.factor < 1 else ():
+        for group in filter(has_a_rate, groups) if self.factor < 1 else ():
             rate = group["lr"]
             if isinstance(rate, Tensor):  # In place, for a compiled step. Groups may share one.
                 if id(rate) not in self._lowered:
@@ -87,7 +90,7 @@ class RateFactor:
 
     def end_step(self) -> None:
         self.take_off()
-        self._is_planned = False
+        self._rates = None
 
     def cannot_scale(self, reason: str) -> None:
         if self.is_scalable:

@@ -1,0 +1,56 @@
+"""Reads the learning rates of parameter groups. One may be a tensor, which is dear to read."""
+
+from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+import torch
+from torch import Tensor
+
+Group = Dict[str, Any]
+
+
+class Rates:
+    """
+    One step's. All tensors come from their device together, and again only if one is written.
+    A replayed CUDA graph writes unseen, so each step needs new `Rates`.
+    """
+
+    def __init__(self, groups: Sequence[Group] = ()) -> None:
+        self._known: Dict[int, Tuple[Tensor, int, float]] = {}
+        self._groups = groups
+        self.highest = self.highest_of(groups)
+
+    def of(self, group: Group) -> Optional[float]:
+        if not has_a_rate(group):
+            return None
+        rate = self._number(group["lr"])
+        return rate * self._number(group["d"]) if finds_its_own_rate(group) else rate
+
+    def highest_of(self, groups: Sequence[Group]) -> Optional[float]:
+        found = [rate for rate in map(self.of, groups) if rate is not None]
+        return max(found) if found else None
+
+    def _number(self, value: Any) -> float:
+        if not isinstance(value, Tensor):
+            return float(value)
+        if id(value) not in self._known or self._known[id(value)][1] != value._version:
+            others = [group.get("lr") for group in self._groups]
+            others += [group["d"] for group in self._groups if finds_its_own_rate(group)]
+            self._read([value, *(each for each in others if isinstance(each, Tensor))])
+        return self._known[id(value)][2]
+
+    def _read(self, tensors: List[Tensor]) -> None:
+        numbers = torch.cat([each.detach().to(tensors[0].device).reshape(1) for each in tensors])
+        for each, number in zip(tensors, numbers.tolist()):
+            self._known[id(each)] = each, each._version, float(number)
+
+
+def has_a_rate(group: Group) -> bool:
+    """Under Rprop, and Adafactor's relative steps, a group's steps do not follow its rate."""
+    return group.get("lr") is not None and not (
+        group.get("relative_step") or group.get("step_sizes")
+    )
+
+
+def finds_its_own_rate(group: Group) -> bool:
+    """Prodigy and its kin keep that rate in `d`, and `lr` is only a factor on it."""
+    return "d" in group and "k" in group
