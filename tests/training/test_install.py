@@ -5,7 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
-import zipfile
+import sysconfig
+import venv
 
 import pytest
 
@@ -73,17 +74,31 @@ def test_the_hook_imports_nothing_else(tmp_path):
     assert done.stdout.split() == ["_allennlp_clip_hook"]
 
 
-def test_a_built_wheel_has_the_hook_and_every_module(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(
-        ROOT,
-        source,
-        symlinks=True,
-        ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"),
-    )
-    done = python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("allennlp_clip/**/*.py")}
-    extras = {"allennlp_clip.pth", "_allennlp_clip_hook.py", "allennlp_clip/py.typed"}
-    assert {name for name in names if ".dist-info/" not in name} == modules | extras
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_outside_the_checkout_clips(tmp_path, way):
+    def run(*command, cwd=tmp_path):
+        done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-4000:]
+
+    source, ignored = tmp_path / "source", (".*", "build", "runs", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(*ignored))
+    if way == "git":
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
+            run("git", *command, cwd=source)
+        target = f"git+file://{source}"
+    else:
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", source)
+        (target,) = tmp_path.glob("*.whl")
+
+    # It borrows the dependencies. Their .pth files do not run, so the checkout is out of its sight.
+    venv.create(tmp_path / "venv")
+    own, (packages,) = tmp_path / "venv/bin/python", tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    run(own, "-m", "pip", "install", "--no-deps", "--ignore-installed", target)
+    shutil.rmtree(source)
+
+    for path in [*ROOT.glob("allennlp_clip/**/*.py"), ROOT / "allennlp_clip" / "py.typed"]:
+        assert (packages / path.relative_to(ROOT)).is_file()
+    run(own, "-m", "allennlp", "train", runs.write(tmp_path / "run", config("auto")), "-s", "run")
+    assert any(column(tmp_path / "run", "clipped"))
