@@ -17,7 +17,8 @@ from allennlp_clip.runlog.outcome import Series
 EXPLOSION = 3
 """Times the first loss."""
 
-_WORST_GUESS = math.log(2**18)  # The cross-entropy of guessing among the largest vocabulary.
+# The cross-entropy of guessing between two classes, and among the largest vocabulary.
+_BEST_GUESS, _WORST_GUESS = math.log(2), math.log(2**18)
 
 
 class BlowUp(NamedTuple):
@@ -49,7 +50,7 @@ def find_blow_up(series: Series, trend: Trend) -> Optional[BlowUp]:
     has_recovered: Optional[bool] = None
     if not criteria.is_near(end, start) and end * noise < start:
         # A first line that stands for several steps may have the blow-up in it.
-        is_start_sound = steps[0] <= 1 or best[i] < start or end < start / FAR
+        is_start_sound = steps[0] <= 1 or best[i] < start or end < _BEST_GUESS
         has_recovered = True if is_start_sound else None
     elif len(calm) >= evidence.A_WHILE:  # A fine-tune gains little, so being back is enough.
         has_recovered = trend.errors(end, min(calm)) < criteria.SURE
@@ -61,13 +62,11 @@ def find_blow_up(series: Series, trend: Trend) -> Optional[BlowUp]:
 def may_begin_blown_up(series: Series, trend: Trend) -> bool:
     """
     Whether a log that lacks the untrained loss looks as if that was lower than its first line: it
-    drops at once to a level that is not low, or it ends worse than any guess.
+    falls far to a level that is not low, or it ends worse than any guess.
     """
-    if series.steps[0] <= 1 or not math.log(2) < trend.now < math.inf:
+    if series.steps[0] <= 1 or not _BEST_GUESS < trend.now < math.inf:
         return False
-    soon = trend.levels[len(trend.levels) // 4]
-    has_dropped = trend.opening > FAR * trend.late and soon < 2 * trend.late
-    return has_dropped or trend.now > max(_WORST_GUESS, trend.opening / FAR)
+    return trend.opening > FAR * trend.late or trend.now > _WORST_GUESS
 
 
 def most_gained(series: Series, trend: Trend) -> Optional[float]:

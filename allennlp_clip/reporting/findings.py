@@ -69,7 +69,7 @@ def when(run: Run, step: int) -> str:
 def overfitting(verdict: Verdict) -> Optional[Scores]:
     """The validation figure that has got worse while the training loss fell, if any has."""
     run = verdict.run
-    if verdict.trouble or verdict.has_a_setback or run.outcome.signal:
+    if verdict.trouble or verdict.has_a_setback or run.outcome.signal or verdict.says_nothing:
         return None
     losses = scores_of(Metric("loss", False, run.outcome.validation_loss))
     if losses and verdict.scores and verdict.scores.has_improved_since(losses.best_step):
@@ -78,7 +78,7 @@ def overfitting(verdict: Verdict) -> Optional[Scores]:
         later = verdict.series.between(scores.best_step).values
         early, late = later[: len(later) // 2], later[len(later) // 2 :]
         has_fallen = len(early) and lower_median(late) < lower_median(early)
-        if has_fallen and scores.loss_since_best > 2 * scores.margin:
+        if has_fallen and scores.loss_since_best > 2 * scores.margin and not scores.is_near_chance:
             return scores
     return None
 

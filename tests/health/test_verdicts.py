@@ -109,6 +109,7 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
             "finished",
             [],
         ),
+        ({"loss": (4e5 * 0.97**STEPS + 8) * NOISE}, "finished", ["cannot_judge"]),
         (
             {"loss": np.interp(STEPS, [5, 60, 400], [900, 400, 150]) * NOISE},
             "finished",
