@@ -9,7 +9,7 @@ from typing import Any, Callable, List, Optional
 import torch
 
 import allennlp_clip
-from study import problems, recipe_problems
+from study import fine_tunes, problems, recipe_problems
 from study.plan import Block, Workload
 
 Watch = Callable[[problems.Problem, torch.nn.Module, int, float, float], None]
@@ -20,7 +20,7 @@ _FROM_TORCH = {name.lower(): name for name in ("Adam", "AdamW", "Adagrad", "RMSp
 
 
 def problem_named(name: str) -> Any:
-    return getattr(problems, name, None) or getattr(recipe_problems, name)
+    return {**vars(fine_tunes), **vars(recipe_problems), **vars(problems)}[name]
 
 
 def score(
