@@ -3,6 +3,7 @@
 import logging
 import math
 from functools import partial, wraps
+from operator import mul
 from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
 import numpy as np
@@ -11,14 +12,14 @@ from torch import Tensor
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.gradients.ranks.exchange import Exchange, Row
 from allennlp_clip.gradients.ranks.sharding import Sharding
-from allennlp_clip.gradients.tensors.samples import SKETCH, Samples
+from allennlp_clip.gradients.tensors.samples import SKETCH, DeviceSamples, HostSamples, sample
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.results import Update
 
 logger = logging.getLogger(__name__)
 
-_LEAST_SIZE = 0.05
-"""A tensor counts as at least this large, so that biases and LoRA's zeros have a ratio at all."""
+_LEAST_SQUARE = 0.05**2
+"""A tensor counts as at least 0.05 in size, so that biases and LoRA's zeros have a ratio at all."""
 
 Review = Callable[[Update], float]
 
@@ -57,7 +58,7 @@ class UpdateMeter:
         self.direction: Optional[np.ndarray] = None
         self.reviews: List[Review] = []
         """What rules have asked to be shown of this step's update, so that they can shorten it."""
-        self._samples = Samples([])
+        self._samples: Any = sample([])
         self._before: Optional[_Before] = None
         self._waiting = Transfer()
 
@@ -82,8 +83,8 @@ class UpdateMeter:
         gradient_norms: Optional[List[float]],
         sharding: Optional[Sharding],
     ) -> None:
-        if not self._samples.are_for(parameters):
-            self._samples = Samples(parameters)
+        if parameters is not self._samples.tensors or self._samples.have_moved():
+            self._samples = sample(parameters)
         # Replicas find the same figures, and only shards have to exchange them.
         shards = sharding if sharding is not None and sharding.engine is not None else None
         self._before = _Before(
@@ -104,64 +105,72 @@ class UpdateMeter:
             self.works = False
             return
         if self._samples.have_moved():  # The optimizer has assigned new memory.
-            self._samples = Samples(before.parameters)
+            self._samples = sample(before.parameters)
         samples, rate = self._samples, self.rate.in_force
-        if before.sharding is None:
+        if before.sharding is not None:
+            self._add_up(before.sharding, before, rate)
+        elif isinstance(samples, HostSamples):
+            squares, sketch = samples.compare(before.samples)
+            self._work_out(before, rate, [samples.sizes, *squares.tolist()], sketch)
+        else:
             receive = partial(self._receive_own, samples, before, rate)
             self._waiting.add(samples.compare(before.samples), receive)
-            return
-        exchange = Exchange(before.sharding.group, before.parameters[0].device)
-        rows: List[Row] = [np.zeros(2 * len(samples.sizes) + SKETCH)]
-        if samples:  # Otherwise this rank has no shard, but the others wait for it.
-            compared = exchange.row(samples.compare(before.samples))
-            rows = [samples.squares_on_device(compared), compared[-SKETCH:]]
-        shares = np.array(before.sharding.pieces) / exchange.ranks
-        receive = partial(self._receive_summed, shares, before, rate)
-        self._waiting.add(exchange.add_up(samples.sizes, *rows), receive)
 
     def let_go(self) -> None:
         self.read_now()
         self.cancel()
-        self._samples = Samples([])
+        self._samples = sample([])
+
+    def _add_up(self, sharding: Sharding, before: _Before, rate: Optional[float]) -> None:
+        samples, exchange = self._samples, Exchange(sharding.group, before.parameters[0].device)
+        rows: Sequence[Row]
+        if isinstance(samples, HostSamples):
+            rows = [np.concatenate([samples.sizes, *samples.compare(before.samples)], None)]
+        elif samples:
+            compared = exchange.row(samples.compare(before.samples))
+            rows = [samples.sizes, samples.squares_on_device(compared), compared[-SKETCH:]]
+        else:  # This rank has no shard, but the others wait for it.
+            rows = [np.zeros(3 * len(samples.sizes) + SKETCH)]
+        shares = np.array(sharding.pieces) / exchange.ranks
+        receive = partial(self._receive_summed, shares, before, rate)
+        self._waiting.add(exchange.add_up(*rows), receive)
 
     def _receive_own(
-        self, samples: Samples, before: _Before, rate: Optional[float], found: np.ndarray
+        self, samples: DeviceSamples, before: _Before, rate: Optional[float], found: np.ndarray
     ) -> None:
-        moves, weights = samples.squares(found)
-        self._work_out(before, rate, samples.sizes, moves, weights, found[-SKETCH:])
+        sums = [samples.sizes, *samples.squares(found).tolist()]
+        self._work_out(before, rate, sums, found[-SKETCH:].astype(np.float64))
 
     def _receive_summed(
         self, shares: np.ndarray, before: _Before, rate: Optional[float], found: np.ndarray
     ) -> None:
         """`shares` undoes the counting of a piece once for every rank that holds it."""
-        sizes, moves, weights = found[:-SKETCH].reshape(3, -1) * shares
-        self._work_out(before, rate, sizes, moves, weights, found[-SKETCH:])
+        sums = found[:-SKETCH].reshape(3, -1) * shares
+        self._work_out(before, rate, sums.tolist(), found[-SKETCH:].astype(np.float64))
 
     def _work_out(
-        self,
-        before: _Before,
-        rate: Optional[float],
-        sizes: np.ndarray,
-        moves: np.ndarray,
-        weights: np.ndarray,
-        direction: np.ndarray,
+        self, before: _Before, rate: Optional[float], sums: List[List[float]], sketch: np.ndarray
     ) -> None:
-        """`moves` and `weights` are each tensor's sums of squares."""
-        norms = before.gradient_norms
-        with np.errstate(all="ignore"):
-            drop = None if norms is None else float(np.sqrt(moves) @ norms)
-            if len(before.present) < len(sizes) or not sizes.all():
-                kept = [i for i in before.present if sizes[i]]
-                moves, weights, sizes = moves[kept], weights[kept], sizes[kept]
-            if len(sizes):
-                scales, count = 1 / np.maximum(weights / sizes, _LEAST_SIZE**2), sizes.sum()
-                ratio, size = math.sqrt(moves @ scales / count), np.sqrt(count / (sizes @ scales))
-                alignment = self._alignment(direction.astype(np.float64))
-                self.last = Update(before.step, ratio, float(size), drop, rate, alignment)
+        """`sums` has each tensor's size, and the sums of squares of its move and of its weights."""
+        (sizes, moves, weights), norms = sums, before.gradient_norms
+        count = moved = scales = 0.0
+        for i in before.present:
+            size = sizes[i]
+            if size:
+                scale = 1 / max(weights[i] / size, _LEAST_SQUARE)
+                count, moved, scales = count + size, moved + moves[i] * scale, scales + size * scale
+        if count:
+            drop = None if norms is None else sum(map(mul, map(math.sqrt, moves), norms))
+            ratio, size = (
+                math.sqrt(moved / count),
+                math.sqrt(count / scales if scales else math.inf),
+            )
+            alignment = self._alignment(sketch) if math.isfinite(moved) else None
+            self.last = Update(before.step, ratio, size, drop, rate, alignment)
 
     def _alignment(self, direction: np.ndarray) -> Optional[float]:
-        length = math.sqrt(direction @ direction)
+        length = math.sqrt(direction.dot(direction))
         if not 0 < length < math.inf:
             return None
         earlier, self.direction = self.direction, direction / length
-        return None if earlier is None else float(earlier @ self.direction)
+        return None if earlier is None else float(earlier.dot(self.direction))

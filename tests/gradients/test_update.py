@@ -4,6 +4,7 @@ import copy
 import math
 import re
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -60,6 +61,26 @@ def test_a_sparse_embedding():
     optimizer.step()
     expected = true_ratio([before], [embedding.weight])
     assert clipping.last_result.update_ratio == approx(expected, rel=0.2)
+
+
+@needs_torch_2
+@pytest.mark.parametrize("where", [nullcontext, on_a_device])
+def test_tensors_of_mixed_kinds_beside_empty_ones(where):
+    torch.manual_seed(0)
+    tensors = [torch.ones(0), torch.randn(9, 20).T, torch.ones(0), torch.randn(200).bfloat16()]
+    tensors += [torch.tensor(2.0, dtype=torch.float64), torch.ones(0)]
+    weights, pipeline = list(map(torch.nn.Parameter, tensors)), Pipeline("monitor")
+    optimizer, expected = torch.optim.SGD(weights, 0.1), []
+    for _ in range(2):
+        for each in weights:
+            each.grad = torch.randn_like(each)
+        before = copy.deepcopy(weights)
+        with where():
+            pipeline.before_step(weights, optimizer)
+            optimizer.step()
+            found = pipeline.after_step().update_ratio
+        expected.append(true_ratio(*([p for p in own if p.numel()] for own in (before, weights))))
+    assert found == approx(expected[where is nullcontext], rel=1e-5)  # A device's is one step old.
 
 
 def test_on_a_device_it_adds_no_read_and_no_operation_for_each_tensor():

@@ -2,21 +2,37 @@
 
 import math
 from itertools import accumulate
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from allennlp_clip.gradients.tensors import views
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.dtensors import is_dtensor, local_part
 from allennlp_clip.gradients.tensors.transfer import send
 
-_BLOCK = 128  # Each tensor's sample is padded to whole blocks, so that one reduction serves all.
-SKETCH = _BLOCK
-"""A comparison ends in this short projection of the change, which keeps its angle to another."""
+SKETCH = 128
+"""The length of a projection of the change, which keeps its angle to another."""
 _FEWEST, _MOST = 256, 8192
 _ONE_IN = 128  # Between those bounds. A large embedding needs it, as few of its rows move.
+
+Member = Tuple[int, Tensor]
+"""A tensor's position, and its sample."""
+
+
+class _Recipe(NamedTuple):
+    tensor: Tensor
+    is_plain: bool
+    shape: Any
+    stride: Any
+    padding: List[Tensor]
+
+
+def sample(tensors: Sequence[Tensor]) -> "Samples":
+    found = [(i, each) for i, each in enumerate(map(_flat, tensors)) if each is not None]
+    is_on_host = bool(found) and all(views.is_host(each) for _, each in found)
+    return HostSamples(tensors, found) if is_on_host else DeviceSamples(tensors, found)
 
 
 class Samples:
@@ -25,59 +41,102 @@ class Samples:
     the tensors, since that would keep alive the memory of weights that are then moved or cast.
     """
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
-        flat = list(map(_flat, tensors))
-        self._sampled = [tensor for tensor, each in zip(tensors, flat) if each is not None]
-        self._addresses = _addresses(self._sampled)
-        self.sizes = np.array([0 if each is None else len(each) for each in flat], dtype=float)
-        kinds: Dict[Tuple[torch.device, torch.dtype], List[Tuple[int, Tensor]]] = {}
-        for i, (tensor, each) in enumerate(zip(tensors, flat)):
-            if each is not None:
-                sample = each[:: _stride(len(each), tensor.shape[-1] if tensor.dim() else 1)]
-                kinds.setdefault((each.device, each.dtype), []).append((i, sample))
-        members = [member for kind in kinds.values() for member in kind]
-        self._positions = np.array([i for i, _ in members], dtype=int)
-        self._shares = self.sizes[self._positions] / [len(sample) for _, sample in members]
-        blocks = [math.ceil(len(sample) / _BLOCK) for _, sample in members]
-        self._first_blocks = np.array([0, *accumulate(blocks)][:-1], dtype=int)
-        self._by_block = [
-            torch.from_numpy(np.repeat(each, blocks)) for each in (self._shares, self._positions)
-        ]
-        self._recipes = [
-            [(tensors[i], each.shape, each.stride(), _padding(each)) for i, each in kind]
-            for kind in kinds.values()
-        ]
+    def __init__(self, tensors: Sequence[Tensor], flat: List[Member]) -> None:
+        self.tensors = tensors
+        self._sampled = [tensors[i] for i, _ in flat]
+        self._has_dtensors = any(map(is_dtensor, self._sampled))
+        self._addresses = self._find_addresses()
+        self.sizes = [0.0] * len(tensors)
+        for i, each in flat:
+            self.sizes[i] = float(len(each))
+        self._recipes: List[List[_Recipe]] = []
         self._pieces: List[List[Tensor]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._recipes)
-
-    def are_for(self, tensors: Sequence[Tensor]) -> bool:
-        return list(map(id, tensors)) == list(map(id, self._tensors)) and not self.have_moved()
+        return bool(self._sampled)
 
     def have_moved(self) -> bool:
         """Whether a tensor has been moved, cast or sharded again."""
-        return _addresses(self._sampled) != self._addresses
+        return self._find_addresses() != self._addresses
 
     def take(self) -> List[Tensor]:
         self._pieces = self._pieces or list(map(_pieces, self._recipes))
-        taken = (torch.cat(pieces) for pieces in self._pieces)
+        taken = map(torch.cat, self._pieces)
         return [each.float() if each.element_size() < 4 else each for each in taken]
 
     def let_go(self) -> None:
         self._pieces = []
 
-    def compare(self, before: List[Tensor]) -> Tensor:
-        """On the device, for `squares` to read: how the samples have changed."""
-        changes = [now.sub_(then).view(-1, _BLOCK) for now, then in zip(self.take(), before)]
+    def _find_addresses(self) -> List[int]:
+        own = map(local_part, self._sampled) if self._has_dtensors else self._sampled
+        return list(map(Tensor.data_ptr, own))
+
+    def _spaced(self, flat: List[Member]) -> List[Member]:
+        rows = (self.tensors[i].shape[-1] if self.tensors[i].dim() else 1 for i, _ in flat)
+        return [(i, each[:: _stride(len(each), row)]) for (i, each), row in zip(flat, rows)]
+
+    def _recipe(self, member: Member, padding: List[Tensor]) -> _Recipe:
+        tensor, each = self.tensors[member[0]], member[1]
+        is_plain = not (tensor.is_complex() or views.intercepts_kernels(tensor))
+        is_plain = is_plain and type(tensor.data) is Tensor
+        return _Recipe(tensor, is_plain, each.shape, each.stride(), padding)
+
+
+class HostSamples(Samples):
+    """NumPy compares them at once, since its calls cost a fraction of torch's."""
+
+    def __init__(self, tensors: Sequence[Tensor], flat: List[Member]) -> None:
+        super().__init__(tensors, flat)
+        members = self._spaced(flat)
+        self._recipes = [[self._recipe(member, []) for member in members]]
+        self._slots = np.concatenate([np.arange(len(each)) % SKETCH for _, each in members])
+        counts = np.zeros(len(tensors), int)
+        counts[[i for i, _ in members]] = [len(each) for _, each in members]
+        self._starts, self._shares = counts.cumsum() - counts, self.sizes / np.maximum(counts, 1)
+
+    @np.errstate(all="ignore")
+    def compare(self, before: List[Tensor]) -> Tuple[np.ndarray, np.ndarray]:
+        """
+        For each tensor, an estimate of the squared norm of its change, and of its own before. And
+        the change's sketch.
+        """
+        both = np.zeros((2, len(self._slots) + 1))  # A last tensor without samples starts there.
+        change, earlier = both[0, :-1], both[1, :-1]
+        earlier[:] = before[0].numpy()
+        np.subtract(self.take()[0].numpy(), earlier, change)
         self.let_go()
-        rows = [*changes, *(each.view(-1, _BLOCK) for each in before)]
+        sketch = np.bincount(self._slots, change, SKETCH)
+        return np.add.reduceat(np.square(both, both), self._starts, 1) * self._shares, sketch
+
+
+class DeviceSamples(Samples):
+    """Each is padded to whole blocks, so that one reduction on the device serves all."""
+
+    def __init__(self, tensors: Sequence[Tensor], flat: List[Member]) -> None:
+        super().__init__(tensors, flat)
+        kinds: Dict[Tuple[torch.device, torch.dtype], List[Member]] = {}
+        for i, each in self._spaced(flat):
+            kinds.setdefault((each.device, each.dtype), []).append((i, each))
+        self._recipes = [[self._recipe(m, _padding(m[1])) for m in kind] for kind in kinds.values()]
+        members = [member for kind in kinds.values() for member in kind]
+        self._positions = np.array([i for i, _ in members], dtype=int)
+        self._shares = np.array([self.sizes[i] / len(each) for i, each in members])
+        blocks = [math.ceil(len(each) / SKETCH) for _, each in members]
+        self._first_blocks = np.array([0, *accumulate(blocks)][:-1], dtype=int)
+        self._by_block = [
+            torch.from_numpy(np.repeat(each, blocks)) for each in (self._shares, self._positions)
+        ]
+
+    def compare(self, before: List[Tensor]) -> Tensor:
+        """For `squares` to read. It ends in the change's sketch."""
+        changes = [now.sub_(then).view(-1, SKETCH) for now, then in zip(self.take(), before)]
+        self.let_go()
+        rows = [*changes, *(each.view(-1, SKETCH) for each in before)]
         found = [*(torch.linalg.vector_norm(each, 2, 1) for each in rows), changes[0].sum(0)]
         return torch.cat([each.to(found[0]) for each in found] if changes[1:] else found)
 
     def squares(self, compared: np.ndarray) -> np.ndarray:
-        """For each tensor, an estimate of the squared norm of its change, and of its own before."""
+        """As `HostSamples.compare` gives them."""
         squares = np.square(compared[:-SKETCH].reshape(2, -1), dtype=np.float64)
         found = np.zeros((2, len(self.sizes)))
         found[:, self._positions] = np.add.reduceat(squares, self._first_blocks, 1) * self._shares
@@ -88,10 +147,6 @@ class Samples:
         shares, positions = (send(each, compared.device) for each in self._by_block)
         squares = compared[:-SKETCH].view(2, -1).square() * shares
         return squares.new_zeros(2, len(self.sizes)).index_add_(1, positions, squares)
-
-
-def _addresses(tensors: Sequence[Tensor]) -> List[int]:
-    return [local_part(tensor).data_ptr() for tensor in tensors]
 
 
 def _flat(tensor: Tensor) -> Optional[Tensor]:
@@ -116,15 +171,13 @@ def _stride(size: int, row: int) -> int:
 
 
 def _padding(sample: Tensor) -> List[Tensor]:
-    missing = -len(sample) % _BLOCK
+    missing = -len(sample) % SKETCH
     return [sample.new_zeros(missing)] if missing else []
 
 
-@torch.no_grad()
-def _pieces(recipes: List[Tuple[Tensor, Any, Any, List[Tensor]]]) -> List[Tensor]:
+def _pieces(recipes: List[_Recipe]) -> List[Tensor]:
     pieces: List[Tensor] = []
-    for tensor, shape, stride, padding in recipes:
-        is_plain = type(tensor) is torch.nn.Parameter and not tensor.is_complex()
+    for tensor, is_plain, shape, stride, padding in recipes:
         memory: Any = tensor.data if is_plain else _flat(tensor)
         pieces += memory.as_strided(shape, stride), *padding
     return pieces
