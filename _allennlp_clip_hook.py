@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 
 def _add_plugin(plugins: "Any") -> None:
-    plugins.DEFAULT_PLUGINS = (*plugins.DEFAULT_PLUGINS, "allennlp_clip")
+    """It names one module, since AllenNLP would slowly walk all those of a package."""
+    plugins.DEFAULT_PLUGINS = (*plugins.DEFAULT_PLUGINS, "allennlp_clip.training.plugin")
 
 
 def _has_block(trainer: "Any") -> bool:
