@@ -37,7 +37,8 @@ class Exchange:
 
     def _all_reduce(self, rows: Sequence[Row], operation: Any) -> Tensor:
         buffer = torch.cat([self.row(each) for each in rows])
-        dist.all_reduce(buffer, operation, group=self._group)
+        if self.ranks > 1:
+            dist.all_reduce(buffer, operation, group=self._group)
         return buffer
 
 
