@@ -2,15 +2,14 @@
 
 import math
 import os
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Dict, Generator, Iterator, List, Mapping, Optional, Union
+from typing import Any, Callable, Dict, Generator, List, Mapping, Optional, Union
 
 import torch
 
 from allennlp_clip.clipping import runner
-from allennlp_clip.clipping.callers import CLIP_LOOP, PIPELINE, RATE_SEARCH, Caller
+from allennlp_clip.clipping.callers import CLIP_LOOP, RATE_SEARCH, Caller
 from allennlp_clip.clipping.skips import NonFiniteGradientError
 from allennlp_clip.config.run_settings import RunSettings
 from allennlp_clip.gradients.optim import amp
@@ -211,7 +210,7 @@ class Pipeline:
             if any(finds_its_own_rate(group) for _, group in setup.optimizers.groups()):
                 record.more["finds_its_own_rate"] = True
         sits_out = self._guard.before_step(record, setup.ranks, self._rate.rate.highest)
-        caller = PIPELINE._replace(meter=self._rate.meter, sits_out=sits_out)
+        caller = Caller("a pipeline", self._rate.meter, True, setup, self._rates, sits_out)
         clip = partial(self._call_clipper, caller, setup, optimizer, scaler, loss, loss_scale)
         step = self.step(record, trained.module, clip, trained)
         next(step)
@@ -288,14 +287,9 @@ class Pipeline:
         """Those of `note_checkpoint` that must not be removed or overwritten yet."""
         return self._guard.checkpoints
 
-    @contextmanager
-    def closing_on_error(self) -> Iterator[None]:
-        """Leaves any error for `clip-report`. The caller may catch it, and train on."""
-        try:
-            yield
-        except BaseException as error:
-            self._end_files(error, None)
-            raise
+    def note_error(self, error: BaseException) -> None:
+        """Leaves it for `clip-report`. The adapter's caller may catch it, and train on."""
+        self._end_files(error, None)
 
     # For a loop that does not say when a step has ended
 
@@ -316,7 +310,8 @@ class Pipeline:
         if self._hooks is not None:
             self._hooks.watchdog.note_step(scaler)
         record = self._new_record(setup, scaler, loss_scale, log)
-        clip = partial(self._call_clipper, self._caller, setup, optimizer, scaler, loss, loss_scale)
+        caller = self._caller._replace(setup=setup, rates=self._rates)
+        clip = partial(self._call_clipper, caller, setup, optimizer, scaler, loss, loss_scale)
         list(self.step(record, self._trained.module if self._trained else model, clip))
         return record.result
 
@@ -379,15 +374,16 @@ class Pipeline:
         scale: float,
     ) -> ClipResult:
         observed = self._batches.take_losses()
-        with runner.called_by(self.clipper, caller._replace(setup=setup, rates=self._rates)):
-            result = self.clipper(
-                setup.parameters,
-                optimizer,
-                scaler,
-                loss=observed if loss is None else loss,
-                loss_scale=scale,
-                process_group=setup.process_group,
-            )
+        result = runner.call_for(
+            caller,
+            self.clipper,
+            setup.parameters,
+            optimizer,
+            scaler,
+            loss=observed if loss is None else loss,
+            loss_scale=scale,
+            process_group=setup.process_group,
+        )
         ranks.check_replicas_stay_alike(self.clipper, setup)
         return result
 

@@ -1,7 +1,7 @@
 """What a rule decides, and what a call to a clipper returns."""
 
 from dataclasses import dataclass, field
-from typing import Dict, NamedTuple, Optional
+from typing import Any, Dict, NamedTuple, Optional
 
 
 class PartResult(NamedTuple):
@@ -78,3 +78,10 @@ class ClipResult:
     """The roll-back that followed this step, if one did."""
     median_norm: Optional[float] = None
     """That of a typical parameter's gradient. It vanishes where a model ignores its input."""
+
+
+def amended(result: ClipResult, **changes: Any) -> ClipResult:
+    """As `dataclasses.replace`, which is too slow for every step."""
+    copy = object.__new__(ClipResult)
+    vars(copy).update(vars(result), **changes)
+    return copy

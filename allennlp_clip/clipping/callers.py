@@ -27,7 +27,6 @@ class Caller(NamedTuple):
             )
 
 
-PIPELINE = Caller("a pipeline")
 BARE_CALL = Caller("a bare call to the clipper")
 CLIP_LOOP = Caller("Pipeline.clip")
 FUSED_BACK_PASS = Caller("a fused back pass")

@@ -5,8 +5,6 @@ and writes what it decided. Every caller comes through here.
 
 import logging
 import math
-from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Dict, Iterator, List, Optional, Union
 
 import torch
@@ -22,7 +20,7 @@ from allennlp_clip.gradients.ranks.stages import refuse_a_stage
 from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT
-from allennlp_clip.results import ClipResult, Decision
+from allennlp_clip.results import ClipResult, Decision, amended
 from allennlp_clip.saving import rules as saving
 from allennlp_clip.saving.copies import RuleCopy, StateDictCopy
 
@@ -94,12 +92,11 @@ def run(clipper: Rule, step: Step) -> ClipResult:
     return result
 
 
-@contextmanager
-def called_by(clipper: Rule, caller: callers.Caller) -> Iterator[None]:
+def call_for(caller: callers.Caller, clipper: Rule, *args: Any, **kwargs: Any) -> ClipResult:
     """The call's own arguments are public, and a subclass may override it, so this goes beside."""
     clipper.bookkeeping.caller = caller
     try:
-        yield
+        return clipper(*args, **kwargs)
     finally:
         clipper.bookkeeping.caller = callers.BARE_CALL
 
@@ -161,7 +158,7 @@ def judge(clipper: Rule, step: Step) -> ClipResult:
     for rule, earlier in copies:
         if rule.bookkeeping.skipped_at != step.number:
             earlier.restore()
-    return replace(result, clipped=False, parts={})
+    return amended(result, clipped=False, parts={})
 
 
 def apply_rule(rule: Rule, gradients: Gradients) -> Decision:
@@ -197,7 +194,7 @@ def with_norm_after(result: ClipResult, step: Step, norm_type: float) -> ClipRes
     if result.skipped or result.norm_after is not None:
         return result
     with torch.no_grad():
-        return replace(result, norm_after=step.measured.norm(step.everything, float(norm_type)))
+        return amended(result, norm_after=step.measured.norm(step.everything, float(norm_type)))
 
 
 def warn_of_unknown_peers(clipper: Rule) -> None:

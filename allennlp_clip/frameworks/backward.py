@@ -10,6 +10,7 @@ from torch import Tensor
 
 from allennlp_clip.clipping.callers import FUSED_BACK_PASS
 from allennlp_clip.clipping.runner import every_rule, judge, prepare, refuse_keys, with_norm_after
+from allennlp_clip.gradients.losses import as_scalars
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
 from allennlp_clip.gradients.setup import Layout, Setup
 from allennlp_clip.gradients.step import Step
@@ -92,12 +93,15 @@ class BackwardClipping(Pipeline):
         if not results:
             return None
         record = StepRecord(self._learning_rate)
-        with self.closing_on_error():
+        try:
             list(self.step(record, self._model, partial(self._whole_step, results, loss)))
+        except BaseException as error:
+            self.note_error(error)
+            raise
         return record.result
 
     def _whole_step(self, results: Dict[str, ClipResult], loss: Any) -> ClipResult:
-        clipper, loss = self.clipper, None if loss is None else float(loss)
+        clipper, loss = self.clipper, None if loss is None else float(*as_scalars(loss))
         clipper.completed_steps += 1
         result = replace(_merged(results, clipper.norm_type), loss=loss)
         skips, settings = clipper.bookkeeping.skips, clipper.run_settings

@@ -129,10 +129,11 @@ class _Clipping(TrainerCallback):
 
     def around_backward(self, backward: Callable, loss: Any, **kwargs: Any) -> Any:
         batch, self._batch = self._batch, None
-        self._pipeline.observe(batch=batch)
-        if not self._trainer.is_deepspeed_enabled:
+        if self._trainer.is_deepspeed_enabled:
+            self._pipeline.observe(batch=batch)
+        else:
             batches = self._trainer.accelerator.gradient_accumulation_steps
-            self._pipeline.observe(loss.detach() / batches)
+            self._pipeline.observe(loss if batches == 1 else loss.detach() / batches, batch)
         return backward(loss, **kwargs)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:

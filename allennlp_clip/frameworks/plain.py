@@ -102,16 +102,25 @@ class _Hooks:
         self._state.check_age()
         # A scaler that we were not given leaves this on a fused optimizer, which then unscales.
         scale = getattr(self._optimizer, "grad_scale", None)
-        where = {
-            "loss_scale": 1.0 if scale is None else float(scale),
-            "process_group": self._process_group,
-        }
-        with self._pipeline.closing_on_error():
-            self._pipeline.before_step(self._model, optimizer, scaler, loss=loss, **where)
+        try:
+            self._pipeline.before_step(
+                self._model,
+                optimizer,
+                scaler,
+                loss=loss,
+                loss_scale=1.0 if scale is None else float(scale),
+                process_group=self._process_group,
+            )
+        except BaseException as error:
+            self._pipeline.note_error(error)
+            raise
 
     def _end_step(self) -> None:
-        with self._pipeline.closing_on_error():
+        try:
             self._pipeline.after_step()
+        except BaseException as error:
+            self._pipeline.note_error(error)
+            raise
 
 
 def _is_number(value: Any) -> bool:

@@ -43,8 +43,10 @@ class RunningStatistics:
             return
         if model is not self._model:
             self.watch(model)
-        self._sound = self._sound or TensorsCopy(partial(_statistics, self._layers), device=None)
-        self._sound.refresh()
+        if self._layers:
+            find = partial(_statistics, self._layers)
+            self._sound = self._sound or TensorsCopy(find, device=None)
+            self._sound.refresh()
 
     def repair(self, model: Any, step: int) -> None:
         if model is not self._model:

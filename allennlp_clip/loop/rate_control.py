@@ -1,7 +1,6 @@
 """What happens around the optimizer's own step: its rate is lowered, and its update measured."""
 
 import math
-from dataclasses import replace
 from typing import Optional
 
 import torch
@@ -11,7 +10,7 @@ from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.gradients.update import UpdateMeter
 from allennlp_clip.record import StepRecord
-from allennlp_clip.results import Update
+from allennlp_clip.results import Update, amended
 from allennlp_clip.saving.copies import TensorsCopy
 from allennlp_clip.saving.schema import RateState
 from allennlp_clip.saving.trained import Trained
@@ -47,7 +46,7 @@ class RateControl:
             self._reported_step, record.update = update.step, update
         record.is_measured = True
         record.rate_in_force = _times(self.rate.in_force, kept) if is_taken else None
-        record.result = replace(
+        record.result = amended(
             record.result,
             learning_rate_factor=self.rate.factor * kept if is_taken else 1.0,
             update_ratio=record.update.ratio if record.update else None,

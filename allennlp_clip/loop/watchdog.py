@@ -64,12 +64,14 @@ class Watchdog:
             self._check(self._passes["observed"])
 
     def note_backward(self, index: int, has_gradient: bool) -> None:
-        self._passes[index] += 1
+        passes = self._passes[index] = self._passes.get(index, 0) + 1
         gradient = self._watched[index].grad if has_gradient else None
         self._version = None if gradient is None else (index, gradient._version)
-        self._was_unscaled_early |= amp.is_unscaled(self.scaler, self._chain)
-        if self._passes[index] == max(n for key, n in self._passes.items() if key != "observed"):
-            self._check(self._passes[index])
+        if self.scaler is not None:
+            self._was_unscaled_early |= amp.is_unscaled(self.scaler, self._chain)
+        others = (n for key, n in self._passes.items() if key != "observed")
+        if passes > self._usual_passes and passes == max(others):
+            self._check(passes)
 
     def note_step(self, scaler: Any) -> bool:
         """Returns whether the caller has written to the gradients since the backward pass."""

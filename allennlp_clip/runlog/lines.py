@@ -34,21 +34,26 @@ def line(record: StepRecord) -> Dict[str, Any]:
         found["learning_rate_in_force"] = finite(record.rate_in_force)
         found["update_ratio"] = finite(result.update_ratio)
         found["median_norm"] = finite(result.median_norm and float(f"{result.median_norm:.3g}"))
-    rare = {
-        "nonfinite_batches": result.nonfinite_batches or None,
-        "reason": result.reason and str(result.reason),
-        "metric": record.metric,
-        "rollback": result.rollback and result.rollback._asdict(),
-        "diverged_since": record.diverged_since,
-    }
-    rare = {key: value for key, value in rare.items() if value is not None}
-    return {**found, **loggable({**record.more, **rare})}
+    more = dict(record.more)
+    if result.nonfinite_batches:
+        more["nonfinite_batches"] = result.nonfinite_batches
+    if result.reason is not None:
+        more["reason"] = str(result.reason)
+    if record.metric is not None:
+        more["metric"] = record.metric
+    if result.rollback is not None:
+        more["rollback"] = result.rollback._asdict()
+    if record.diverged_since is not None:
+        more["diverged_since"] = record.diverged_since
+    for key, value in more.items():
+        found[str(key)] = loggable(value, 1)
+    return found
 
 
 def loggable(value: Any, depth: int = 0) -> Any:
     """Whatever the caller asks to log, as JSON can hold it. No value may stop training."""
-    if type(value) is float:
-        return finite(value)
+    if type(value) in (int, str):
+        return value
     try:
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, dict) and depth < _DEEPEST:

@@ -101,7 +101,8 @@ class Recorder:
         self._marks = identity.with_mark(self._marks, record.step, lines.finite(record.result.norm))
         if self._log is None:
             return
-        line = {**lines.line(record), **parts}
+        line = lines.line(record)
+        line.update(parts)
         if self._block is not None:
             line["clipper"], self._block = self._block, None
         self._log.write(line)

@@ -21,8 +21,9 @@ def multiply(tensors: List[Tensor], factor: float) -> None:
         factor /= _SMALLEST_FACTOR
     first = tensors[0]
     if views.is_host(first) and _keeps_factor(first):
-        # A Python number would be wrapped in a new tensor for every view.
-        compat.foreach_multiply_(tensors, _as_host_scalars([factor], first)[0])
+        # The last to be read may still be in the cache. A Python number would be wrapped in a new
+        # tensor for every view.
+        compat.foreach_multiply_(tensors[::-1], _as_host_scalars([factor], first)[0])
     else:
         multiply_each(tensors, [factor] * len(tensors))
 
