@@ -1,22 +1,30 @@
-"""What each framework's adapter adds to a step, beyond the clipper's own call."""
+"""What each framework's adapter adds to a step, here and at the last release."""
 
+import json
+import logging
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Callable, Dict, List
 from unittest import mock
 
 import torch
 
 import allennlp_clip
-from allennlp_clip.gradients.update import UpdateMeter
+from allennlp_clip.patching import Patch
 from benchmarks.timing import header, row
 
-STEPS = 300
+RELEASE = "a027601"
+STEPS = 600
+_ROUNDS = 5
+_ROOT = Path(__file__).resolve().parents[1]
 
 
 class Net(torch.nn.Sequential):
@@ -30,39 +38,60 @@ class Net(torch.nn.Sequential):
 
 
 class Stopwatch:
-    """Times the adapter's hooks, less the clipper's call and the framework's work inside them."""
+    """Charges each moment of a step to the "adapter", the clipper's "call" or the "framework"."""
 
     def __init__(self) -> None:
-        self.clipper = allennlp_clip.NormClipper(1e-3)
-        self.seconds: Dict[int, float] = defaultdict(float)
-        self.clipper.__class__ = type(
-            "Timed",
-            (type(self.clipper),),
-            {"__call__": self.timed(type(self.clipper).__call__, -1)},
-        )
+        self.steps: List[Counter] = [Counter()]
+        self._owners, self._since = ["framework"], time.perf_counter()
+        call = self.charged("call", allennlp_clip.NormClipper.__call__)
 
-    def timed(self, function: Callable, sign: int = 1) -> Callable:
+        def begin_step(*args: Any, **kwargs: Any) -> Any:
+            self.steps.append(Counter())
+            return call(*args, **kwargs)
+
+        self.clipper = allennlp_clip.NormClipper(1e-3)
+        self.clipper.__class__ = type("Timed", (type(self.clipper),), {"__call__": begin_step})
+
+    def charged(self, owner: str, function: Callable) -> Callable:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            start = time.perf_counter()
+            self._charge()
+            self._owners.append(owner)
             try:
                 return function(*args, **kwargs)
             finally:
-                self.seconds[self.clipper.completed_steps] += sign * (time.perf_counter() - start)
+                self._charge()
+                self._owners.pop()
 
         return timed
 
-    def wrap(self, owner: Any, names: List[str], sign: int = 1) -> None:
-        for name in names:
-            setattr(owner, name, self.timed(getattr(owner, name), sign))
+    def patches(self) -> Any:
+        """Every method that we wrap is the adapter's time, until it calls the framework's own."""
+        stock = Patch.__init__
+
+        def timed(patch: Patch, owner: Any, name: str, around: Callable) -> None:
+            def inside(original: Callable, *args: Any, **kwargs: Any) -> Any:
+                return adapters(self.charged("framework", original), *args, **kwargs)
+
+            adapters = self.charged("adapter", around)
+            stock(patch, owner, name, inside)
+
+        return mock.patch.object(Patch, "__init__", timed)
+
+    def hooks(self, owner: Any, prefix: str) -> None:
+        for name in vars(type(owner)):
+            if name.startswith(prefix):
+                setattr(owner, name, self.charged("adapter", getattr(owner, name)))
+
+    def _charge(self) -> None:
+        earlier, self._since = self._since, time.perf_counter()
+        self.steps[-1][self._owners[-1]] += self._since - earlier
 
 
 def plain(watch: Stopwatch, folder: str) -> None:
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    watch.wrap(optimizer, ["step"], -1)
     clipping = allennlp_clip.attach(watch.clipper, model, optimizer, log_dir=folder)
-    watch.wrap(optimizer, ["step"])
-    watch.wrap(clipping, ["observe"])
+    watch.hooks(clipping, "observe")
     for inputs in torch.randn(STEPS, 4, 8):
         optimizer.zero_grad()
         loss = model(inputs)["loss"]
@@ -94,10 +123,7 @@ def lightning(watch: Stopwatch, folder: str) -> None:
     from allennlp_clip.frameworks.lightning import GradientClipping
 
     callback = GradientClipping(watch.clipper, folder)
-    watch.wrap(
-        callback,
-        ["on_train_batch_start", "_before_backward", "_after_closure", "on_train_batch_end"],
-    )
+    watch.hooks(callback, "on_train_batch")
     quiet = dict.fromkeys(
         ["logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False
     )
@@ -117,14 +143,8 @@ def accelerate(watch: Stopwatch, folder: str) -> None:
     arguments = TrainingArguments(folder, use_cpu=True, max_grad_norm=0, **settings)
     trainer = Trainer(Net(), arguments, train_dataset=[{"inputs": x} for x in torch.randn(64, 8)])
     trainer.remove_callback(PrinterCallback)
-    for sign in (-1, 1):
-        if sign == 1:
-            attach(watch.clipper, trainer)
-        watch.wrap(trainer, ["training_step"], sign)
-        watch.wrap(trainer.accelerator, ["backward"], sign)
-    watch.wrap(
-        trainer.callback_handler.callbacks[-1], ["on_pre_optimizer_step", "on_optimizer_step"]
-    )
+    attach(watch.clipper, trainer)
+    watch.hooks(trainer.callback_handler.callbacks[-1], "on_")
     trainer.train()
 
 
@@ -142,38 +162,56 @@ def deepspeed(watch: Stopwatch, folder: str) -> None:
     engine = deepspeed.initialize(
         model=model, optimizer=torch.optim.Adam(model.parameters()), config=config
     )[0]
-    watch.wrap(engine, ["backward", "_take_model_step"], -1)
     attach(watch.clipper, engine, folder)
-    watch.wrap(engine, ["backward", "_take_model_step"])
     for inputs in torch.randn(STEPS, 4, 8):
         engine.backward(engine(inputs)["loss"])
         engine.step()
 
 
-def time_adapter(run: Callable[[Stopwatch, str], None]) -> List[str]:
-    """In ms: all that it adds, and the same less the measuring of the update."""
-    watch, measuring = Stopwatch(), Stopwatch()
-    measuring.clipper = watch.clipper
-    timed_end = measuring.timed(UpdateMeter.end)
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(UpdateMeter, "end", timed_end):
+ADAPTERS = {
+    "Plain torch": plain,
+    "Lightning": lightning,
+    "Hugging Face": accelerate,
+    "DeepSpeed": deepspeed,
+}
+
+
+def time_adapter(run: Callable[[Stopwatch, str], None]) -> Dict[str, float]:
+    watch = Stopwatch()
+    with tempfile.TemporaryDirectory() as folder, watch.patches():
         run(watch, folder)
-    rest = [seconds - measuring.seconds[step] for step, seconds in watch.seconds.items()]
-    return [f"{1e3 * statistics.median(each):.2f}" for each in (watch.seconds.values(), rest)]
+    return {
+        owner: statistics.median(1e3 * step[owner] for step in watch.steps)
+        for owner in ("adapter", "call")
+    }
+
+
+def time_package_in(folder: Path) -> Dict[str, Dict[str, float]]:
+    command = [sys.executable, "-m", "benchmarks.adapters"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _compared(now: Dict[str, float], then: Dict[str, float]) -> List[float]:
+    own = [now["adapter"], then["adapter"]]
+    return [*own, own[0] / own[1], sum(now.values()) / sum(then.values())]
 
 
 def main() -> None:
-    adapters = {
-        "Plain torch": plain,
-        "Lightning": lightning,
-        "Hugging Face": accelerate,
-        "DeepSpeed": deepspeed,
-    }
-    found = {
-        name: time_adapter(run)
-        for name, run in adapters.items()
-        if run is plain or find_spec(run.__name__)
-    }
-    title = "What an adapter adds to a step, its log and its guard included, in ms"
-    header(title, "Framework", "In all", "Without measuring the update")
-    for name, figures in found.items():
-        row(name, *figures)
+    """The two packages take turns, each in a process of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", RELEASE, "allennlp_clip"], cwd=_ROOT)
+        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+        Path(folder, "benchmarks").symlink_to(_ROOT / "benchmarks")
+        rounds = [(time_package_in(_ROOT), time_package_in(Path(folder))) for _ in range(_ROUNDS)]
+    title = "What an adapter adds to a step, beyond the clipper's call, in ms"
+    header(title, "Framework", "Now", RELEASE, "Ratio", "Ratio with the call")
+    for name in rounds[0][0]:
+        figures = [_compared(now[name], then[name]) for now, then in rounds]
+        row(name, *(f"{statistics.median(column):.2f}" for column in zip(*figures)))
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    there = {name: run for name, run in ADAPTERS.items() if run is plain or find_spec(run.__name__)}
+    print(json.dumps({name: time_adapter(run) for name, run in there.items()}))
