@@ -1,5 +1,6 @@
-"""Whole `allennlp train` commands: AutoClip against the stock trainer with `grad_norm`."""
+"""Whole `allennlp train` commands: `auto` against the stock trainer with `grad_norm`."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from typing import Any, Dict, Optional
 
 from allennlp.common import Params
 
+import allennlp_clip
 from benchmarks.timing import header, race, row
 from study import corpus
 
@@ -40,6 +42,7 @@ def tagger(data: Optional[Path], folder: Path) -> Dict[str, Any]:
 
 
 def main(data: Optional[Path]) -> None:
+    compileall.compile_dir(Path(allennlp_clip.__file__).parent, quiet=1)  # As pip's install does.
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.json")
         config.write_text(json.dumps(tagger(data, Path(folder))))
@@ -55,9 +58,9 @@ def main(data: Optional[Path]) -> None:
 
         runners = {
             "stock": lambda: train({"trainer.grad_norm": 0.25}, "0"),
-            "ours": lambda: train({"trainer.gradient_clipper": {"type": "autoclip"}}, "1"),
+            "ours": lambda: train({"trainer.gradient_clipper": {"type": "auto"}}, "1"),
         }
-        header("A whole run, in ms", "Data", "Stock `grad_norm: 0.25`", "`autoclip`", "Ratio")
+        header("A whole run, in ms", "Data", "Stock `grad_norm: 0.25`", "`auto`", "Ratio")
         times = race(runners, rounds=7, warmup=1)
     ratio = f"{times.ratio('ours', 'stock'):.2f}"
     row(data.name if data else "generated", times.ms("stock"), times.ms("ours"), ratio)
