@@ -179,5 +179,5 @@ def _pieces(recipes: List[_Recipe]) -> List[Tensor]:
     pieces: List[Tensor] = []
     for tensor, is_plain, shape, stride, padding in recipes:
         memory: Any = tensor.data if is_plain else _flat(tensor)
-        pieces += memory.as_strided(shape, stride), *padding
+        pieces += [memory.as_strided(shape, stride), *padding]
     return pieces
