@@ -7,12 +7,13 @@ endif
 VENV ?= .venv-$(VERSION)
 RUN := $(VENV)/bin/python
 CORE := $(VENV)-core
+BARE := $(VENV)-bare
 XLA := $(VENV)-xla
 LAYERS := $(VENV)-layers
 GPU ?= 0
-ON_ONE_GPU := CUDA_VISIBLE_DEVICES=$(GPU) CONFORMANCE_DEVICE=cuda
+DEVICE ?= cuda
 
-.PHONY: demo test test-quick test-core test-xla lint bench gpu-check study study-rates study-recipes study-guard study-verdicts study-qk_clip install
+.PHONY: demo test test-quick test-core test-core-quick test-xla lint bench bench-core gpu-check study study-rates study-recipes study-guard study-verdicts study-qk_clip install
 
 demo: install
 	$(RUN) examples/demo.py
@@ -25,6 +26,9 @@ test-quick: install
 
 test-core: $(CORE)/.installed
 	$(CORE)/bin/python -m pytest -n 2 $(ARGS)
+
+test-core-quick: $(BARE)/.installed
+	$(BARE)/bin/python -m pytest -n 2 -q --quick $(ARGS)
 
 test-xla: $(XLA)/.installed
 	LD_LIBRARY_PATH=$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \
@@ -39,11 +43,11 @@ lint: $(VENV)/.lint $(LAYERS)/.installed
 bench: install
 	$(RUN) -W ignore -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
 
+bench-core: $(CORE)/.installed
+	$(CORE)/bin/python -W ignore -m benchmarks $(ARGS)
+
 gpu-check: install $(CORE)/.installed
-	$(RUN) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU.")'
-	$(ON_ONE_GPU) $(RUN) -m pytest -q tests/test_cuda.py tests/training/test_cuda.py tests/conformance
-	$(ON_ONE_GPU) $(CORE)/bin/python -m pytest -q tests/conformance -k 'lightning or fabric or deepspeed'
-	$(RUN) -W ignore -m benchmarks calls --device cuda
+	CUDA_VISIBLE_DEVICES=$(GPU) $(CORE)/bin/python -W ignore -m benchmarks.gpu_check $(RUN) $(DEVICE)
 
 study study-rates study-recipes study-guard study-verdicts study-qk_clip: $(if $(DATA),$(VENV)/.study)
 	$(if $(DATA),,$(error Name a folder of CoNLL-U files: make $@ DATA=<folder>))
@@ -74,6 +78,11 @@ $(CORE)/.installed: core/setup.py
 	$(PYTHON) -m venv $(CORE)
 	$(CORE)/bin/python -m pip install -e './core[test,lightning,huggingface,fairscale]'
 	$(CORE)/bin/python -m pip install -e './core[deepspeed]'  # Its build looks for torch.
+	touch $@
+
+$(BARE)/.installed: core/setup.py
+	$(PYTHON) -m venv $(BARE)
+	$(BARE)/bin/python -m pip install hypothesis pytest pytest-xdist -e ./core
 	touch $@
 
 $(XLA)/.installed: core/setup.py

@@ -36,6 +36,7 @@ CASES = [
     Case(BERT, "norm", False, half_zero=True),
     Case(BERT, "autoclip", True),
     Case(BERT, "autoclip, by layer", True),
+    Case(TINY, "norm, by parameter", True),
     Case(TINY, "autoclip, by parameter", True),
     Case(BERT, "value", True),
     Case(TINY, "value", True),
@@ -54,10 +55,10 @@ def primed(model: Model, norm: float, steps: int = 1000, scope: str = "global") 
 
 
 def new_clipper(case: Case, model: Model) -> GradientClipper:
-    limit = 1.0 if case.clips else 1e6
+    limit, scope = 1.0 if case.clips else 1e6, case.rule.partition("by ")[2] or "global"
     if case.rule.startswith("autoclip"):
-        return primed(model, limit, scope=case.rule.partition("by ")[2] or "global")
-    return ValueClipper(limit) if case.rule == "value" else NormClipper(limit)
+        return primed(model, limit, scope=scope)
+    return ValueClipper(limit) if case.rule == "value" else NormClipper(limit, scope=scope)
 
 
 def time_case(case: Case, device: str) -> Optional[Any]:

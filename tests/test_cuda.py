@@ -1,7 +1,5 @@
 import math
 import statistics
-import warnings
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,23 +8,10 @@ from pytest import approx
 
 from allennlp_clip import Replicas, attach
 from allennlp_clip.gradients.tensors.compat import TORCH
+from tests.support.cuda import syncs
 from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, wide
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@contextmanager
-def syncs():
-    """Yields a list that then has an entry for each time that the host waited for the GPU."""
-    found = []
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            yield found
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    found += [each for each in caught if "called a synchronizing" in str(each.message)]
 
 
 @pytest.mark.parametrize("block", EVERY_TYPE.values(), ids=EVERY_TYPE)
