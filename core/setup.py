@@ -35,6 +35,7 @@ setup(
             "hypothesis",
             "optuna",
             "pandas",
+            "peft",
             "pytest",
             "pytest-xdist",
             *TRACKERS,
