@@ -59,10 +59,10 @@ class Samples:
         """Whether a tensor has been moved, cast or sharded again."""
         return self._find_addresses() != self._addresses
 
-    def take(self) -> List[Tensor]:
+    def pieces(self) -> List[List[Tensor]]:
+        """Views of the samples, by kind. They are kept until `let_go`."""
         self._pieces = self._pieces or list(map(_pieces, self._recipes))
-        taken = map(torch.cat, self._pieces)
-        return [each.float() if each.element_size() < 4 else each for each in taken]
+        return self._pieces
 
     def let_go(self) -> None:
         self._pieces = []
@@ -93,6 +93,14 @@ class HostSamples(Samples):
         counts = np.zeros(len(tensors), int)
         counts[[i for i, _ in members]] = [len(each) for _, each in members]
         self._starts, self._shares = counts.cumsum() - counts, self.sizes / np.maximum(counts, 1)
+        is_wide = any(each.dtype == torch.float64 for _, each in members)
+        # The one number more is where a last tensor without samples starts.
+        self._both = np.zeros((2, counts.sum() + 1), np.float64 if is_wide else np.float32)
+        self._rows = list(self._both[:, :-1])
+        self._now, self._before = map(torch.from_numpy, self._rows)
+
+    def take(self) -> List[Tensor]:
+        return [torch.cat(self.pieces()[0], out=self._before)]
 
     @np.errstate(all="ignore")
     def compare(self, before: List[Tensor]) -> Tuple[np.ndarray, np.ndarray]:
@@ -100,13 +108,13 @@ class HostSamples(Samples):
         For each tensor, an estimate of the squared norm of its change, and of its own before. And
         the change's sketch.
         """
-        both = np.zeros((2, len(self._slots) + 1))  # A last tensor without samples starts there.
-        change, earlier = both[0, :-1], both[1, :-1]
-        earlier[:] = before[0].numpy()
-        np.subtract(self.take()[0].numpy(), earlier, change)
+        if before[0] is not self._before:  # They were taken before the tensors moved.
+            self._before.copy_(before[0])
+        torch.cat(self.pieces()[0], out=self._now)
         self.let_go()
-        sketch = np.bincount(self._slots, change, SKETCH)
-        return np.add.reduceat(np.square(both, both), self._starts, 1) * self._shares, sketch
+        sketch = np.bincount(self._slots, np.subtract(*self._rows, self._rows[0]), SKETCH)
+        squares = np.add.reduceat(np.square(self._both, self._both), self._starts, 1)
+        return squares * self._shares, sketch
 
 
 class DeviceSamples(Samples):
@@ -126,6 +134,10 @@ class DeviceSamples(Samples):
         self._by_block = [
             torch.from_numpy(np.repeat(each, blocks)) for each in (self._shares, self._positions)
         ]
+
+    def take(self) -> List[Tensor]:
+        taken = map(torch.cat, self.pieces())
+        return [each.float() if each.element_size() < 4 else each for each in taken]
 
     def compare(self, before: List[Tensor]) -> Tensor:
         """For `squares` to read. It ends in the change's sketch."""
