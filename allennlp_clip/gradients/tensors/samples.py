@@ -112,7 +112,8 @@ class HostSamples(Samples):
             self._before.copy_(before[0])
         torch.cat(self.pieces()[0], out=self._now)
         self.let_go()
-        sketch = np.bincount(self._slots, np.subtract(*self._rows, self._rows[0]), SKETCH)
+        now, then = self._rows
+        sketch = np.bincount(self._slots, np.subtract(now, then, now), SKETCH)
         squares = np.add.reduceat(np.square(self._both, self._both), self._starts, 1)
         return squares * self._shares, sketch
 
