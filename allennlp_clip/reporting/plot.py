@@ -100,8 +100,9 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
     for axes in rest:
         for i, (summary, value) in enumerate(zip(summaries, found.values)):
             rate, style = summary["learning_rate"] or math.nan, {"color": f"C{i}"}
-            if value is None or has_failed(summary):  # Along the top.
-                axes.plot(rate, 0.97, "x", transform=axes.get_xaxis_transform(), **style)
+            if value is None or has_failed(summary):
+                worst = 0.03 if found.higher_is_better else 0.97
+                axes.plot(rate, worst, "x", transform=axes.get_xaxis_transform(), **style)
             else:
                 axes.plot(rate, value, "o", **style)
         axes.set(xscale="log", xlabel="Peak learning rate (× has failed)", ymargin=0.15)

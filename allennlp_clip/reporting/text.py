@@ -44,7 +44,10 @@ def short_names(names: Sequence[str]) -> List[str]:
 
 
 def _sweep(summaries: Sequence[Summary]) -> List[str]:
-    """One row for each run."""
+    """One row for each run. A sweep of rates is in their order."""
+    advice = sweep.advise(summaries)
+    if advice is not None:
+        summaries = sorted(summaries, key=lambda each: each["learning_rate"] or 0)
     keys = sorted(summaries[0]["settings"], key=lambda key: not re.search("lr$|rate$", key))
     shown, found = keys[:_MOST_SETTINGS], sweep.results(summaries)
     columns = [
@@ -62,7 +65,6 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
     names = [_cut(name, room) for name in short_names([each["run"] for each in summaries])]
     rows = list(map(list, zip(["run", *names], *columns)))
     lines = [*_table(rows, "<" + ">" * len(columns)), *_more(len(keys) - len(shown), "settings")]
-    advice = sweep.advise(summaries)
     return lines + (["", *_wrapped(advice["text"])] if advice else [])
 
 

@@ -27,6 +27,7 @@ def test_one_row_for_each_run_and_the_rate_to_take(tmp_path):
     assert max(map(len, lines)) <= 100
     assert lines[0].split() == ["run", "learning_rate", "verdict", "best", "loss", "broke", "at"]
     rows = {line.split()[1]: line.split()[2::2] for line in lines[1:5]}
+    assert list(map(float, rows)) == [1e-5, 1e-4, 1e-3, 1e-2]
     assert rows["0.01"] == ["diverged", "46"] and rows["0.0001"] == ["healthy", "-"]
     assert (report.sweep["learning_rate"], report.sweep["is_at_edge"]) == (1e-4, False)
     assert report.runs == allennlp_clip.report([each["run"] for each in report.runs]).runs
@@ -35,6 +36,19 @@ def test_one_row_for_each_run_and_the_rate_to_take(tmp_path):
     assert len(curves.lines) == 4 and by_rate.get_xscale() == "log"
     points = {line.get_xdata()[0]: line.get_ydata()[0] for line in by_rate.lines}
     assert min(points, key=points.get) == 1e-4 and np.isfinite(list(points.values())).all()
+
+
+def test_a_failed_run_is_drawn_below_the_scores(tmp_path):
+    for rate, loss, score in [(1e-3, FALLING, 0.5 + STEPS / 1000), (1e-1, DYING, 0.1 + 0 * STEPS)]:
+        figures = {"loss": loss, "eval_accuracy": score, "learning_rate": rate + 0 * STEPS}
+        hugging_face(tmp_path / str(rate), **figures)
+    figure = allennlp_clip.report(tmp_path).figure()
+    figure.draw_without_rendering()
+    heights = {
+        line.get_marker(): line.get_transform().transform(line.get_xydata())[0, 1]
+        for line in figure.axes[1].lines
+    }
+    assert heights["x"] < heights["o"]
 
 
 @pytest.mark.parametrize(
