@@ -61,9 +61,9 @@ class Scores(NamedTuple):
         )
         return is_poor and len(last) == 3 and len(set(last)) == 1 and not self.has_improved
 
-    def has_improved_since(self, step: int) -> bool:
+    def is_no_worse_since(self, step: int) -> bool:
         costs = self.metric.costs.between(step).values
-        return len(costs) > 1 and costs[0] - costs[-1] > self.margin
+        return len(costs) > 1 and costs[-1] <= costs[0]
 
     @property
     def is_near_chance(self) -> bool:

@@ -72,8 +72,8 @@ def overfitting(verdict: Verdict) -> Optional[Scores]:
     if verdict.trouble or verdict.has_a_setback or run.outcome.signal or verdict.says_nothing:
         return None
     losses = scores_of(Metric("loss", False, run.outcome.validation_loss))
-    if losses and verdict.scores and verdict.scores.has_improved_since(losses.best_step):
-        losses = None  # The metric outranks the loss.
+    if losses and verdict.scores and verdict.scores.is_no_worse_since(losses.best_step):
+        losses = None  # The metric outranks the loss, and stopping there would not have helped it.
     for scores in filter(None, [losses, verdict.scores]):
         later = verdict.series.between(scores.best_step).values
         early, late = later[: len(later) // 2], later[len(later) // 2 :]

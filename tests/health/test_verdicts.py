@@ -132,6 +132,16 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
             "finished",
             [],
         ),
+        (
+            {"loss": FALLING, "eval_loss": 0.7 + STEPS / 444, "eval_f1": 0.99 + 0 * STEPS},
+            "finished",
+            [],
+        ),
+        (
+            {"loss": FALLING, "eval_loss": 0.7 + STEPS / 444, "eval_f1": 0.9 - STEPS / 20_000},
+            "finished",
+            ["overfitting"],
+        ),
         ({"loss": 5 * NOISE, "eval_loss": 5.035 - STEPS / 4000}, "finished", []),
         (
             {"loss": np.where(abs(STEPS - 150) < 20, 9, 1.5 - STEPS / 2500) * NOISE},
