@@ -92,6 +92,8 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
     curves.set(xlabel="Step" if runs[0].unit == "step" else "Epochs completed")
     curves.set_ylabel(printable(Verdict(runs[0]).name.capitalize()), parse_math=False)
     _fit_axis(curves, [values for _, values in smooth if len(values)])
+    for line in lines:  # Or a run that exploded at once would be nowhere in the picture.
+        line.set(ydata=np.minimum(line.get_ydata(), curves.get_ylim()[1]), clip_on=False)
     legend = figure.legend(
         lines, [f" {n}" for n in names], loc="outside right upper", frameon=False
     )

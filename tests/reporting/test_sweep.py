@@ -38,6 +38,15 @@ def test_one_row_for_each_run_and_the_rate_to_take(tmp_path):
     assert min(points, key=points.get) == 1e-4 and np.isfinite(list(points.values())).all()
 
 
+def test_a_curve_that_is_off_the_scale_is_still_in_the_picture(tmp_path):
+    hugging_face(tmp_path / "well", loss=FALLING)
+    hugging_face(tmp_path / "wrecked", loss=1e12 * DYING)
+    curves = allennlp_clip.report(tmp_path).figure().axes[0]
+    bottom, top = curves.get_ylim()
+    assert top < 1e6 and len(curves.lines) == 2
+    assert all(bottom <= y <= top for line in curves.lines for y in line.get_ydata())
+
+
 def test_a_failed_run_is_drawn_below_the_scores(tmp_path):
     for rate, loss, score in [(1e-3, FALLING, 0.5 + STEPS / 1000), (1e-1, DYING, 0.1 + 0 * STEPS)]:
         figures = {"loss": loss, "eval_accuracy": score, "learning_rate": rate + 0 * STEPS}
