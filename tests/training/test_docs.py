@@ -85,7 +85,7 @@ def test_the_rescue_page(tmp_path):
         for line in shown
         if re.search("diverged|Recommendation|auto|rescue|went back|too high", line)
     ]
-    assert len(stable) > 7
+    assert len(stable) > 8
     for line in stable:
         assert words(line) in printed
     assert runs.metrics(tmp_path / "runs" / "failed")["validation_accuracy"] < 0.5
