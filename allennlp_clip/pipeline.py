@@ -2,9 +2,10 @@
 
 import math
 import os
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Dict, Generator, List, Mapping, Optional, Union
+from typing import Any, Callable, Dict, Generator, Iterator, List, Mapping, Optional, Union
 
 import torch
 
@@ -287,9 +288,14 @@ class Pipeline:
         """Those of `note_checkpoint` that must not be removed or overwritten yet."""
         return self._guard.checkpoints
 
-    def note_error(self, error: BaseException) -> None:
-        """Leaves it for `clip-report`. The adapter's caller may catch it, and train on."""
-        self._end_files(error, None)
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """Leaves any error for `clip-report`. The caller may catch it, and train on."""
+        try:
+            yield
+        except BaseException as error:
+            self._end_files(error, None)
+            raise
 
     # For a loop that does not say when a step has ended
 

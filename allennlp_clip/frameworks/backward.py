@@ -93,11 +93,8 @@ class BackwardClipping(Pipeline):
         if not results:
             return None
         record = StepRecord(self._learning_rate)
-        try:
+        with self.closing_on_error():
             list(self.step(record, self._model, partial(self._whole_step, results, loss)))
-        except BaseException as error:
-            self.note_error(error)
-            raise
         return record.result
 
     def _whole_step(self, results: Dict[str, ClipResult], loss: Any) -> ClipResult:

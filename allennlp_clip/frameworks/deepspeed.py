@@ -111,7 +111,7 @@ def connect(
     def step(stock: Callable, *args: Any, **kwargs: Any) -> None:
         if hasattr(engine.optimizer, "clip_grad"):  # Each checkpoint brings it back.
             engine.optimizer.clip_grad = 0.0
-        try:
+        with pipeline.closing_on_error(), ExitStack() as during_step:
             optimizer.fetch_gradients()
             result = pipeline.before_step(
                 optimizer.parameters,
@@ -123,15 +123,9 @@ def connect(
             )
             optimizer.release_gradients()
             if result.skipped:
-                with ExitStack() as during_step:
-                    optimizer.skip(during_step, is_overflow=not result.norm < float("inf"))
-                    stock(*args, **kwargs)
-            else:
-                stock(*args, **kwargs)
+                optimizer.skip(during_step, is_overflow=not result.norm < float("inf"))
+            stock(*args, **kwargs)
             pipeline.after_step()
-        except BaseException as error:
-            pipeline.note_error(error)
-            raise
         engine._global_grad_norm = result.norm
 
     patches.add(engine, "backward", backward)

@@ -102,7 +102,7 @@ class _Hooks:
         self._state.check_age()
         # A scaler that we were not given leaves this on a fused optimizer, which then unscales.
         scale = getattr(self._optimizer, "grad_scale", None)
-        try:
+        with self._pipeline.closing_on_error():
             self._pipeline.before_step(
                 self._model,
                 optimizer,
@@ -111,16 +111,10 @@ class _Hooks:
                 loss_scale=1.0 if scale is None else float(scale),
                 process_group=self._process_group,
             )
-        except BaseException as error:
-            self._pipeline.note_error(error)
-            raise
 
     def _end_step(self) -> None:
-        try:
+        with self._pipeline.closing_on_error():
             self._pipeline.after_step()
-        except BaseException as error:
-            self._pipeline.note_error(error)
-            raise
 
 
 def _is_number(value: Any) -> bool:
