@@ -211,7 +211,9 @@ class Pipeline:
             if any(finds_its_own_rate(group) for _, group in setup.optimizers.groups()):
                 record.more["finds_its_own_rate"] = True
         sits_out = self._guard.before_step(record, setup.ranks, self._rate.rate.highest)
-        caller = Caller("a pipeline", self._rate.meter, True, setup, self._rates, sits_out)
+        caller = Caller(
+            "a pipeline", meter=self._rate.meter, setup=setup, rates=self._rates, sits_out=sits_out
+        )
         clip = partial(self._call_clipper, caller, setup, optimizer, scaler, loss, loss_scale)
         step = self.step(record, trained.module, clip, trained)
         next(step)
