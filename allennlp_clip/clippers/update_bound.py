@@ -51,7 +51,7 @@ class UpdateBound:
             self._announce(update)
             if self._limit is None and self._full_ratio() > _LONG:
                 change = _RISE if gradients.slope_along_weights() < 0 else -_FALL
-                state["bound"] *= math.exp(change)
+                state["bound"] = state.get("bound", _LONG) * math.exp(change)
         if not rate:
             return 1.0
         if state.get("factor", 1) == 1:
@@ -62,7 +62,8 @@ class UpdateBound:
         state.update(asked=rate, highest=max(rate, state["highest"]))
         if "ratio" in state:
             return self._decide(gradients.step)
-        if rate > (0 if self._limit else _LEAST_RATE_TO_REVIEW) and not state.get("reviewed"):
+        is_worth_a_review = rate > (0 if self._limit else _LEAST_RATE_TO_REVIEW)
+        if is_worth_a_review and gradients.norm() > 0 and not state.get("reviewed"):
             state["reviewed"] = True
             gradients.review_update(self._review)
         return 1.0

@@ -5,6 +5,8 @@ import pytest
 import torch
 from pytest import approx
 
+from allennlp_clip import attach
+from allennlp_clip.loop import rate_control
 from tests.support import oracle
 from tests.support.tensors import build, named, parameter
 
@@ -190,3 +192,22 @@ def test_a_healthy_run_goes_as_far_under_an_optimizer_that_it_does_not_know(new_
         return p.tolist()
 
     assert weights(build(AUTO)) == weights(lambda *_, **__: None)
+
+
+@pytest.mark.parametrize("obstacle", ["no gradient", "too large to copy"])
+@pytest.mark.parametrize("rate", [0.03, 0.3])
+def test_it_trains_where_the_first_step_cannot_be_reviewed(monkeypatch, obstacle, rate):
+    if obstacle == "too large to copy":
+        monkeypatch.setattr(rate_control, "_MOST_BYTES_TO_REVIEW", 0)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1))
+    optimizer, losses = torch.optim.Adam(model.parameters(), rate), []
+    clipping = attach("auto", model, optimizer)
+    for step, x in enumerate(torch.randn(200, 32, 64)):
+        optimizer.zero_grad()
+        loss = (model(x)[:, 0] - x[:, 0]).square().mean()
+        (loss * (step > 0 or obstacle != "no gradient")).backward()
+        clipping.observe(loss)
+        optimizer.step()
+        losses.append(loss.item())
+    assert sum(losses[-10:]) / 10 < losses[0] / 2
