@@ -62,6 +62,9 @@ class AdaptiveStepClipper(GradientClipper):
 
     def clip(self, gradients: Gradients) -> Decision:
         norm, groups = gradients.norm(), gradients.parameter_groups()
+        if any(map(_is_quasi_newton, groups)):
+            self._announce_quasi_newton(groups)
+            return Decision()
         factor = self._rate_factor(gradients, groups)
         if norm == 0:
             return Decision(learning_rate_factor=factor)
@@ -159,6 +162,15 @@ class AdaptiveStepClipper(GradientClipper):
         is_believable = limit > _LEAST_BELIEVABLE * min(gradients.norm(), self._usual_norm())
         return limit if is_believable else math.inf
 
+    def _announce_quasi_newton(self, groups: List[ParameterGroup]) -> None:
+        if not self.state.get("has_announced"):
+            self.state["has_announced"] = True
+            logger.warning(
+                "'auto' neither clips nor lowers the rate under %s, which learns the curvature "
+                "from differences of gradients. To shorten its steps, use its line search.",
+                _names(groups),
+            )
+
     def _announce_fallback(self, gradients: Gradients, groups: List[ParameterGroup]) -> None:
         if self.state.get("has_announced") or not self._wants_to_bound(groups):
             return
@@ -175,6 +187,11 @@ class AdaptiveStepClipper(GradientClipper):
 
 def _names(groups: List[ParameterGroup]) -> str:
     return " and ".join(dict.fromkeys(group.optimizer for group in groups))
+
+
+def _is_quasi_newton(group: ParameterGroup) -> bool:
+    """Whether the optimizer is LBFGS or of its family, which a clipped gradient would mislead."""
+    return "bfgs" in group.optimizer.lower() or "history_size" in group.settings
 
 
 def _ignores_scale(group: ParameterGroup) -> bool:

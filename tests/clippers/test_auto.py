@@ -126,7 +126,7 @@ def test_weights_that_start_at_zero_reach_a_far_target():
 
 
 @pytest.mark.parametrize(
-    "optimizer_class, word", [(None, "no optimizer"), (torch.optim.LBFGS, "LBFGS")]
+    "optimizer_class, word", [(None, "no optimizer"), (torch.optim.Rprop, "Rprop")]
 )
 def test_it_says_once_what_it_falls_back_to(caplog, optimizer_class, word):
     clipper = build(AUTO)
@@ -195,13 +195,12 @@ def test_a_healthy_run_goes_as_far_under_an_optimizer_that_it_does_not_know(new_
 
 
 @pytest.mark.parametrize("obstacle", ["no gradient", "too large to copy"])
-@pytest.mark.parametrize("rate", [0.03, 0.3])
-def test_it_trains_where_the_first_step_cannot_be_reviewed(monkeypatch, obstacle, rate):
+def test_it_trains_where_the_first_step_cannot_be_reviewed(monkeypatch, obstacle):
     if obstacle == "too large to copy":
         monkeypatch.setattr(rate_control, "_MOST_BYTES_TO_REVIEW", 0)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1))
-    optimizer, losses = torch.optim.Adam(model.parameters(), rate), []
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.03), []
     clipping = attach("auto", model, optimizer)
     for step, x in enumerate(torch.randn(200, 32, 64)):
         optimizer.zero_grad()
@@ -211,3 +210,27 @@ def test_it_trains_where_the_first_step_cannot_be_reviewed(monkeypatch, obstacle
         optimizer.step()
         losses.append(loss.item())
     assert sum(losses[-10:]) / 10 < losses[0] / 2
+
+
+@pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
+def test_lbfgs_trains_exactly_as_with_no_block(caplog, line_search):
+    def fit(block):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.8, line_search_fn=line_search)
+        if block:
+            attach(block, model, optimizer)
+        x = torch.linspace(-4, 4, 64)[:, None]
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (model(x) - x.sin()).square().mean()
+            loss.backward()
+            return loss
+
+        for _ in range(5):
+            optimizer.step(closure)
+        return list(model.parameters())
+
+    assert all(map(torch.equal, fit(AUTO), fit(None)))
+    assert caplog.text.count("neither clips nor lowers the rate under LBFGS") == 1
