@@ -78,6 +78,8 @@ class ClipResult:
     """The roll-back that followed this step, if one did."""
     median_norm: Optional[float] = None
     """That of a typical parameter's gradient. It vanishes where a model ignores its input."""
+    loss_scale: Optional[float] = None
+    """What the loss was multiplied by for the backward pass, under mixed precision."""
 
 
 def amended(result: ClipResult, **changes: Any) -> ClipResult:

@@ -78,13 +78,14 @@ def run(clipper: Rule, step: Step) -> ClipResult:
             result = _sat_out(own.caller, step) or judge(clipper, step)
             if result.learning_rate_factor < 1:
                 own.caller.refuse(["A rule's learning_rate_factor"])
-            if not math.isfinite(result.norm):
-                step.scaling.record_overflow()
+            _tell_the_scaler(step, result)
             if result.skipped:
                 own.absence.before_skip(step.parameters)
                 step.discard()
         finally:
             step.write()
+    if step.loss_scale is not None:
+        result = amended(result, loss_scale=step.loss_scale)
     if own.caller.setup is not None:
         result = with_norm_after(result, step, clipper.norm_type)
     own.skips.count(step.number, result, clipper.run_settings, step.is_scaled)
@@ -211,6 +212,16 @@ def every_rule(clipper: Rule) -> Iterator[Rule]:
     yield clipper
     for inner in clipper.inner_rules().values():
         yield from every_rule(inner)
+
+
+def _tell_the_scaler(step: Step, result: ClipResult) -> None:
+    """Lowers the loss scale after an overflow. The scale cannot be what spoilt the loss."""
+    # Ranks that cannot share their losses have only the gradients to agree on.
+    is_bad_loss = result.reason == NONFINITE_LOSS and not step.setup.ranks.has_unknown_peers
+    if is_bad_loss or result.reason == SAT_OUT:
+        step.scaling.hold_scale()
+    elif not math.isfinite(result.norm):
+        step.scaling.record_overflow()
 
 
 def _sat_out(caller: callers.Caller, step: Step) -> Optional[ClipResult]:

@@ -49,7 +49,7 @@ class Skips:
         else:
             culprit = repr(result.largest) if result.largest else "a parameter"
             event = f"Step {step}: the gradient of {culprit} is not finite"
-        # A scaler overflows on purpose now and then, but that never makes the loss NaN.
+        # Half precision overflows now and then, but that never makes the loss NaN.
         is_overflow = amp and not math.isnan(result.loss or 0)
         if settings.on_nonfinite == "error" and not is_overflow:
             _fail(f"{event}. To skip such steps, set on_nonfinite to 'skip'.", result)
@@ -63,7 +63,7 @@ class Skips:
                 "limit.",
                 result,
             )
-        if is_overflow:
+        if is_overflow and result.reason != NONFINITE_LOSS:
             self._log("overflow", logging.INFO, event, " and the loss scale backs off")
         else:
             self._log("nonfinite", logging.WARNING, event)

@@ -16,6 +16,7 @@ from allennlp_clip.loop.batches import Describe
 from allennlp_clip.loop.ownership import unshared
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Block, Folder, Pipeline
+from allennlp_clip.record import NONFINITE_GRADIENT
 
 
 def attach(
@@ -123,7 +124,7 @@ def connect(
             )
             optimizer.release_gradients()
             if result.skipped:
-                optimizer.skip(during_step, is_overflow=not result.norm < float("inf"))
+                optimizer.skip(during_step, is_overflow=result.reason == NONFINITE_GRADIENT)
             stock(*args, **kwargs)
             pipeline.after_step()
         engine._global_grad_norm = result.norm

@@ -1,6 +1,7 @@
 """One optimizer step's gradients: read once, and written once."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Iterable, List, Optional, Sequence
 
@@ -49,6 +50,8 @@ class Step:
         """Only where the caller will say when the step has ended."""
         self.known_rates: Optional[Rates] = None
         """Where the caller has read them already."""
+        self.loss_scale = None if loss_scale == 1 else loss_scale
+        """What the loss was multiplied by, if anything. A scaler's is known after `measure`."""
         self._losses, self._loss_scale = losses.as_scalars(loss), loss_scale
         self._factors = Factors(len(self.names))
         self._units: Optional[Units] = None
@@ -77,6 +80,8 @@ class Step:
         if self.setup.shares_loss and self._losses:
             everyone = Exchange(None, self.views.device)
             shared_loss = transfer.fetch(everyone.add_up(losses.tally(self._losses, everyone)))
+        if self.scaling.scale is not None:
+            transfer.add_number(self.scaling.scale, partial(setattr, self, "loss_scale"))
         facts = Facts(self._losses, overflows, scale)
         self.measured.read(sorted(norm_types), peaks, facts, transfer)
         if shared_loss is not None:

@@ -35,6 +35,8 @@ def line(record: StepRecord) -> Dict[str, Any]:
         found["update_ratio"] = finite(result.update_ratio)
         found["median_norm"] = finite(result.median_norm and float(f"{result.median_norm:.3g}"))
     more = dict(record.more)
+    if result.loss_scale is not None:
+        more["loss_scale"] = result.loss_scale
     if result.nonfinite_batches:
         more["nonfinite_batches"] = result.nonfinite_batches
     if result.reason is not None:

@@ -202,8 +202,16 @@ def deepspeed(plan, stage=2):
     config = zero_config(stage, gradient_clipping=0, train_micro_batch_size_per_gpu=2)
     given = {"optimizer": optimizer, "lr_scheduler": plan.scheduler(optimizer), "config": config}
     engine = start_deepspeed(DEVICE).initialize(model=model, **given)[0]
-    if plan.scaled:  # It refuses fp16 on this CPU, but its loss scale works in any type.
-        engine.optimizer.loss_scaler.cur_scale = 64.0
+    if plan.scaled:  # It refuses fp16 on this CPU, but its loss scaler works in any type.
+        from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
+
+        engine.optimizer.loss_scaler = DynamicLossScaler(
+            init_scale=64.0,
+            scale_window=1000,
+            min_scale=1,
+            delayed_shift=1,
+            consecutive_hysteresis=False,
+        )
     pipeline = plan.block and attach(plan.block, engine, plan.folder)
     if plan.resume:
         engine.load_checkpoint(plan.folder)

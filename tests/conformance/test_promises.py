@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import random
 import shutil
 import weakref
@@ -80,6 +81,27 @@ def watching_is_harmless(adapter, folder):
         assert_same(watched, adapter.train(stock))
         assert_same(watched, adapter.train(replace(ours, block=None, resume=True)))
         assert_same(watched, adapter.train(replace(stock, block="monitor", resume=True)))
+
+
+class Overflowing(Model):
+    """Where a row's weight is 2, the loss is finite and its gradient is not."""
+
+    def forward(self, x, weight, labels=None):
+        loss = super().forward(x, weight)
+        if (weight == 2).any():
+            loss.register_hook(lambda gradient: gradient * math.inf)
+        return loss
+
+
+@needs("scaler")
+def only_an_overflow_lowers_the_loss_scale(adapter, folder):
+    x, weight = oracle.rows(steps=8, spike=None)
+    weight[1, -1], weight[2, -1], weight[3], weight[5, -1] = math.nan, math.inf, 0, 2
+    trained = adapter.train(Plan("monitor", (x, weight), folder, True, new_model=Overflowing))
+    assert column(folder, "skipped") == [False, True, True, True, False, True, False, False]
+    assert column(folder, "loss_scale") == [64] * 6 + [32] * 2
+    sound = [each[[0, 4, 6, 7]] for each in (x, weight)]
+    assert_same(trained, adapter.train(Plan("monitor", sound, folder / "sound", True)))
 
 
 def a_log_that_cannot_be_written_stops_nothing(adapter, folder):
@@ -236,6 +258,7 @@ test_promises = every_adapter(
         a_spike_and_a_nan_across_a_resume,
         a_step_that_a_rule_skips_never_reaches_the_optimizer,
         watching_is_harmless,
+        only_an_overflow_lowers_the_loss_scale,
         a_log_that_cannot_be_written_stops_nothing,
         a_batch_without_labels_costs_no_step,
         batch_norm_goes_back_to_the_last_sound_step,

@@ -7,6 +7,8 @@ import torch
 from pytest import approx
 
 from tests.gradients.test_cases import AWKWARD
+from allennlp_clip import attach
+from tests.support.processes import on_ranks
 from tests.support.tensors import (
     EVERY_TYPE,
     NORM,
@@ -91,3 +93,39 @@ def test_misuse_is_explained():
     scaler.step(optimizer)
     with pytest.raises(RuntimeError, match=r"after scaler\.step"):
         build(NORM)([p], optimizer=optimizer, scaler=scaler)
+
+
+def test_a_loss_that_is_not_finite_counts_for_nothing_towards_a_higher_scale():
+    weights = [torch.nn.Parameter(torch.ones(2)) for _ in range(2)]
+    optimizers = [torch.optim.SGD([each], 0.1) for each in weights]
+    clippers, scales = [build(NORM), build(NORM)], []
+    scaler = real_scaler(init_scale=8.0, growth_interval=2)
+    for factor in (1, math.nan, math.nan, 1, math.nan, 1, 1):
+        loss = factor * sum(each.sum() for each in weights)
+        scaler.scale(loss).backward()
+        for clipper, each, optimizer in zip(clippers, weights, optimizers):
+            clipper([each], optimizer, scaler, loss=loss)
+            scaler.step(optimizer)
+            optimizer.zero_grad()
+        scaler.update()
+        scales.append(scaler.get_scale())
+    assert scales == [8, 8, 8, 16, 16, 16, 32]
+
+
+def with_a_bad_loss_on_one_rank(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), real_scaler(init_scale=8.0)
+    clipping = attach(NORM, model, optimizer, scaler)
+    for factor in (1, math.nan if rank else 1, 1):
+        optimizer.zero_grad()
+        loss = model(torch.ones(2)).sum() * factor
+        clipping.observe(loss)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == clipping.last_result.loss_scale == 8
+    assert all(each.isfinite().all() for each in model.parameters())
+
+
+def test_every_rank_keeps_its_scale_when_one_has_a_bad_loss(tmp_path):
+    on_ranks(with_a_bad_loss_on_one_rank, tmp_path)

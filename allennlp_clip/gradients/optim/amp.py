@@ -18,7 +18,7 @@ Record = Dict[str, Any]
 _ORDER = (
     "The order on each step is: backward, the clipper, scaler.step(optimizer), scaler.update()."
 )
-_VISIT = "allennlp_clip"  # Our own key in a record.
+_VISIT, _HELD = "allennlp_clip", "allennlp_clip_held"  # Our own keys in a record.
 _STOCK_UNSCALE = torch.cuda.amp.GradScaler.unscale_
 
 _previous_records: "weakref.WeakKeyDictionary[Any, Dict[int, Record]]" = weakref.WeakKeyDictionary()
@@ -141,6 +141,21 @@ class Scaling:
         """Makes the scaler skip and back off, even if the overflow was on another rank."""
         for record in self._records:
             self._file(record, self._flag(True))
+
+    def hold_scale(self) -> None:
+        """Makes the scaler's next `update()` neither lower the scale nor count a clean step."""
+        if not self._records:
+            return
+        if not any(_HELD in record for record in self._scaler._per_optimizer_states.values()):
+            self._scaler._growth_tracker.sub_(1)  # `update()` adds it back.
+        for record in self._records:
+            self._file(record, self._flag(False))
+            record[_HELD] = True
+
+    @property
+    def scale(self) -> Optional[Tensor]:
+        """The scaler's present scale, on its device, or `None` if nothing has been scaled."""
+        return self._scaler._scale if self._records else None
 
     def record_visit(self, caller: Any, skipped: bool) -> None:
         if self._records:
