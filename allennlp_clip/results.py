@@ -45,6 +45,7 @@ class Rollback(NamedTuple):
     to_step: int
     """The run now has the state that it had after this step."""
     steps_lost: int
+    """Negative where this move undoes the one before, and so gives those steps back."""
     cause: str
 
 

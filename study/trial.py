@@ -50,7 +50,9 @@ class Trial:
             loss.backward()
             pipeline.observe(loss)
             optimizer.step()
-            self.rollbacks += pipeline.last_result.rollback is not None
+            rollback = pipeline.last_result.rollback
+            if rollback is not None:
+                self.rollbacks += 1 if rollback.steps_lost >= 0 else -1  # Or it was undone.
 
         return step
 

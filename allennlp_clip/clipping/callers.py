@@ -1,6 +1,6 @@
 """What each way of calling a clipper can do. A key that would have no effect is refused."""
 
-from typing import Callable, Iterable, NamedTuple, Optional
+from typing import Iterable, NamedTuple, Optional
 
 from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.setup import Setup
@@ -16,8 +16,8 @@ class Caller(NamedTuple):
     setup: Optional[Setup] = None
     """Given by a pipeline, which has inspected the parameters and needs all of a step's figures."""
     rates: Optional[Rates] = None
-    sits_out: Optional[Callable[[Optional[float]], bool]] = None
-    """Is shown the step's loss, and says whether to skip the step without asking the rule."""
+    sits_out: bool = False
+    """Whether to skip the step without asking the rule."""
 
     def refuse(self, keys: Iterable[str]) -> None:
         for key in keys if self.meter is None and self.refuses_keys else ():

@@ -75,7 +75,7 @@ def run(clipper: Rule, step: Step) -> ClipResult:
         step.number = clipper.completed_steps = clipper.completed_steps + 1
         try:
             step.sample_weights(2.0 in own.reads.norm_types)
-            result = _sat_out(own.caller, step) or judge(clipper, step)
+            result = _sat_out(step) if own.caller.sits_out else judge(clipper, step)
             if result.learning_rate_factor < 1:
                 own.caller.refuse(["A rule's learning_rate_factor"])
             _tell_the_scaler(step, result)
@@ -224,11 +224,9 @@ def _tell_the_scaler(step: Step, result: ClipResult) -> None:
         step.scaling.record_overflow()
 
 
-def _sat_out(caller: callers.Caller, step: Step) -> Optional[ClipResult]:
+def _sat_out(step: Step) -> ClipResult:
     loss = step.measured.loss
     value = loss.total if loss.finite is None else loss.finite
-    if caller.sits_out is None or not caller.sits_out(value):
-        return None
     norm = math.inf if step.measured.overflow else step.measured.norm(step.everything, 2.0)
     return ClipResult(norm, None, False, True, reason=SAT_OUT, loss=value)
 

@@ -81,32 +81,29 @@ class Guard:
         elif are_all and not self._state.metrics:
             self._miss_figure(f"the run has only {', '.join(sorted(figures))}")
 
-    def before_step(self, record: StepRecord, ranks: Ranks, highest: float) -> Optional[Callable]:
-        """Returns what is shown the step's loss, and says whether to sit the step out."""
+    def before_step(self, record: StepRecord, ranks: Ranks, highest: float) -> bool:
+        """Returns whether to sit the step out, since its gradients are of weights that have gone."""
         if self._action != "rollback":
-            return None
+            return False
         self._recovery.before_step(record, ranks, highest)
-        return self._recovery.sits_out
+        return self._recovery.take_stale_gradients()
 
     def judge(self, record: StepRecord, ranks: Ranks, has_finite_weights: Callable) -> None:
         """It decides from what all ranks know, so they all act alike."""
-        metrics, self._state.metrics = self._state.metrics, []
+        state = self._state
+        metrics, state.metrics = state.metrics, []
         record.metric = None if self._judge.name == "loss" else ranks.mean(metrics)
-        if self._action == "ignore":
+        if self._action == "rollback" and state.recovery.trial is not None:
+            self._log_move(record, self._recovery.go_on_with_trial(record))
             return
-        is_sat_out = record.result.reason == SAT_OUT
-        alarm = None if is_sat_out else self._look(record, ranks, has_finite_weights)
+        if self._action == "ignore" or record.result.reason == SAT_OUT:
+            return
+        alarm = self._look(record, ranks, has_finite_weights)
         if self._action == "rollback":
-            rollback = self._recover(record, alarm)
-            if rollback is not None:
-                record.result = replace(record.result, rollback=rollback)
-                self.checkpoints.note_spoilt(rollback.to_step + 1)
+            self._recover(record, alarm, has_finite_weights)
         elif alarm is not None and alarm.is_sure:
             self._warn_or_stop(record, alarm)
-        if self._can_act and not (
-            is_sat_out or record.nonfinite_in_a_row or record.result.rollback
-        ):
-            state = self._state
+        if self._can_act and not (record.nonfinite_in_a_row or record.result.rollback):
             healthy = state.judge.healthy_step
             healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS
             self.checkpoints.note_healthy(healthy)
@@ -134,19 +131,39 @@ class Guard:
             return nonfinite(record)
         return None if self._action == "stop" and alarm and alarm.code == "nonfinite" else alarm
 
-    def _recover(self, record: StepRecord, alarm: Optional[Alarm]) -> Optional[Rollback]:
+    def _recover(self, record: StepRecord, alarm: Optional[Alarm], has_finite: Callable) -> None:
         recovery = self._recovery
         if alarm is None or not recovery.wants(alarm, record.step):
-            return recovery.after_step(record)
+            recovery.after_step(record)
+            return
         if recovery.state.attempts >= MOST_ROLLBACKS:
             obstacle = f" {MOST_ROLLBACKS} roll-backs have not helped."
-        elif not recovery.can_go_before(alarm.since):
-            obstacle = " It was resumed after that, so it has no healthy state to go back to."
+        elif recovery.can_go_before(alarm):
+            self._log_move(record, recovery.go_back(record, alarm))
+            if not has_finite():
+                self._stop_for_lack_of_a_snapshot(record, alarm)
+            return
+        elif recovery.has_a_proved_snapshot:
+            obstacle = " Its snapshots are all from after that."
         else:
-            return recovery.go_back(record, alarm)
+            self._stop_for_lack_of_a_snapshot(record, alarm)
         if alarm.is_sure and recovery.state.phase != Phase.WAITING:
             self._warn_or_stop(record, alarm._replace(evidence=alarm.evidence + obstacle))
-        return recovery.after_step(record)
+        recovery.after_step(record)
+
+    def _log_move(self, record: StepRecord, rollback: Optional[Rollback]) -> None:
+        if rollback is not None:
+            record.result = replace(record.result, rollback=rollback)
+            self.checkpoints.note_spoilt(rollback.to_step + 1)
+
+    def _stop_for_lack_of_a_snapshot(self, record: StepRecord, alarm: Alarm) -> NoReturn:
+        self._stop(
+            record,
+            alarm.since,
+            f"The run has diverged since step {alarm.since}. {alarm.evidence} It was resumed in "
+            "that trouble, so it has no healthy state to go back to. Resume from an earlier "
+            "checkpoint, or set on_divergence to 'warn' to train on from this one.",
+        )
 
     def _warn_or_stop(self, record: StepRecord, alarm: Alarm) -> None:
         """A run that is finite and still learning is never stopped."""

@@ -33,12 +33,15 @@ class Member:
         self._parameters = 0
         _members.append(weakref.ref(self))
 
-    def keep_snapshots(self, ranks: Ranks) -> None:
-        """Before each step: takes the first one, or joins those of the model's other optimizers."""
+    def keep_snapshots(self, ranks: Ranks, weights_of_step: Optional[int]) -> None:
+        """
+        Before each step: takes the first one, or joins those of the model's other optimizers.
+        `weights_of_step` is the step that the run has just been rolled back to, if it has.
+        """
         parameters = sum(len(group["params"]) for _, group in self.trained.optimizers.groups())
         if self.snapshots is None:
             shared = (each.snapshots for each in self.with_others() if each.snapshots)
-            self.snapshots = next(shared, None) or Snapshots(self, ranks.from_each)
+            self.snapshots = next(shared, None) or Snapshots(self, ranks.from_each, weights_of_step)
         if parameters != self._parameters:
             self._parameters = parameters
             self.snapshots.take_in_new_weights()
@@ -65,13 +68,15 @@ class Kept(NamedTuple):
 class Snapshots:
     """The first member to step takes them, and any member may put one back."""
 
-    def __init__(self, owner: Member, from_each_rank: Callable[[Any], List[Any]]) -> None:
+    def __init__(
+        self, owner: Member, from_each_rank: Callable[[Any], List[Any]], step: Optional[int]
+    ) -> None:
         self._owner, self._from_each_rank = owner, from_each_rank
         self._averages = Averages()
         self._check_room()
-        self.healthy = self._kept(owner.clipper.completed_steps)
+        self.healthy = self._kept(owner.clipper.completed_steps if step is None else step)
         self._next: Optional[Kept] = None
-        """The one that may yet prove healthy or, while that one is tested, the present."""
+        """The one that may yet prove healthy or, during a roll-back's trial, the state that it left."""
         self._has_stated_size = False
 
     def advance(self, member: Member, step: int, healthy_step: int, is_calm: bool) -> None:
@@ -98,10 +103,12 @@ class Snapshots:
             self._take_next(self._owner.clipper.completed_steps)
         self.healthy.snapshot.restore()
 
-    def return_to_the_present(self) -> None:
+    def return_to_the_present(self) -> bool:
+        """Restores the state that the last roll-back left. Returns whether there was one."""
         present, self._next = self._next, None
         if present is not None:
             present.snapshot.restore()
+        return present is not None
 
     def forget_the_present(self) -> None:
         self._next = None

@@ -19,6 +19,7 @@ SEARCH_FOR_A_SCALE = 30
 """The same under a new scaler, which overflows about 16 times."""
 
 _VERY_SURE = 6.0  # Standard errors.
+_USUAL = 2.0  # Deviations of one value from its level.
 _LASTING = 3  # Windows, for which trouble must last before anyone is told of it.
 _LOCAL = 30  # Windows. A level that has lasted this long is the run's new normal.
 _FROM_NO_GAIN = 5.0  # A loss that never fell must grow this many times over.
@@ -101,9 +102,18 @@ class Judge:
         return Trend(state.windows, state.opening[1], state.is_positive)
 
     def rate_at(self, step: int) -> float:
-        """The rate that was in force there, or 0."""
-        earlier = [each for each in self.state.windows if each.first_step <= step + 1]
+        """The last rate that was in force up to there and has proved healthy, or 0."""
+        last = max(1, min(step + 1, self.state.healthy_step))
+        earlier = [each for each in self.state.windows if each.first_step <= last]
         return earlier[-1].rate if earlier else 0.0
+
+    def highest_usual_at(self, step: int) -> float:
+        """The highest cost that would have been no surprise at an earlier step."""
+        trend = self.trend()
+        if trend is None:
+            return -math.inf
+        earlier = [window.level for window in trend.windows if window.first_step <= step]
+        return trend.above(earlier[-1] if earlier else trend.opening, _USUAL)
 
     def go_back_to(self, step: int) -> None:
         state = self.state
@@ -111,10 +121,11 @@ class Judge:
         state.points, state.filled, state.is_calm, self.alarm = [], 0, True, None
         state.healthy_step = min(state.healthy_step, step)
 
-    def start_again(self) -> None:
+    def start_again(self, step: int) -> None:
         """The task has moved, so the figures so far no longer compare."""
         self.state.opening, self.state.is_positive, self.state.windows = None, True, []
-        self.go_back_to(self.state.healthy_step)
+        self.state.healthy_step = step
+        self.go_back_to(step)
 
     def shown(self, cost: float) -> str:
         return f"{self._sign * cost + 0:.3g}"
@@ -165,7 +176,9 @@ class Judge:
             blames_the_steps=cause is not None,
             is_abrupt=is_abrupt and trend.windows[-1].size > 1,
             is_recovering=bool(is_recovering),
-            limit=float(max(limit, trend.above(healthy, 2))) if self.name == "loss" else math.inf,
+            limit=float(max(limit, trend.above(healthy, _USUAL)))
+            if self.name == "loss"
+            else math.inf,
             level=trend.now,
         )
 

@@ -46,7 +46,7 @@ def has_many_skips(run: Run) -> bool:
 def rate_excess(run: Run) -> float:
     """By what factor 'auto' usually had to shorten the steps, for the learning rate's sake."""
     held = run.series(run.learning_rate_factor).values[-max(100, len(run.norm) // 2) :]
-    is_chosen = "max_learning_rate" in run.block or run.noted("rollback")
+    is_chosen = "max_learning_rate" in run.block or run.rollbacks
     if len(held) and 0 < lower_median(held) < 1 and not is_chosen:
         return 1 / lower_median(held)
     steps = np.flatnonzero(run.norm > 0)[-max(100, len(run.norm) // 2) :]

@@ -157,9 +157,7 @@ def _explosions(verdict: Verdict) -> Iterator[Finding]:
             shown = f"{loss:,.0f}" if 100 <= loss < 1e9 else f"{loss:.3g}"
             yield "loss_exploded", f"The training loss of epoch {number} exploded, to {shown}."
             return
-    if trend is not None and not (
-        verdict.trouble or verdict.has_a_setback or run.noted("rollback")
-    ):
+    if trend is not None and not (verdict.trouble or verdict.has_a_setback or run.rollbacks):
         spike = criteria.worst_spike(trend)
         if spike is not None:
             yield (
@@ -170,16 +168,19 @@ def _explosions(verdict: Verdict) -> Iterator[Finding]:
 
 
 def _rollbacks(verdict: Verdict) -> Iterator[Finding]:
-    for step, event in verdict.run.noted("rollback").items():
-        if isinstance(event, dict):
-            yield (
-                "rolled_back",
-                f"At step {step} the run went back to its state of step {event.get('to_step')}, "
-                f"which cost {event.get('steps_lost')} steps. {event.get('cause')}",
-            )
-    sat_out = int(verdict.run.because("sat_out").sum())
-    if sat_out:
-        yield "sat_out", f"{sat_out} steps were skipped to test a roll-back."
+    run = verdict.run
+    for step, event in run.rollbacks.items():
+        yield (
+            "rolled_back",
+            f"At step {step} the run went back to its state of step {event.get('to_step')}, "
+            f"which cost {event.get('steps_lost')} steps. {event.get('cause')}",
+        )
+    undone = (len(run.noted("rollback")) - len(run.rollbacks)) // 2
+    sat_out = int(run.because("sat_out").sum())
+    if undone:
+        yield "sat_out", f"{undone} roll-backs were undone, since the old weights did no better."
+    elif sat_out:
+        yield "sat_out", f"{sat_out} steps were skipped for a roll-back."
 
 
 def _context(run: Run) -> Iterator[Finding]:

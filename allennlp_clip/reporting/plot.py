@@ -261,8 +261,8 @@ def _mark_events(axes: Any, verdict: Verdict) -> None:
         axes.axvspan(*span, color="0.93", lw=0, zorder=0, label="In trouble")
     if run.outcome.error is not None:
         axes.axvline(run.step[-1] + 1, color=_SKIPPED, lw=1, ls="--", label="Training stopped")
-    for step, event in run.noted("rollback").items():
-        start = event.get("to_step", step) if isinstance(event, dict) else step
+    for step, event in run.rollbacks.items():
+        start = event.get("to_step", step)
         axes.axvspan(start, step, color=_CLIPPED, alpha=0.2, lw=0, label="Rolled back")
 
 

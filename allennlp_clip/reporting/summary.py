@@ -39,7 +39,6 @@ def summarise(run: Run) -> Summary:
         found.append(("suspects", f"{which} in more spikes or skips than chance explains.{common}"))
     recommendation = advice.recommend(verdict, [code for code, _ in found])
     word, sentence = conclusion(verdict, found)
-    rollbacks = run.noted("rollback").items()
     has_grown = any(code == "growth" for code, _ in found) and np.isnan(run.loss).all()
     needs_limit = never_clips(run) and (recommendation.block is not None or has_grown)
     return {
@@ -64,7 +63,7 @@ def summarise(run: Run) -> Summary:
         "spikes": _spikes(run),
         "batches": _batches(records),
         "suspects": suspected.examples,
-        "rollbacks": [{"step": step, **each} for step, each in rollbacks if isinstance(each, dict)],
+        "rollbacks": [{"step": step, **each} for step, each in run.rollbacks.items()],
         "parts": {
             name: {
                 "clip_rate": part.clipped / part.steps,

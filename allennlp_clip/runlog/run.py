@@ -144,6 +144,18 @@ class Run:
         return {step: event[key] for step, event in self.events.items() if key in event}
 
     @property
+    def rollbacks(self) -> Dict[int, Dict[str, Any]]:
+        """The roll-backs that were not undone, by their step."""
+        moves = {step: move for step, move in self.noted("rollback").items() if type(move) is dict}
+        kept: Dict[int, Dict[str, Any]] = {}
+        for step, move in moves.items():
+            if isinstance(move.get("steps_lost"), int) and move["steps_lost"] < 0:
+                kept.pop(move.get("to_step", step), None)
+            else:
+                kept[step] = move
+        return kept
+
+    @property
     def optimizer_kind(self) -> Optional[str]:
         """As in a rule's `parameter_groups()`, where the log or the run's config tells."""
         kinds = list(self.noted("optimizer_kind").values())

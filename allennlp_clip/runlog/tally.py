@@ -32,7 +32,7 @@ class Tally:
     def add(self, result: ClipResult) -> None:
         self.steps += 1
         if result.rollback is not None:
-            self.rollbacks += 1
+            self.rollbacks += result.rollback.steps_lost >= 0
             self.steps_lost += result.rollback.steps_lost
         if result.skipped:
             self.skipped += 1
@@ -54,9 +54,9 @@ class Tally:
         return {**{k: v for k, v in figures.items() if v is not None}, **self._rollbacks()}
 
     def _rollbacks(self) -> Dict[str, float]:
-        return (
-            {"rollbacks": self.rollbacks, "steps_lost": self.steps_lost} if self.rollbacks else {}
-        )
+        if not (self.rollbacks or self.steps_lost):
+            return {}
+        return {"rollbacks": self.rollbacks, "steps_lost": self.steps_lost}
 
 
 @dataclass

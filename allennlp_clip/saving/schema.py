@@ -18,7 +18,7 @@ from allennlp_clip.saving import encoding
 
 RULE_FORMAT = 2
 """Of a clipper's `state_dict()`, and of a scaler's state beside it."""
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 """Of a pipeline's `state_dict()`, which holds the clipper's."""
 
 
@@ -99,6 +99,23 @@ class JudgeState:
     """The last that those after it have shown to be healthy."""
 
 
+class Trial(NamedTuple):
+    """A roll-back that the next few losses will either confirm or undo."""
+
+    to_step: int
+    from_step: int
+    limit: Optional[float]
+    """A loss at or below this confirms it. `None` where another optimizer's guard decides."""
+    blames_the_steps: bool
+    losses: List[float]
+    """The finite ones so far."""
+    level: float
+    """The loss that set it off."""
+    ceiling: float
+    lowered_to: float
+    """These two are as they were before it."""
+
+
 @dataclass
 class RecoveryState:
     phase: str = "watching"
@@ -111,6 +128,9 @@ class RecoveryState:
     ceiling: float = math.inf
     lowered_to: float = 0.0
     last_asked: float = 0.0
+    trial: Optional[Trial] = None
+    undone_at: int = 0
+    """The step at which this guard last undid a roll-back."""
 
 
 @dataclass
@@ -173,7 +193,10 @@ def read_run(state_dict: Mapping[str, Any]) -> RunState:
     version = check_version(state_dict, "gradient clipping", RUN_FORMAT)
     try:
         saved = encoding.loads(state_dict.get("recorder", "{}"))
-        saved = saved if version == RUN_FORMAT else _run_from_format_2(saved)
+        if version < 3:
+            saved = _run_from_format_2(saved)
+        if version < 4 and saved["guard"]:
+            _guard_from_format_3(saved["guard"])
         parts = LogState(**saved["log"]), PlaceState(**saved["place"]), RateState(**saved["rate"])
         return RunState(saved["block"], *parts, saved["guard"] and _read_guard(**saved["guard"]))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -222,6 +245,7 @@ def _by_name(value: Any) -> Any:
 
 def _read_guard(judge: Dict[str, Any], recovery: Dict[str, Any], **rest: Any) -> GuardState:
     judge["windows"] = [Window(*each) for each in judge["windows"]]
+    recovery["trial"] = recovery["trial"] and Trial(**recovery["trial"])
     return GuardState(JudgeState(**judge), RecoveryState(**recovery), **rest)
 
 
@@ -265,3 +289,11 @@ def _guard_from_format_2(watch: Any, recovery: Any, guard: Any) -> Dict[str, Any
         **{key: guard[key] for key in ("checkpoints", "metrics")},
         **dict(zip(["has_had_a_figure", "has_moved"], guard["flags"])),
     }
+
+
+def _guard_from_format_3(guard: Dict[str, Any]) -> None:
+    """Format 3 has a phase in which the old weights were in place, and steps were sat out."""
+    recovery = guard["recovery"]
+    recovery["trial"] = None
+    if recovery.get("phase") == "testing":
+        recovery["phase"] = "retrying"

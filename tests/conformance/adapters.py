@@ -175,7 +175,7 @@ class Outputs(torch.nn.Module):
 
 def huggingface(plan, **more):
     from allennlp_clip.frameworks.huggingface import attach
-    from tests.frameworks.test_huggingface import InOrder, new_trainer
+    from tests.frameworks.test_huggingface import InOrder, new_arguments
 
     model, (optimizer,) = plan.build()
     saving = {"save_steps": plan.save_at} if plan.save_at else {"save_strategy": "no"}
@@ -183,8 +183,9 @@ def huggingface(plan, **more):
     settings = {"max_grad_norm": 0, "logging_strategy": "no", **where, **saving, **more}
     trainer = InOrder(
         Outputs(model),
-        new_trainer(plan.folder, **settings).args,
+        new_arguments(plan.folder, **settings),
         train_dataset=[{"x": x, "weight": w} for batch in plan.batches for x, w in zip(*batch)],
+        eval_dataset=[{"x": x, "weight": w, "labels": 0} for x, w in zip(*plan.batches[0])],
         optimizers=(optimizer, plan.scheduler(optimizer)),
     )
     trainer.accelerator.scaler = new_scaler(plan)

@@ -87,11 +87,13 @@ def each_fault_is_rolled_back(adapter, folder):
         assert loss_of(trained) < clean + 0.02, name
         assert trained.model.norm.running_mean.isfinite().all()
         assert column(run, "step") == list(range(1, STEPS + 1))
-        (event,) = [line["rollback"] for line in steps(run) if "rollback" in line]
+        event = [line["rollback"] for line in steps(run) if "rollback" in line][-1]
         assert FAULT - 70 < event["to_step"] <= FAULT
         assert column(run, "learning_rate")[-1] == (3 if name == "rate" else 0.01)
         report = allennlp_clip.report(run)
-        assert report.outcome == "finished" and report.rollbacks[0]["to_step"] == event["to_step"]
+        assert report.outcome == "finished" and [each["to_step"] for each in report.rollbacks] == [
+            event["to_step"]
+        ]
 
 
 @needs("whole steps")

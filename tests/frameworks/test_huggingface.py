@@ -33,7 +33,7 @@ class InOrder(transformers.Trainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-def new_trainer(folder, scaled=False, **more):
+def new_arguments(folder, **more):
     settings = {
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
@@ -47,9 +47,12 @@ def new_trainer(folder, scaled=False, **more):
         "report_to": [],
         "disable_tqdm": True,
     }
+    return transformers.TrainingArguments(str(folder), **{**settings, **more})
+
+
+def new_trainer(folder, scaled=False, **more):
     rows = [{"x": x, "weight": w} for x, w in zip(DATA[0].view(-1, 3), DATA[1].view(-1))]
-    arguments = transformers.TrainingArguments(str(folder), **{**settings, **more})
-    trainer = InOrder(Model(), arguments, train_dataset=rows)
+    trainer = InOrder(Model(), new_arguments(folder, **more), train_dataset=rows)
     if scaled:  # On the CPU, `fp16=True` makes no scaler.
         trainer.accelerator.scaler = real_scaler(init_scale=64.0)
     return trainer

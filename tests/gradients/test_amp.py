@@ -6,8 +6,8 @@ import pytest
 import torch
 from pytest import approx
 
-from tests.gradients.test_cases import AWKWARD
 from allennlp_clip import attach
+from tests.gradients.test_cases import AWKWARD
 from tests.support.processes import on_ranks
 from tests.support.tensors import (
     EVERY_TYPE,

@@ -79,10 +79,11 @@ def test_a_new_phase_is_no_trap(caplog):
     phases = np.concatenate([FALLING[:300], 1 + FALLING[:500]])
     assert len(shown(STOP, phases)) == 800
     results = shown(ROLLBACK, np.concatenate([FALLING[:300], 2 * NOISE[:500]]))
-    (message,) = caplog.messages
-    assert "the data or the task that has changed" in message
-    assert not any(each.rollback or each.learning_rate_factor < 1 for each in results)
-    assert 0 < sum(each.skipped for each in results) <= 15
+    went_back, undone = caplog.messages
+    assert "goes back" in went_back and "the data or the task that has changed" in undone
+    moves = [each.rollback for each in results if each.rollback]
+    assert 0 < len(moves) <= 10 and sum(move.steps_lost for move in moves) == 0
+    assert not any(each.skipped or each.learning_rate_factor < 1 for each in results)
 
 
 def test_a_rise_that_comes_again_at_a_lower_rate_gives_the_rate_back(caplog):
@@ -230,8 +231,8 @@ def zero_stages(rank, folder):
         assert loss_of(trained) < 0.1
         (event,) = [line for line in steps(folder / str(stage)) if "rollback" in line]
         losses = column(folder / str(stage), "loss")
-        went_back = column(folder / str(stage), "skipped").index(True)  # Its test comes first.
-        assert losses[event["step"]] < 0.2 < np.median(losses[went_back - 5 : went_back])
+        went_back = event["step"]
+        assert losses[went_back] < 0.2 < np.median(losses[went_back - 5 : went_back])
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")

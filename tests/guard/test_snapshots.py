@@ -140,21 +140,25 @@ def test_state_that_cannot_be_copied_is_refused_by_name():
         train(model, optimizer, attach(ROLLBACK, model, optimizer), 1)
 
 
-def test_a_run_that_ends_while_old_weights_are_tested_ends_on_its_own():
+def test_an_undone_roll_back_returns_to_the_very_weights_that_it_left():
     model = new_model()
-    optimizer, before = torch.optim.Adam(model.parameters(), 0.003), []
+    optimizer, stepped = torch.optim.Adam(model.parameters(), 0.003), {}
+    stock = optimizer.step
+
+    def step():
+        stock()
+        stepped[len(stepped) + 1] = model[0].weight.clone()
+
+    optimizer.step = step
     clipping = attach(ROLLBACK, model, optimizer)
     train(model, optimizer, clipping, 200)
-    optimizer.zero_grad()
-    for _ in range(20):
-        before.append(model[0].weight.clone())
+    moves = []
+    while len(moves) < 2 and len(stepped) < 230:
         train(model, optimizer, clipping, 1, offset=3)
-        if clipping.last_result.skipped:
-            break
-    assert clipping.last_result.reason == "sat_out"
-    clipping.close()
-    last, step = before[-2], before[-2] - before[-3]
-    assert (model[0].weight - last).norm() < 1.5 * step.norm() < (before[-1] - last).norm()
+        if clipping.last_result.rollback:
+            moves.append(clipping.last_result.rollback)
+            assert torch.equal(model[0].weight, stepped[moves[-1].to_step])
+    assert moves[0].steps_lost == -moves[1].steps_lost > 0
 
 
 def test_a_run_that_is_resumed_in_a_blow_up_does_not_take_the_ruin_as_healthy(tmp_path):

@@ -8,7 +8,7 @@ from allennlp_clip import ConfigurationError, Pipeline
 from tests.support.loops import train
 
 KEYS = {
-    3: {
+    4: {
         "block": None,
         "log": ["backlog", "folder", "marks", "overspent", "recent"],
         "place": ["batches", "epoch"],
@@ -20,7 +20,7 @@ KEYS = {
         ],
         "recovery": [
             *("attempts", "ceiling", "highest_normal", "last_asked", "lowered_to", "phase"),
-            *("until", "was_the_data"),
+            *("trial", "undone_at", "until", "was_the_data"),
         ],
     }
 }
@@ -37,7 +37,7 @@ def test_the_keys_are_those_of_their_format(tmp_path):
 
 @pytest.mark.parametrize(
     "change, message",
-    [({"format_version": 4}, "newer.*Upgrade"), ({"recorder": '{"log": 1}'}, "damaged")],
+    [({"format_version": 5}, "newer.*Upgrade"), ({"recorder": '{"log": 1}'}, "damaged")],
 )
 def test_a_state_that_cannot_be_read_is_named(change, message):
     with pytest.raises(ConfigurationError, match=message):
