@@ -276,18 +276,28 @@ class Pipeline:
         """Takes a framework's figures by name. `are_all` says that it has no others to give."""
         self._guard.note_figures(figures, are_all)
 
-    def note_checkpoint(self, path: Any) -> None:
-        """Call it before the framework writes one, so that the last good one can be kept."""
+    def note_checkpoint(self, path: Any, keep_a_copy: Optional[Callable[[], None]] = None) -> None:
+        """
+        Call it before the framework writes a checkpoint, so that the last good one can be spared.
+
+        If the good one is at `path`, it is about to be overwritten. Then `keep_a_copy` is called,
+        and may copy it and tell `good_checkpoints.note_copy`.
+        """
         if self.clipper.run_settings.on_divergence == "ignore":
             return
-        if self._setup is None or self._setup.has_finite_weights_here():
-            self._guard.checkpoints.add(self.clipper.completed_steps, path)
+        step, skips = self.clipper.completed_steps, self.clipper.bookkeeping.skips
+        is_finite = self._setup is None or self._setup.has_finite_weights_here()
+        self._guard.judge_latest_checkpoint(step, skips.nonfinite_in_a_row, is_finite)
+        if keep_a_copy is not None and self.good_checkpoints.step_of(path) is not None:
+            keep_a_copy()
+        if is_finite:
+            self.good_checkpoints.add(step, path)
         else:  # The last step was the fatal one.
-            self._guard.checkpoints.is_in_doubt = True
+            self.good_checkpoints.forget(path)
 
     @property
     def good_checkpoints(self) -> GoodCheckpoints:
-        """Those of `note_checkpoint` that must not be removed or overwritten yet."""
+        """Says which checkpoint of `note_checkpoint` must not be removed or overwritten yet."""
         return self._guard.checkpoints
 
     @contextmanager

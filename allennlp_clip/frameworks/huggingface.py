@@ -2,9 +2,10 @@
 
 import copy
 import logging
+import os
 import shutil
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional, Set
+from typing import Any, Callable, Dict, List, Optional
 
 from transformers import TrainerCallback
 
@@ -22,7 +23,7 @@ from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.loop.batches import Describe
 from allennlp_clip.loop.hooks import refuse_if_attached
 from allennlp_clip.loop.ownership import unshared
-from allennlp_clip.patching import Patches
+from allennlp_clip.patching import Patches, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.runlog import examples
@@ -164,18 +165,13 @@ class _Clipping(TrainerCallback):
         pipeline.note_checkpoint(Path(folder, f"checkpoint-{trainer.state.global_step}"))
         # The trainer's own way to save a callback refuses tensors, and loses them on resume.
         trainer.state.stateful_callbacks[STATE_KEY] = state_as_text(pipeline)
-        limit, needed = trainer.args.save_total_limit, pipeline.good_checkpoints.needed
-        if not limit or not needed:
+        # The trainer's rotation has no hook, and differs between versions, but ends in this call.
+        with patched(shutil, "rmtree", self._remove_unless_spared):
             return save(*args, **kwargs)
-        trainer.args.save_total_limit = None  # The trainer would remove the oldest.
-        try:
-            outcome = save(*args, **kwargs)
-        finally:
-            trainer.args.save_total_limit = limit
-        if trainer.args.should_save:
-            best = trainer.state.best_model_checkpoint
-            _rotate(Path(folder), limit, best and Path(best), {step for step, _ in needed})
-        return outcome
+
+    def _remove_unless_spared(self, remove: Callable, path: Any, *args: Any, **kwargs: Any) -> None:
+        if self._pipeline.good_checkpoints.step_of(os.fsdecode(path)) is None:
+            remove(path, *args, **kwargs)
 
     def around_pushing(self, push: Callable, *args: Any, **kwargs: Any) -> Any:
         """The trainer leaves out a name that starts with `_` only at the top of its folder."""
@@ -201,16 +197,6 @@ class _Clipping(TrainerCallback):
 
     def _line_in_log(self) -> Dict[str, Any]:
         return {"epoch": int(self._trainer.state.epoch or 0)}
-
-
-def _rotate(folder: Path, limit: int, best: Optional[Path], needed_steps: Set[int]) -> None:
-    """Leaves the checkpoints that the trainer's own limit would, and those that are needed."""
-    found = {path.name.partition("-")[2]: path for path in folder.glob("checkpoint-*")}
-    steps = sorted(int(step) for step, path in found.items() if step.isdigit() and path.is_dir())
-    others = [step for step in steps if best is None or found[str(step)].name != best.name]
-    room = max(1, limit - (len(steps) - len(others)))
-    for step in set(others[:-room]) - needed_steps:
-        shutil.rmtree(found[str(step)], ignore_errors=True)
 
 
 def _keep_no_examples(pipeline: Pipeline, folder: Any) -> None:

@@ -1,18 +1,24 @@
 """Keeps Lightning from removing or overwriting the last checkpoint that has proved healthy."""
 
+import logging
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, List
 
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
 
+logger = logging.getLogger(__name__)
+
 
 class SparedCheckpoints:
+    """Puts off Lightning's removal of the good checkpoint until another has taken its place."""
+
     def __init__(self, pipelines: List[Pipeline]) -> None:
         self._pipelines = pipelines
         self._overdue: List[str] = []
-        """Those that Lightning is done with, and that we still need."""
+        """Those that Lightning is done with."""
 
     def patch(self, trainer: Any, patches: Patches) -> None:
         self._trainer = trainer
@@ -20,32 +26,45 @@ class SparedCheckpoints:
         patches.add(trainer.strategy, "remove_checkpoint", self._remove)
 
     def _save(self, save: Callable, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        self._move_aside(filepath)
         for pipeline in self._pipelines:
-            pipeline.note_checkpoint(filepath)
-        self._move_aside(filepath)  # That has looked at the weights, which may have shown trouble.
+            pipeline.note_checkpoint(filepath, partial(self._keep_a_copy, pipeline, Path(filepath)))
+        self._trainer.strategy.barrier()  # No rank may write while the first one copies.
         outcome = save(filepath, *args, **kwargs)
         overdue, self._overdue = self._overdue, []
-        for each in overdue:
-            self._trainer.strategy.remove_checkpoint(each)
+        for path in overdue:
+            if Path(path) != Path(filepath):  # That one is Lightning's again.
+                self._trainer.strategy.remove_checkpoint(path)
         return outcome
 
-    def _move_aside(self, filepath: Any) -> None:
-        path, step = Path(filepath), self._step_of(filepath)
-        if step is not None and step < self._pipelines[0].clipper.completed_steps:
-            kept = path.with_name(f"{path.stem}-step={step}{path.suffix}")
+    def _keep_a_copy(self, pipeline: Pipeline, path: Path) -> None:
+        """Copies, and does not rename, since a run that dies while it saves must still find it."""
+        step = pipeline.good_checkpoints.step_of(path)
+        copy = path.with_name(f"{path.stem}-step={step}{path.suffix}")
+        if str(copy) not in self._overdue:  # Another optimizer's pipeline may have made it.
+            self._overdue.append(str(copy))
             if self._trainer.is_global_zero and path.exists():
-                shutil.move(str(path), kept)
-            for pipeline in self._pipelines:
-                pipeline.good_checkpoints.move(filepath, kept)
-            self._overdue.append(str(kept))
+                _copy(path, copy)
+        pipeline.good_checkpoints.note_copy(copy)
 
     def _remove(self, remove: Callable, filepath: Any) -> None:
-        if self._step_of(filepath) is None:
-            remove(filepath)
-        else:
+        spared = filter(None, (pipeline.good_checkpoints.spared for pipeline in self._pipelines))
+        oldest = min(spared, key=lambda checkpoint: checkpoint.step, default=None)
+        if oldest is not None and Path(oldest.path) == Path(filepath):
             self._overdue.append(str(filepath))
+        else:
+            remove(filepath)
 
-    def _step_of(self, path: Any) -> Any:
-        steps = (pipeline.good_checkpoints.step_of(path) for pipeline in self._pipelines)
-        return next((step for step in steps if step is not None), None)
+
+def _copy(checkpoint: Path, target: Path) -> None:
+    """Copies a file or a sharded checkpoint's folder. A full disk must not end the run."""
+    try:
+        if checkpoint.is_dir():
+            shutil.copytree(checkpoint, target, dirs_exist_ok=True)
+        else:
+            shutil.copy2(checkpoint, target)
+    except OSError as error:
+        logger.warning("The last good checkpoint cannot be kept: %s", error)
+        if target.is_dir():
+            shutil.rmtree(target, ignore_errors=True)
+        else:
+            target.unlink(missing_ok=True)

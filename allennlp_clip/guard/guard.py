@@ -9,7 +9,7 @@ import torch
 
 from allennlp_clip.config.run_settings import RunSettings
 from allennlp_clip.gradients.ranks.peers import Ranks
-from allennlp_clip.guard.checkpoints import GoodCheckpoints, LastCalmCheckpoint
+from allennlp_clip.guard.checkpoints import GoodCheckpoints
 from allennlp_clip.guard.recovery import MOST_ROLLBACKS, Phase, Recovery
 from allennlp_clip.guard.snapshots import Member
 from allennlp_clip.health.judge import NONFINITE_STEPS, Alarm, Judge, nonfinite
@@ -44,8 +44,7 @@ class Guard:
         self._judge = Judge(state.judge)
         self._recovery = Recovery(state.recovery, self._judge)
         self._can_act = self._action in ("stop", "rollback")
-        self.checkpoints = GoodCheckpoints() if self._can_act else LastCalmCheckpoint()
-        self.checkpoints.saved = list(state.checkpoints)
+        self.checkpoints = GoodCheckpoints(state.checkpoints, always_spares=self._can_act)
         self._said: Set[str] = set()
         self._idle_steps = self._steps = 0
 
@@ -55,7 +54,7 @@ class Guard:
         return self._state.recovery.ceiling
 
     def save(self) -> GuardState:
-        return replace(self._state, checkpoints=self.checkpoints.saved)
+        return self._state
 
     def watch(self, trained: Trained, clipper: Any) -> None:
         if self._action == "rollback":
@@ -81,8 +80,18 @@ class Guard:
         elif are_all and not self._state.metrics:
             self._miss_figure(f"the run has only {', '.join(sorted(figures))}")
 
+    def judge_latest_checkpoint(
+        self, step: int, nonfinite_in_a_row: int, has_finite_weights: bool
+    ) -> None:
+        """Decides which checkpoint to spare, just before the framework writes another."""
+        if self._state.has_had_a_figure:
+            self.checkpoints.judge_latest(self._judge.last_healthy_step())
+        else:
+            self.checkpoints.judge_latest(step - nonfinite_in_a_row - 1)
+        self.checkpoints.is_in_doubt |= not has_finite_weights
+
     def before_step(self, record: StepRecord, ranks: Ranks, highest: float) -> bool:
-        """Returns whether to sit the step out, since its gradients are of weights that have gone."""
+        """Returns whether to skip the step, whose gradients may be of weights that have gone."""
         if self._action != "rollback":
             return False
         self._recovery.before_step(record, ranks, highest)
@@ -106,7 +115,6 @@ class Guard:
         if self._can_act and not (record.nonfinite_in_a_row or record.result.rollback):
             healthy = state.judge.healthy_step
             healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS
-            self.checkpoints.note_healthy(healthy)
             self._recovery.advance(record.step, healthy, state.judge.is_calm)
 
     def _look(self, record: StepRecord, ranks: Ranks, has_finite: Callable) -> Optional[Alarm]:
@@ -154,7 +162,7 @@ class Guard:
     def _log_move(self, record: StepRecord, rollback: Optional[Rollback]) -> None:
         if rollback is not None:
             record.result = replace(record.result, rollback=rollback)
-            self.checkpoints.note_spoilt(rollback.to_step + 1)
+            self.checkpoints.forget_since(rollback.to_step + 1)
 
     def _stop_for_lack_of_a_snapshot(self, record: StepRecord, alarm: Alarm) -> NoReturn:
         self._stop(
@@ -219,7 +227,7 @@ class Guard:
             self._say_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")
 
     def _stop(self, record: StepRecord, since: int, message: str) -> NoReturn:
-        self.checkpoints.note_spoilt(since - 1)
+        self.checkpoints.forget_since(since - 1)
         checkpoint, where = self._last_good(since)
         error = DivergenceError(f"{message}{where}\nFor the cause and a way back, run clip-report.")
         error.step, error.checkpoint, record.diverged_since = since, checkpoint, since
@@ -228,8 +236,8 @@ class Guard:
     def _last_good(self, since: int) -> Tuple[Optional[str], str]:
         """The checkpoint, and a sentence that names it."""
         # A loss is measured on the weights that the step before left.
-        paths = [path for step, path in self.checkpoints.saved if step < since - 1]
-        return (paths[-1], f" The last good checkpoint is {paths[-1]}.") if paths else (None, "")
+        path = self.checkpoints.last_before(since - 1)
+        return path, f" The last good checkpoint is {path}." if path else ""
 
     def _say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:

@@ -76,7 +76,7 @@ class Snapshots:
         self._check_room()
         self.healthy = self._kept(owner.clipper.completed_steps if step is None else step)
         self._next: Optional[Kept] = None
-        """The one that may yet prove healthy or, during a roll-back's trial, the state that it left."""
+        """The one that may yet prove healthy or, in a roll-back's trial, the state it left."""
         self._has_stated_size = False
 
     def advance(self, member: Member, step: int, healthy_step: int, is_calm: bool) -> None:

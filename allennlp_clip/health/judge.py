@@ -115,6 +115,18 @@ class Judge:
         earlier = [window.level for window in trend.windows if window.first_step <= step]
         return trend.above(earlier[-1] if earlier else trend.opening, _USUAL)
 
+    def last_healthy_step(self) -> int:
+        """The last step whose weights have had only usual figures after them, as of now."""
+        state = self.state
+        if state.says_nothing:
+            return int(state.points[-1][0]) - 1 if state.points else state.healthy_step
+        last, highest = state.healthy_step, self.highest_usual_at(state.healthy_step)
+        for step, cost, *_ in state.points:
+            if step > last and cost > highest:
+                break
+            last = max(last, int(step) - 1)  # A figure is of the weights that the step before left.
+        return last
+
     def go_back_to(self, step: int) -> None:
         state = self.state
         state.windows = [each for each in state.windows if each.last_step <= step]

@@ -133,11 +133,28 @@ class RecoveryState:
     """The step at which this guard last undid a roll-back."""
 
 
+class SavedCheckpoint(NamedTuple):
+    """One of the framework's checkpoints."""
+
+    step: int
+    path: str
+    written_at: Optional[float] = None
+    """Its time of modification, once that has been read."""
+
+
+@dataclass
+class CheckpointsState:
+    good: Optional[SavedCheckpoint] = None
+    """The last one that has proved healthy."""
+    latest: Optional[SavedCheckpoint] = None
+    """A later one, which has not been judged yet."""
+
+
 @dataclass
 class GuardState:
     judge: JudgeState = field(default_factory=JudgeState)
     recovery: RecoveryState = field(default_factory=RecoveryState)
-    checkpoints: List[Any] = field(default_factory=list)
+    checkpoints: CheckpointsState = field(default_factory=CheckpointsState)
     metrics: List[float] = field(default_factory=list)
     """Those that have been observed since the last step."""
     has_had_a_figure: bool = False
@@ -243,10 +260,15 @@ def _by_name(value: Any) -> Any:
     return {key: _by_name(each) for key, each in named.items()}
 
 
-def _read_guard(judge: Dict[str, Any], recovery: Dict[str, Any], **rest: Any) -> GuardState:
+def _read_guard(
+    judge: Dict[str, Any], recovery: Dict[str, Any], checkpoints: Dict[str, Any], **rest: Any
+) -> GuardState:
     judge["windows"] = [Window(*each) for each in judge["windows"]]
     recovery["trial"] = recovery["trial"] and Trial(**recovery["trial"])
-    return GuardState(JudgeState(**judge), RecoveryState(**recovery), **rest)
+    saved = {key: value and SavedCheckpoint(**value) for key, value in checkpoints.items()}
+    return GuardState(
+        JudgeState(**judge), RecoveryState(**recovery), CheckpointsState(**saved), **rest
+    )
 
 
 def _rule_from_format_1(rule: Dict[str, Any], steps: int, consecutive_skips: int) -> RuleState:
@@ -297,3 +319,9 @@ def _guard_from_format_3(guard: Dict[str, Any]) -> None:
     recovery["trial"] = None
     if recovery.get("phase") == "testing":
         recovery["phase"] = "retrying"
+    # It lists the checkpoint that had proved healthy, if any, and all those since.
+    listed = [{"step": step, "path": path} for step, path in guard["checkpoints"]]
+    guard["checkpoints"] = {
+        "good": listed[0] if len(listed) > 1 else None,
+        "latest": listed[-1] if listed else None,
+    }

@@ -1,18 +1,15 @@
 """What the trainer's checkpoint holds beyond AllenNLP's own keys, and which checkpoints stay."""
 
 import logging
-import shlex
+import os
+import re
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Set
+from functools import partial
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple
 
 from allennlp_clip.gradients.optim import amp
-from allennlp_clip.health.verdict import Verdict
 from allennlp_clip.patching import Patch, patched
 from allennlp_clip.pipeline import Pipeline
-from allennlp_clip.reporting.advice import healthy_checkpoints
-from allennlp_clip.reporting.readers.allennlp import Position
-from allennlp_clip.reporting.sources import Source
 from allennlp_clip.runlog.tally import EpochTally
 from allennlp_clip.saving import encoding, schema
 
@@ -82,30 +79,23 @@ def watching(checkpointer: Any) -> Iterator[List[Dict[str, Any]]]:
         yield loaded
 
 
-def spare_last_healthy(checkpointer: Any, folder: Path, pipeline: Pipeline) -> None:
-    """A run that has blown up goes on saving, which would push out the one to rescue it from."""
-    source = Source(str(folder))
-    spared: Set[Any] = set()
+def path_of(checkpointer: Any, epochs: int, batches: int) -> str:
+    """The file that holds the model's weights in a checkpoint."""
+    return str(checkpointer._model_state_path(epochs, batches))
 
-    def remove(stock: Callable, *checkpoint: int) -> None:
-        path = folder / "model_state_e{}_b{}.th".format(*checkpoint)
-        if pipeline.good_checkpoints.step_of(path) is not None:
-            return
-        try:
-            verdict = Verdict(source.read())
-            has_failed = verdict.trouble is not None or verdict.has_a_setback
-            healthy = list(map(Position.of, healthy_checkpoints(verdict))) if has_failed else []
-        except Exception as error:  # Judging a run must never be what stops it.
-            logger.debug("Cannot tell whether the run is healthy: %r", error)
-            healthy = []
-        if checkpoint not in healthy[:1]:
-            stock(*checkpoint)
-        elif checkpoint not in spared:
-            spared.add(checkpoint)
-            logger.warning(
-                "The run seems to be going wrong, so its last healthy checkpoint is kept. To see "
-                "why, run: allennlp clip-report %s",
-                shlex.quote(str(folder)),
-            )
+
+def spare_the_good_one(checkpointer: Any, pipeline: Pipeline) -> None:
+    """Makes the checkpointer's own rotation pass over the last good checkpoint."""
+
+    def remove(stock: Callable, epochs: int, batches: int) -> None:
+        if pipeline.good_checkpoints.step_of(path_of(checkpointer, epochs, batches)) is None:
+            with patched(os, "remove", partial(_remove_if_of, f"_e{epochs}_b{batches}")):
+                stock(epochs, batches)
 
     Patch(checkpointer, "_remove_checkpoint", remove)
+
+
+def _remove_if_of(position: str, remove: Callable, path: Any, **kwargs: Any) -> None:
+    """AllenNLP removes by prefix, so a late removal of batch 10 would take batch 100 with it."""
+    if not re.search(rf"_state{position}\d", os.path.basename(path)):
+        remove(path, **kwargs)

@@ -4,7 +4,6 @@ import inspect
 import logging
 from collections import deque
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Callable, Deque, Dict, List, Optional, Tuple, TypeVar
 
 import torch
@@ -117,10 +116,8 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             logger.info("grad_norm (%g) acts first, and the clipper after it.", self._grad_norm)
         if self._primary and self._serialization_dir is not None:
             run_folder.discard_replaced(self._serialization_dir)
-            if hasattr(self._checkpointer, "_remove_checkpoint"):
-                checkpoint.spare_last_healthy(
-                    self._checkpointer, Path(self._serialization_dir), self.clipping_pipeline
-                )
+        if self._checkpointer is not None:
+            checkpoint.spare_the_good_one(self._checkpointer, self.clipping_pipeline)
 
     def __setstate__(self, state: Dict[str, Any]) -> None:
         vars(self).update(state)
@@ -289,9 +286,10 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
     def get_checkpoint_state(self) -> Optional[TrainerCheckpoint]:
         state = super().get_checkpoint_state()
         if state is not None and self.gradient_clipper is not None:
-            position = f"e{self._epochs_completed}_b{self._batches_in_epoch_completed}"
-            path = Path(self._serialization_dir or "", f"model_state_{position}.th")
-            self.clipping_pipeline.note_checkpoint(path)
+            if self._checkpointer is not None:
+                position = self._epochs_completed, self._batches_in_epoch_completed
+                path = checkpoint.path_of(self._checkpointer, *position)
+                self.clipping_pipeline.note_checkpoint(path)
             added = checkpoint.save(self.clipping_pipeline, self._scaler, self._clip_metrics.epoch)
             state.trainer_state.update(added)
         return state

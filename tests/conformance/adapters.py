@@ -228,7 +228,7 @@ def deepspeed(plan, stage=2):
     return Trained(gathered, optimizer, pipeline)
 
 
-def allennlp(plan):
+def allennlp(plan, checkpointer=None, **more):
     from allennlp.data import Vocabulary
     from allennlp.models import Model
     from allennlp.training import Checkpointer
@@ -272,12 +272,13 @@ def allennlp(plan):
         num_epochs=1,
         cuda_device=-1 if DEVICE == "cpu" else 0,
         serialization_dir=str(plan.folder),
-        checkpointer=Once(str(plan.folder)),
+        checkpointer=checkpointer or Once(str(plan.folder)),
         learning_rate_scheduler=Exponential(optimizer),
         num_gradient_accumulation_steps=2,
         enable_default_callbacks=False,
         run_confidence_checks=False,
         gradient_clipper=plan.block and GradientClipper.from_config(plan.block),
+        **more,
     )
     trainer._scaler = new_scaler(plan)
     trainer.train()

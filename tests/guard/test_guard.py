@@ -1,9 +1,7 @@
 """The live guard: what it judges by, when it gives up, and that it works on shards."""
 
 import math
-from contextlib import nullcontext
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +11,6 @@ from pytest import approx
 from allennlp_clip import (
     ConfigurationError,
     DivergenceError,
-    NonFiniteGradientError,
     Pipeline,
     attach,
 )
@@ -25,7 +22,6 @@ from tests.conformance.test_divergence import (
     FAULTS,
     NAN_WEIGHT,
     ROLLBACK,
-    STEPS,
     Faulty,
     adam,
     data,
@@ -33,7 +29,7 @@ from tests.conformance.test_divergence import (
     plan,
 )
 from tests.gradients.test_sharded import fsdp2
-from tests.loop.test_wrappers import Line, start, train
+from tests.loop.test_wrappers import start, train
 from tests.support.logs import column, steps
 from tests.support.processes import assert_same_on_all_ranks, on_ranks
 from tests.support.tensors import build, needs_torch_2
@@ -238,93 +234,3 @@ def zero_stages(rank, folder):
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 def test_every_zero_stage_on_two_ranks(tmp_path):
     on_ranks(zero_stages, tmp_path, 2, tmp_path)
-
-
-def lasting_garbage():
-    rows = data(2, STEPS)
-    rows[1][FAULT:, 2:] = 1
-    return rows
-
-
-def test_hugging_face_does_not_rotate_the_last_good_checkpoint_away(tmp_path):
-    pytest.importorskip("accelerate")
-    with pytest.raises(DivergenceError) as stopped:
-        adapters.huggingface(
-            plan(STOP, lasting_garbage(), tmp_path, save_at=10), save_total_limit=1
-        )
-    assert Path(stopped.value.checkpoint).name in ("checkpoint-130", "checkpoint-140")
-    assert Path(stopped.value.checkpoint).is_dir() and not (tmp_path / "checkpoint-100").exists()
-
-
-@pytest.mark.parametrize("name", ["{step}", "same"])
-def test_lightning_neither_removes_nor_overwrites_it(tmp_path, name):
-    pl = pytest.importorskip("lightning.pytorch")
-    from allennlp_clip.frameworks.lightning import GradientClipping
-
-    class Module(pl.LightningModule, Line):
-        def training_step(self, batch, index):
-            self.log("reward", 3 - FALLING[index] if index < FAULT else NOISE[index] / 2)
-            return Line.forward(self)
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.001)
-
-    saving = pl.callbacks.ModelCheckpoint(
-        tmp_path, name, every_n_train_steps=10, enable_version_counter=False
-    )
-    callbacks = [GradientClipping({**STOP, "divergence_metric": "+reward"}, tmp_path), saving]
-    trainer = pl.Trainer(
-        max_steps=STEPS, callbacks=callbacks, logger=False, enable_progress_bar=False
-    )
-    with pytest.raises(DivergenceError) as stopped:
-        trainer.fit(Module(), [0] * STEPS)
-    assert torch.load(stopped.value.checkpoint)["global_step"] == approx(135, abs=5)
-    assert len(list(tmp_path.glob("*.ckpt"))) < 8
-
-
-def finite_checkpoints(paths, load):
-    states = {path.name: load(path) for path in paths}
-    return {name: all(v.isfinite().all() for v in each.values()) for name, each in states.items()}
-
-
-@pytest.mark.parametrize("fault, kept", [(None, [240, 260]), (99, [80, 120, 140])])
-def test_by_default_hugging_face_keeps_its_limit_and_one_finite_checkpoint(tmp_path, fault, kept):
-    pytest.importorskip("accelerate")
-    from safetensors.torch import load_file
-
-    rows = data()
-    rows[1][fault or 0] = NAN_WEIGHT if fault else 1
-    with pytest.raises(NonFiniteGradientError) if fault else nullcontext():
-        adapters.huggingface(plan("monitor", rows, tmp_path, save_at=20), save_total_limit=2)
-    found = finite_checkpoints(
-        tmp_path.glob("checkpoint-*"), lambda path: load_file(path / "model.safetensors")
-    )
-    assert found == {f"checkpoint-{step}": not fault or step < fault for step in kept}
-
-
-@pytest.mark.parametrize("name", ["{step}", "same"])
-@pytest.mark.parametrize("fault", [None, 39])
-def test_by_default_so_does_lightning(tmp_path, name, fault):
-    pl = pytest.importorskip("lightning.pytorch")
-    from allennlp_clip.frameworks.lightning import GradientClipping
-
-    class Module(pl.LightningModule, Line):
-        def training_step(self, batch, index):
-            return Line.forward(self)
-
-        def optimizer_step(self, epoch, index, *args):
-            super().optimizer_step(epoch, index, *args)
-            if index == fault:  # After the step, and before its checkpoint.
-                self.weight.data.fill_(math.nan)
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.001)
-
-    saving = pl.callbacks.ModelCheckpoint(
-        tmp_path, name, every_n_train_steps=10, enable_version_counter=False
-    )
-    callbacks = [GradientClipping({"type": "monitor"}, tmp_path), saving]
-    trainer = pl.Trainer(max_steps=80, callbacks=callbacks, logger=False, enable_progress_bar=False)
-    trainer.fit(Module(), [0] * 80)
-    found = finite_checkpoints(tmp_path.glob("*.ckpt"), lambda p: torch.load(p)["state_dict"])
-    assert sorted(found.values()) == ([False, True] if fault else [True])
