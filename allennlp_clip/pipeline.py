@@ -36,6 +36,7 @@ from allennlp_clip.runlog.lines import finite, loggable
 from allennlp_clip.runlog.recorder import Recorder
 from allennlp_clip.runlog.tally import Tally
 from allennlp_clip.saving import schema
+from allennlp_clip.saving.averages import check_averages
 from allennlp_clip.saving.snapshot import Snapshot
 from allennlp_clip.saving.trained import Trained
 
@@ -131,19 +132,23 @@ class Pipeline:
         log_dir: Folder = None,
         module: Optional[torch.nn.Module] = None,
         engine: Any = None,
+        averages: Any = None,
     ) -> None:
         """
         Checks the block against the model, and takes charge of the optimizer until `finish`.
 
         Where `model` is only named parameters, `module` gives the buffers. Where the weights are
         not only in the module, `engine.weights()` lists them for a snapshot, and
-        `engine.weights_written()` is called after they have been put back.
+        `engine.weights_written()` is called after they have been put back. `averages` are the
+        averages of the weights that a roll-back takes back too, such as an `AveragedModel`.
         """
+        check_averages(averages)
         self._detach()
         self.log_dir = self.log_dir if log_dir is None else Path(log_dir)
         setup = self.bind(model, optimizer, process_group)
         module = model if isinstance(model, torch.nn.Module) else module
-        self._hooks = Hooks(Trained(module, setup.optimizers, scaler, engine), self._rate.rate)
+        trained = Trained(module, setup.optimizers, scaler, engine, averages)
+        self._hooks = Hooks(trained, self._rate.rate)
         self._guard.watch(self._hooks.trained, self.clipper)
         self._look_inside()
         self._batches.clear()

@@ -20,7 +20,12 @@ from allennlp_clip.record import NONFINITE_GRADIENT
 
 
 def attach(
-    block: Block, engine: Any, log_dir: Folder = None, *, describe_batch: Optional[Describe] = None
+    block: Block,
+    engine: Any,
+    log_dir: Folder = None,
+    *,
+    describe_batch: Optional[Describe] = None,
+    averages: Any = None,
 ) -> Pipeline:
     """
     Call it after `deepspeed.initialize`, and before `engine.load_checkpoint`. The step log goes
@@ -30,7 +35,7 @@ def attach(
         unshared(block), _monitor_folder(engine) if log_dir is None else log_dir, describe_batch
     )
     pipeline.framework = "deepspeed"
-    connect(pipeline, engine, pipeline.patches)
+    connect(pipeline, engine, pipeline.patches, averages=averages)
     pipeline.resume(None, engine.global_steps)
 
     def save(
@@ -75,6 +80,7 @@ def connect(
     patches: Patches,
     log_dir: Folder = None,
     line_in_log: Callable[[], Dict[str, Any]] = dict,
+    averages: Any = None,
 ) -> None:
     """Clips on each of the engine's steps. The caller sees to checkpoints and loggers."""
     require_hooks("DeepSpeed", engine, "_take_model_step", "_config", "basic_optimizer")
@@ -99,6 +105,7 @@ def connect(
         log_dir=log_dir,
         module=engine.module,
         engine=optimizer,
+        averages=averages,
     )
     engine._config.gradient_clipping = 0.0
 

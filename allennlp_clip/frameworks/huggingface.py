@@ -35,7 +35,12 @@ _NAME = "Hugging Face"
 
 
 def attach(
-    block: Block, trainer: Any, log_dir: Folder = None, *, describe_batch: Optional[Describe] = None
+    block: Block,
+    trainer: Any,
+    log_dir: Folder = None,
+    *,
+    describe_batch: Optional[Describe] = None,
+    averages: Any = None,
 ) -> Pipeline:
     """Call it before `trainer.train()`. The step log goes to `output_dir` by default."""
     pipeline = Pipeline(
@@ -50,15 +55,15 @@ def attach(
     if trainer.optimizer is not None and not trainer.is_deepspeed_enabled:
         refuse_if_attached(trainer.optimizer)
     claim(trainer, pipeline.patches)
-    callback = _Clipping(pipeline, trainer)
+    callback = _Clipping(pipeline, trainer, averages)
     trainer.add_callback(callback)
     callback.patch_trainer()
     return pipeline
 
 
 class _Clipping(TrainerCallback):
-    def __init__(self, pipeline: Pipeline, trainer: Any) -> None:
-        self._pipeline, self._trainer = pipeline, trainer
+    def __init__(self, pipeline: Pipeline, trainer: Any, averages: Any) -> None:
+        self._pipeline, self._trainer, self._averages = pipeline, trainer, averages
         self._log_dir = pipeline.log_dir
         self._during_training = Patches()
         self._batch: Any = None
@@ -113,9 +118,15 @@ class _Clipping(TrainerCallback):
             _keep_no_examples(pipeline, folder)
         if trainer.is_deepspeed_enabled:  # Its step comes before our usual hook.
             engine = trainer.model_wrapped
-            deepspeed.connect(pipeline, engine, self._during_training, folder, self._line_in_log)
+            deepspeed.connect(
+                pipeline, engine, self._during_training, folder, self._line_in_log, self._averages
+            )
         else:
-            where: Any = {"process_group": _processes(), "log_dir": folder}
+            where: Any = {
+                "process_group": _processes(),
+                "log_dir": folder,
+                "averages": self._averages,
+            }
             pipeline.start(trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where)
         self._during_training.add(trainer.accelerator, "backward", self.around_backward)
         self._during_training.add(

@@ -49,6 +49,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         block: A config block, such as `{"type": "auto"}`, or a clipper.
         log_dir: Where the step log goes. By default, the run's own folder.
         describe_batch: Turns a batch into one string for each example, after a spike.
+        averages: Averages of the weights that a roll-back takes back too, besides Lightning's own.
     """
 
     def __init__(
@@ -56,12 +57,14 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         block: Union[Dict[str, Any], GradientClipper],
         log_dir: Optional[Union[str, Path]] = None,
         describe_batch: Optional[Callable] = None,
+        averages: Any = None,
     ) -> None:
         self.clipper = unshared(block)
         self.pipelines: List[Pipeline] = []
         """One for each optimizer, once training has started."""
         self._searches: Dict[int, Pipeline] = {}
         self._log_dir, self._describe_batch = log_dir, describe_batch
+        self._averages = averages
         self._saved: List[Dict[str, Any]] = []
         self._batch: Any = None
         self._batches: Deque[Any] = deque(maxlen=MOST_BATCHES)
@@ -108,6 +111,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         folder = _folder_of_the_run(trainer) if self._log_dir is None else self._log_dir
+        given = self._averages if isinstance(self._averages, (list, tuple)) else [self._averages]
+        averages = [*given, *_averaging_callbacks(trainer)]
         trains_longer = self.pipelines and trainer.global_step and trainer.ckpt_path is None
         for i, optimizer in enumerate(trainer.optimizers):
             is_new = i == len(self.pipelines)
@@ -119,6 +124,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             where: Any = {
                 "process_group": _processes(trainer),
                 "log_dir": Path(folder, f"optimizer_{i}" if i else "") if folder else None,
+                "averages": averages,
             }
             pipeline.start(pl_module, optimizer, _scaler(trainer), **where)
             if i < len(self._saved):
@@ -242,6 +248,11 @@ def _folder_of_the_run(trainer: Any) -> Any:
         logger.save_dir or trainer.default_root_dir, str(logger.name), version
     )
     return trainer.strategy.broadcast(beside_checkpoints)
+
+
+def _averaging_callbacks(trainer: Any) -> List[Any]:
+    """Lightning's `WeightAveraging`, `StochasticWeightAveraging` and their subclasses."""
+    return [callback for callback in trainer.callbacks if hasattr(callback, "_average_model")]
 
 
 def _scaler(trainer: Any) -> Any:

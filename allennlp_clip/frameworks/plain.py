@@ -21,12 +21,14 @@ def attach(
     *,
     describe_batch: Optional[Describe] = None,
     process_group: Any = None,
+    averages: Any = None,
 ) -> Pipeline:
     """
     From now on, each `optimizer.step()` or `scaler.step(optimizer)` clips first, and
     `optimizer.state_dict()` holds the clipper's state.
 
     The returned pipeline's `observe(loss=, batch=)` takes what the optimizer cannot see.
+    `averages` are the averages of the weights that a roll-back takes back too.
     """
     if isinstance(optimizer, (list, tuple)):
         raise TypeError(
@@ -46,7 +48,7 @@ def attach(
     stepping = next((each for each in layers(optimizer) if not only_delegates(each)), optimizer)
     refuse_if_attached(stepping)
     pipeline = Pipeline(unshared(block), log_dir, describe_batch)
-    pipeline.start(model, stepping, scaler, process_group=process_group)
+    pipeline.start(model, stepping, scaler, process_group=process_group, averages=averages)
     hooks = _Hooks(pipeline, model, stepping, scaler, process_group)
     pipeline.patches.add(stepping, "step", hooks.step)
     if is_scaled:

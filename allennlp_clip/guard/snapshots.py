@@ -13,7 +13,6 @@ from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.saving.averages import Averages
 from allennlp_clip.saving.snapshot import Snapshot, size_in_bytes
 from allennlp_clip.saving.trained import Trained
 
@@ -72,7 +71,6 @@ class Snapshots:
         self, owner: Member, from_each_rank: Callable[[Any], List[Any]], step: Optional[int]
     ) -> None:
         self._owner, self._from_each_rank = owner, from_each_rank
-        self._averages = Averages()
         self._check_room()
         self.healthy = self._kept(owner.clipper.completed_steps if step is None else step)
         self._next: Optional[Kept] = None
@@ -129,7 +127,7 @@ class Snapshots:
         members = self._owner.with_others()
         trained, clippers = [each.trained for each in members], [each.clipper for each in members]
         try:
-            return Kept(step, Snapshot(trained, clippers, self._averages.of(trained, step)))
+            return Kept(step, Snapshot(trained, clippers))
         except RuntimeError as error:  # torch's allocator has no error of its own on the host.
             if "memory" not in str(error).lower():
                 raise

@@ -1,56 +1,43 @@
-"""
-Finds the averages of a model's weights, which would keep a trace of bad steps for long.
+"""Lists the tensors in the averages of a model's weights, which a roll-back takes back too."""
 
-Nothing on a model points to its average, so they are looked for among all live objects.
-"""
+from typing import Any, Dict, Iterator, Mapping, Tuple
 
-import gc
-import re
-import weakref
-from typing import Any, List, Sequence
+from torch import Tensor, nn
 
-import torch
-from torch import Tensor
-
-from allennlp_clip.saving.trained import Named, Trained
-
-# The class names of torch, Lightning, timm, diffusers, AllenNLP and most hand-written ones.
-_NAME = re.compile(r"AveragedModel|MovingAverage|EMA|Ema(?![a-z])")
+from allennlp_clip.registry import ConfigurationError
 
 
-class Averages:
-    """It looks again whenever the run has doubled in length, since an average may start late."""
-
-    def __init__(self) -> None:
-        self._found: "weakref.WeakSet[Any]" = weakref.WeakSet()
-        self._due = 0
-
-    def of(self, trained: Sequence[Trained], step: int) -> List[Any]:
-        if step >= self._due:
-            self._due = 2 * step
-            modules = [each.module for each in trained if each.module is not None]
-            shapes = {p.shape for each in modules for p in each.parameters() if p.requires_grad}
-            objects = gc.get_objects()
-            kinds = {kind for kind in set(map(type, objects)) if _is_an_average(kind)}
-            for each in (each for each in objects if type(each) in kinds):
-                if shapes and shapes <= {tensor.shape for tensor in tensors_of(each).values()}:
-                    self._found.add(each)
-        return list(self._found)
+def check_averages(averages: Any) -> None:
+    """Refuses an `averages` argument in which no tensor could ever be found."""
+    for average in averages if isinstance(averages, (list, tuple)) else [averages]:
+        is_container = average is None or isinstance(average, (Mapping, list, tuple))
+        is_function = callable(average) and hasattr(average, "__qualname__")
+        if not is_container and (is_function or not hasattr(average, "__dict__")):
+            raise ConfigurationError(
+                f"averages= got a {type(average).__name__}, which holds no weights. Give a module, "
+                "a list or dict of tensors, or an object that has those as attributes."
+            )
 
 
-def tensors_of(average: Any) -> Named:
-    """Its own, those of its modules, and those in its lists and dicts."""
-    found: Named = {}
-    for name, value in {"": average, **vars(average)}.items():
-        if isinstance(value, torch.nn.Module):
-            value = dict([*value.named_parameters(), *value.named_buffers()])
-        items = value.items() if isinstance(value, dict) else ()
-        for key, each in enumerate(value) if isinstance(value, list) else items:
-            if isinstance(each, Tensor):
-                found[id(average), name, key] = each
+def tensors_of(averages: Any) -> Dict[Any, Tensor]:
+    """Every tensor in `averages`, under a key that says where it was found."""
+    found: Dict[Any, Tensor] = {}
+    for index, average in enumerate(
+        averages if isinstance(averages, (list, tuple)) else [averages]
+    ):
+        place = (id(averages), index)
+        found.update(_tensors_in(average, place))
+        if not isinstance(average, (Tensor, nn.Module)):
+            found.update(_tensors_in(getattr(average, "__dict__", None), place))
     return found
 
 
-def _is_an_average(kind: type) -> bool:
-    can_be_kept = kind.__hash__ is not None and hasattr(kind, "__weakref__")
-    return can_be_kept and any(_NAME.search(each.__name__) for each in kind.__mro__)
+def _tensors_in(value: Any, place: Tuple[Any, ...]) -> Iterator[Tuple[Any, Tensor]]:
+    if isinstance(value, Tensor):
+        yield place, value
+    elif isinstance(value, nn.Module):
+        for name, tensor in (*value.named_parameters(), *value.named_buffers()):
+            yield (*place, name), tensor
+    elif isinstance(value, (Mapping, list, tuple)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors_in(item, (*place, key))

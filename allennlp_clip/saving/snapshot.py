@@ -19,11 +19,9 @@ from allennlp_clip.saving.trained import Named, Trained, distinct
 class Snapshot:
     """Weights, buffers, optimizers, scalers and rules. Rates and counts of steps are left out."""
 
-    def __init__(
-        self, trained: Sequence[Trained], clippers: Sequence[Any], averages: Sequence[Any] = ()
-    ) -> None:
+    def __init__(self, trained: Sequence[Trained], clippers: Sequence[Any]) -> None:
         self._trained, self._clippers = trained, clippers
-        self.tensors = TensorsCopy(lambda: _tensors(trained, averages))
+        self.tensors = TensorsCopy(lambda: _tensors(trained))
         scalers = [own.scaler for own in trained if amp.has_scaled(own.scaler)]
         self._parts: List[Any] = [
             *map(OptimizerCopy, _optimizers(trained)),
@@ -61,7 +59,7 @@ def _optimizers(trained: Sequence[Trained]) -> List[Any]:
     return list({id(each): each for own in trained for each in own.optimizers.everything}.values())
 
 
-def _tensors(trained: Sequence[Trained], averages: Sequence[Any] = ()) -> Named:
+def _tensors(trained: Sequence[Trained]) -> Named:
     found = [tensors for own in trained for tensors in (own.weights(), own.buffers())]
-    found += map(tensors_of, averages)
+    found += [tensors_of(own.averages) for own in trained]
     return distinct({key: tensor for tensors in found for key, tensor in tensors.items()})

@@ -23,6 +23,8 @@ class Trained(NamedTuple):
     scaler: Any
     engine: Any = None
     """Where the weights are not only in the module: it has `weights()` and `weights_written()`."""
+    averages: Any = None
+    """Averages of the weights, as the user or the framework gave them."""
 
     def weights(self) -> Named:
         """All that an optimizer's step writes."""

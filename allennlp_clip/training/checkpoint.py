@@ -5,7 +5,7 @@ import os
 import re
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple
+from typing import Any, Callable, Dict, Iterator, List
 
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.patching import Patch, patched
@@ -16,20 +16,6 @@ from allennlp_clip.saving import encoding, schema
 logger = logging.getLogger(__name__)
 
 CLIPPER, SCALER, METRICS = "gradient_clipper", "grad_scaler", "gradient_clipping_metrics"
-
-
-class WithMovingAverage(NamedTuple):
-    """Lets a snapshot hold the trainer's moving average, which bad weights would spoil for long."""
-
-    model: Any
-    moving_average: Any
-
-    def weights(self) -> List[Any]:
-        trained = [p for p in self.model.parameters() if p.requires_grad]
-        return [*trained, *self.moving_average._shadows.values()]
-
-    def weights_written(self) -> None:
-        pass
 
 
 def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:

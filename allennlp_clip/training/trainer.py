@@ -239,8 +239,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             self.optimizer,
             self._scaler,
             process_group=self._process_group,
-            engine=self._moving_average
-            and checkpoint.WithMovingAverage(self._pytorch_model, self._moving_average),
+            averages=self._moving_average and self._moving_average._shadows,
         )
         self._clip_metrics.write_to(self._callbacks if self._primary else [])
         try:

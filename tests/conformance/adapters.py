@@ -113,7 +113,7 @@ def fused_back_pass(plan):
     return Trained(model, None, clipping)
 
 
-def lightning(plan):
+def lightning(plan, callbacks=(), **more):
     import lightning.pytorch as pl
 
     from allennlp_clip.frameworks.lightning import GradientClipping
@@ -157,9 +157,10 @@ def lightning(plan):
         max_epochs=2 if plan.save_at else 1,
         accumulate_grad_batches=1 if plan.two_optimizers else 2,
         reload_dataloaders_every_n_epochs=1,
-        callbacks=list(clipping),
+        callbacks=[*clipping, *callbacks],
         plugins=precision or None,
         **dict.fromkeys(quiet, False),
+        **more,
     ).fit(Module(), ckpt_path=path if plan.resume else None)
     return Trained(model, optimizers[0], clipping and clipping[0].pipelines[0])
 

@@ -65,12 +65,38 @@ class ModelEma:
 def test_an_average_of_the_weights_goes_back_too(kind):
     model = new_model()
     optimizer, average = torch.optim.Adam(model.parameters(), 0.01), kind(model)
-    clipping = attach(ROLLBACK, model, optimizer)
+    clipping = attach(ROLLBACK, model, optimizer, averages=[average])
     train(model, optimizer, clipping, 60, lambda: average.update_parameters(model))
     ruin(model)
     average.update_parameters(model)
     train(model, optimizer, clipping, 2, lambda: average.update_parameters(model))
     assert all(each.isfinite().all() for each in average.parameters())
+
+
+def test_only_the_averages_that_were_given_go_back():
+    model, other = new_model(), AveragedModel(new_model())
+    optimizer, bare_copy = torch.optim.Adam(model.parameters(), 0.01), copy.deepcopy(model)
+    clipping = attach(ROLLBACK, model, optimizer, averages=bare_copy)
+    train(model, optimizer, clipping, 60)
+    for each in (model, other, bare_copy):
+        ruin(each)
+    train(model, optimizer, clipping, 1)
+    assert torch.equal(bare_copy[0].weight, new_model()[0].weight)
+    assert other.module[0].weight.isnan().all()
+
+
+@pytest.mark.parametrize("averages", ["ema", new_model().parameters(), [new_model]])
+def test_averages_that_hold_no_weights_are_refused(averages):
+    model = new_model()
+    with pytest.raises(ConfigurationError, match=r"averages= got a \w+, which holds no weights"):
+        attach(ROLLBACK, model, torch.optim.Adam(model.parameters()), averages=averages)
+
+
+def test_lightnings_own_average_goes_back(tmp_path):
+    pl = pytest.importorskip("lightning.pytorch")
+    averaging = pl.callbacks.WeightAveraging()
+    trained = adapters.lightning(plan(ROLLBACK, FAULTS["nan"], tmp_path), [averaging])
+    assert all(each.isfinite().all() for each in trained.weights)  # By now they are the average.
 
 
 class Lookahead(torch.optim.Adam):
