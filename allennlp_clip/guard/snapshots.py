@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -135,7 +136,7 @@ class Snapshots:
 
     def _check_room(self) -> str:
         needed = 2 * size_in_bytes([each.trained for each in self._owner.with_others()])
-        room = _free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        room = _free_memory() // self._ranks_on_this_machine()
         for own, free in self._from_each_rank((needed, room)):
             if own > free:
                 raise ConfigurationError(
@@ -144,6 +145,12 @@ class Snapshots:
                     "from the checkpoint that it names, or shard the model, or add memory."
                 )
         return _shown(needed)
+
+    def _ranks_on_this_machine(self) -> int:
+        """Only torchrun says how many there are, but it also counts those outside our group."""
+        host = socket.gethostname()
+        counted = self._from_each_rank(host).count(host)
+        return max(counted, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def _overlap(first: Member, second: Member) -> bool:

@@ -1,7 +1,9 @@
 """The live guard: what it judges by, when it gives up, and that it works on shards."""
 
 import math
+import os
 from importlib.util import find_spec
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -165,6 +167,21 @@ def test_snapshots_that_will_not_fit_are_refused_on_the_first_step(monkeypatch):
     attach(ROLLBACK, model, optimizer)
     with pytest.raises(ConfigurationError, match=r"need .* MB.*Use 'stop'"):
         train(model, optimizer)
+
+
+def started_without_torchrun(rank):
+    del os.environ["LOCAL_WORLD_SIZE"]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1000, 1, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    attach(ROLLBACK, model, optimizer)
+    model(torch.ones(1000)).backward()
+    room = mock.patch.object(snapshots, "_free_memory", lambda: 12_000)  # Each rank needs 8,000.
+    with room, pytest.raises(ConfigurationError, match=r"only 0\.006 MB is free"):
+        optimizer.step()
+
+
+def test_the_memory_check_counts_every_rank_of_the_machine(tmp_path):
+    on_ranks(started_without_torchrun, tmp_path)
 
 
 def test_a_caller_that_cannot_act_refuses_the_key():
