@@ -187,7 +187,7 @@ class Pipeline:
             if self._hooks is not None:
                 self._hooks.watchdog.note_batch()
         if batch is not None:
-            self._batches.add_batch(batch)
+            self._batches.add_batch(batch, with_text=self.clipper.run_settings.log_examples)
 
     @outside_compile
     def before_step(

@@ -12,7 +12,7 @@ from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
 from allennlp_clip.gradients.ranks.sharding import Replicas
-from allennlp_clip.loop.batches import MOST_BATCHES
+from allennlp_clip.loop.batches import MOST_BATCHES, only_ids
 from allennlp_clip.loop.ownership import unshared, unused_copy
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline, RateSearch
@@ -135,7 +135,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._saved, self._has_stepped = [], True
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        self._batch, self._batch_has_loss = batch, False
+        self._batch = batch if self.clipper.run_settings.log_examples else only_ids(batch)
+        self._batch_has_loss = False
 
     def _before_backward(self, stock: Callable, loss: Any, module: Any) -> Any:
         """A callback's own hook sees the loss only once it is scaled, which may overflow it."""

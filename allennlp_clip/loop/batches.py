@@ -39,8 +39,8 @@ class Batches:
         self._losses.append(loss)
         self._loss_count += 1
 
-    def add_batch(self, batch: Any) -> None:
-        self._batches.append(batch)
+    def add_batch(self, batch: Any, with_text: bool) -> None:
+        self._batches.append(batch if with_text else only_ids(batch))
 
     def take_losses(self) -> BatchLosses:
         losses, self._losses = self._losses, BatchLosses()
@@ -96,6 +96,24 @@ def _strings(batch: Any) -> Iterable[str]:
     return batch if is_text else []
 
 
+def only_ids(batch: Any) -> Dict[str, Any]:
+    """A copy of the columns of a batch that may hold its examples' ids, and nothing else."""
+    table = batch if isinstance(batch, Mapping) else {"rows": batch}
+    kept: Dict[str, Any] = {}
+    for key, column in table.items():
+        if _is_a_list_of_dicts(column):
+            kept[key] = [{name: row[name] for name in _ID_KEYS if name in row} for row in column]
+        elif key in _ID_KEYS and not isinstance(column, torch.Tensor):
+            kept[key] = column
+        elif key in _ID_KEYS and column.dim() == 1:  # It may be a view of something large.
+            kept[key] = column.clone()
+    return kept
+
+
+def _is_a_list_of_dicts(column: Any) -> bool:
+    return isinstance(column, list) and bool(column) and all(isinstance(row, Mapping) for row in column)
+
+
 def _ids(batch: Any, count: Optional[int]) -> List[Any]:
     """From a column of the batch, or from a list of dicts such as AllenNLP's metadata."""
     table = batch if isinstance(batch, Mapping) else {"rows": batch}
@@ -103,7 +121,7 @@ def _ids(batch: Any, count: Optional[int]) -> List[Any]:
     if count is None and isinstance(table.get("ids"), torch.Tensor):  # They may be of tokens.
         columns = [column for column in columns if column is not table["ids"]]
     for rows in table.values():
-        if isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
+        if _is_a_list_of_dicts(rows):
             columns += [[row.get(key) for row in rows] for key in _ID_KEYS if key in rows[0]]
     for column in columns:
         values = column.tolist() if hasattr(column, "tolist") else column
