@@ -211,7 +211,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         metric = getattr(trainer.checkpoint_callback, "monitor", None) or next(iter(scores), None)
         score = trainer.callback_metrics.get(metric)
         summary = {
-            "settings": dict(pl_module.hparams),
+            "settings": dict(pl_module.hparams) if pl_module._log_hyperparams else {},
             "metric": metric,
             "score": score and float(score),
         }

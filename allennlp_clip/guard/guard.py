@@ -78,7 +78,7 @@ class Guard:
         if name is not None:
             self.note_metric(figures[name])
         elif are_all and not self._state.metrics:
-            self._miss_figure(f"the run has only {', '.join(sorted(figures))}")
+            self._miss_figure(f"the run has only {', '.join(map(repr, sorted(figures)))}")
 
     def judge_latest_checkpoint(
         self, step: int, nonfinite_in_a_row: int, has_finite_weights: bool

@@ -35,5 +35,5 @@ class Origin(NamedTuple):
         return dict(zip(KEYS, self))
 
     def __str__(self) -> str:
-        module = f"the module '{self.module}'" if self.module else "the model"
+        module = f"the module {self.module!r}" if self.module else "the model"
         return CAUSES[self.cause].format(module=module, way=self.way)

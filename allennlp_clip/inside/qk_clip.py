@@ -56,7 +56,7 @@ class QkClip:
     def _check_seen(self, unseen: List[str]) -> None:
         if unseen and len(unseen) == len(self.layers):
             _refuse(
-                f"'{unseen[0]}' has called neither torch's scaled_dot_product_attention nor its "
+                f"{unseen[0]!r} has called neither torch's scaled_dot_product_attention nor its "
                 "softmax, so its logits cannot be seen"
             )
         if unseen:
@@ -81,16 +81,18 @@ def _trainable_layers(model: nn.Module) -> Dict[str, Attention]:
         _refuse("every attention layer is frozen" if found else "no attention layer was found")
     for name, layer in layers.items():
         if layer.qk_norm:
-            _refuse(f"'{name}.{layer.qk_norm}' normalises its input, and so undoes any scaling")
+            _refuse(
+                f"{name + '.' + layer.qk_norm!r} normalises its input, and so undoes any scaling"
+            )
         if not all(isinstance(p, nn.Parameter) and p.requires_grad for p in layer.parameters):
-            _refuse(f"the queries or keys of '{name}' have frozen weights, as under LoRA")
+            _refuse(f"the queries or keys of {name!r} have frozen weights, as under LoRA")
         kernel = getattr(getattr(layer.module, "config", None), "_attn_implementation", None)
         if kernel not in (None, "sdpa", "eager"):
-            _refuse(f"'{name}' uses {kernel}, and only 'sdpa' and 'eager' show their logits")
+            _refuse(f"{name!r} uses {kernel}, and only 'sdpa' and 'eager' show their logits")
     for name, module in modules.named(model).items():
         is_known = any(modules.is_within(each, name) for each in found)
         if type(module).__name__.endswith("Attention") and not is_known:
-            logger.warning("max_attention_logit leaves out '%s', whose layout is not known.", name)
+            logger.warning("max_attention_logit leaves out %r, whose layout is not known.", name)
     return layers
 
 

@@ -111,7 +111,11 @@ def only_ids(batch: Any) -> Dict[str, Any]:
 
 
 def _is_a_list_of_dicts(column: Any) -> bool:
-    return isinstance(column, list) and bool(column) and all(isinstance(row, Mapping) for row in column)
+    return (
+        isinstance(column, list)
+        and bool(column)
+        and all(isinstance(row, Mapping) for row in column)
+    )
 
 
 def _ids(batch: Any, count: Optional[int]) -> List[Any]:

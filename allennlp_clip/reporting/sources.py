@@ -21,6 +21,7 @@ from allennlp_clip.reporting.readers.log import Log, Names
 from allennlp_clip.runlog import files
 from allennlp_clip.runlog.decoding import ReportError, read_text
 from allennlp_clip.runlog.outcome import NOTHING, Checkpoint, Outcome, Series, read_outcome
+from allennlp_clip.runlog.redaction import redact
 from allennlp_clip.runlog.run import NoStepsError, Run, RunReader
 
 CONSOLE_LOGS = ".log", ".out", ".txt"
@@ -119,10 +120,8 @@ class Source:
         )
         theirs = {"loss": _with_hidden_nans(loss, norm), "norm": norm, "learning_rate": rate}
         outcome.framework, outcome.resumes = log.framework, log.resumes
-        outcome.error, outcome.settings = (
-            outcome.error or log.error,
-            outcome.settings or log.settings,
-        )
+        outcome.error = outcome.error or redact(log.error)
+        outcome.settings = outcome.settings or redact(log.settings)
         outcome.unreadable += filter(None, [log.unreadable])
         has_finished = outcome.finished or (log.finished and not own)
         outcome.finished = outcome.error is None and has_finished

@@ -11,6 +11,7 @@ import numpy as np
 
 from allennlp_clip.runlog import files
 from allennlp_clip.runlog.decoding import read_text
+from allennlp_clip.runlog.redaction import redact
 
 _HIGHER_IS_BETTER = re.compile(
     r"acc|f1|f_?score|bleu|rouge|meteor|chrf|auc|auroc|precision|recall|exact|match|reward|return"
@@ -101,8 +102,9 @@ def is_higher_better(name: str) -> bool:
 
 def read_outcome(folder: Path) -> Outcome:
     error_file = folder / files.ERROR_NAME
-    error = read_text(error_file).strip() if error_file.is_file() else None
+    error = redact(read_text(error_file).strip()) if error_file.is_file() else None
     summary, config = json_object(folder / files.SUMMARY_NAME), json_object(folder / "config.json")
+    summary, config = redact(summary), redact(config)
     has_metrics = (folder / "metrics.json").is_file()
     finished = error is None and (bool(summary) or has_metrics)
     trainer = config["trainer"] if isinstance(config.get("trainer"), dict) else {}

@@ -14,6 +14,7 @@ from allennlp_clip.results import ClipResult
 from allennlp_clip.runlog import examples, files, identity, lines
 from allennlp_clip.runlog.examples import ExampleLog
 from allennlp_clip.runlog.folders import Lease
+from allennlp_clip.runlog.redaction import redact, redact_text
 from allennlp_clip.runlog.run import Run, read_run
 from allennlp_clip.runlog.step_log import StepLog
 from allennlp_clip.saving.schema import LogState
@@ -139,7 +140,7 @@ class Recorder:
         with suppress(OSError):
             if error is not None:
                 reason = f"{type(error).__name__}: {error}".rstrip(": ") + "\n"
-                (folder / files.ERROR_NAME).write_text(reason, "utf-8", "replace")
+                (folder / files.ERROR_NAME).write_text(redact_text(reason), "utf-8", "replace")
             else:
                 (folder / files.SUMMARY_NAME).write_text(_as_json(summary), "utf-8")
 
@@ -173,7 +174,7 @@ class Recorder:
 def _as_json(summary: Dict[str, Any]) -> str:
     """The settings are the user's own, and may hold anything."""
     try:
-        return json.dumps(summary, default=str, skipkeys=True)
+        return json.dumps(redact(json.loads(json.dumps(summary, default=str, skipkeys=True))))
     except Exception as error:
         logger.warning("The report will lack this run's settings, which are not JSON (%r).", error)
         return json.dumps({**summary, "settings": {}}, default=str)
