@@ -1,6 +1,8 @@
 """
 Loads `allennlp_clip` whenever AllenNLP needs it. `allennlp_clip.pth` runs this at interpreter
-start, so it imports only modules that are already loaded. ALLENNLP_CLIP_AUTOLOAD=0 turns it off.
+start, so it imports only modules that are already loaded.
+
+With ALLENNLP_CLIP_AUTOLOAD=0 it loads nothing, and only makes the stock trainer refuse a block.
 """
 
 import os
@@ -56,7 +58,26 @@ def _guarded(command: "Any") -> "Any":
     return guarded
 
 
-_PATCHES = {
+def _refuse_a_block(module: "Any") -> None:
+    """The stock trainer accepts any key, and would train without clipping."""
+    import functools
+
+    stock = module.GradientDescentTrainer.__init__
+
+    @functools.wraps(stock)
+    def __init__(self: "Any", *args: "Any", **kwargs: "Any") -> None:
+        if kwargs.get("gradient_clipper") is not None:
+            raise module.ConfigurationError(
+                "'gradient_clipper' is set, but allennlp_clip is not loaded, so the trainer would "
+                "ignore it. Pass --include-package allennlp_clip, or unset ALLENNLP_CLIP_AUTOLOAD."
+            )
+        stock(self, *args, **kwargs)
+
+    module.GradientDescentTrainer.__init__ = __init__
+
+
+_REFUSAL = {"allennlp.training.gradient_descent_trainer": _refuse_a_block}
+_AUTOLOAD = {
     "allennlp.common.plugins": _add_plugin,
     "allennlp.training.trainer": _load_on_block,
     "allennlp.commands.train": _guard_commands,
@@ -67,20 +88,23 @@ _PATCHES = {
 class _Finder:
     """Lets the other finders locate those modules, and patches each once it has run."""
 
+    def __init__(self, patches: "Any") -> None:
+        self._patches = patches
+
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in _PATCHES:
+        if name not in self._patches:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None and spec.loader is not None:
-                spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                spec.loader = _Loader(spec.loader, self._patches[name])  # type: ignore[assignment]
                 return spec
         return None
 
 
 class _Loader:
-    def __init__(self, loader: "Any") -> None:
-        self._loader = loader
+    def __init__(self, loader: "Any", patch: "Any") -> None:
+        self._loader, self._patch = loader, patch
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
@@ -88,11 +112,10 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _PATCHES[module.__name__](module)
+        self._patch(module)
 
 
 def install() -> None:
-    if os.environ.get("ALLENNLP_CLIP_AUTOLOAD", "").lower() in ("0", "false", "no", "off"):
-        return
+    is_off = os.environ.get("ALLENNLP_CLIP_AUTOLOAD", "").lower() in ("0", "false", "no", "off")
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _Finder(_REFUSAL if is_off else {**_REFUSAL, **_AUTOLOAD}))

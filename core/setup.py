@@ -2,6 +2,7 @@ from pathlib import Path
 from runpy import run_path
 
 from setuptools import find_namespace_packages, setup
+from setuptools.command.build_py import build_py
 
 # `allennlp_clip` here is a link to the package. Where git cannot make links, it is a plain file.
 ROOT = "." if Path("allennlp_clip").is_dir() else ".."
@@ -9,6 +10,19 @@ PACKAGES = {"include": ["allennlp_clip", "allennlp_clip.*"], "exclude": ["*.__py
 READING = ["charset-normalizer", "xopen>=2"]
 TRACKERS = ["mlflow-skinny", "tensorboard", "wandb"]
 OPTIMIZERS = ["bitsandbytes", "prodigyopt", "schedulefree", "timm"]
+
+
+class BuildWithHook(build_py):
+    """Adds the start-up hook, so that an AllenNLP beside the core never ignores a block."""
+
+    def run(self):
+        super().run()
+        install = self.get_finalized_command("install")
+        for name in ("allennlp_clip.pth", "_allennlp_clip_hook.py"):
+            # An editable wheel leaves out whatever is in build_lib.
+            target = Path(install.install_lib if self.editable_mode else self.build_lib, name)
+            self.copy_file(f"{ROOT}/{name}", str(target))
+
 
 setup(
     name="allennlp_clip_core",
@@ -22,6 +36,7 @@ setup(
     package_dir={"allennlp_clip": f"{ROOT}/allennlp_clip"},
     package_data={"allennlp_clip": ["py.typed"]},
     entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
+    cmdclass={"build_py": BuildWithHook},
     install_requires=["filelock", "matplotlib>=3.7", "numpy", "psutil", "torch>=1.12", *READING],
     extras_require={
         "lightning": ["lightning>=2", "jsonargparse[signatures]"],

@@ -29,17 +29,20 @@ def python(*arguments, cwd=None):
 
 @core_only
 @pytest.mark.parametrize("way", ["checkout", "no links", "git"])
-def test_a_wheel_has_every_module_and_no_hook_or_caps(tmp_path, way):
+def test_a_wheel_has_every_module_and_the_hook_and_no_caps(tmp_path, way):
     source, ignored = tmp_path / "source", ("build", "*.egg-info", "__pycache__")
     for name in ("allennlp_clip", "core"):
         shutil.copytree(
             ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns(*ignored)
         )
-    shutil.copy(ROOT / "LICENSE", source)
+    hook = ["allennlp_clip.pth", "_allennlp_clip_hook.py"]
+    for name in ("LICENSE", *hook):
+        shutil.copy(ROOT / name, source)
     target = source / "core"
     if way == "no links":
-        (target / "allennlp_clip").unlink()
-        (target / "allennlp_clip").write_text("../allennlp_clip")
+        for name in ("allennlp_clip", *hook):
+            (target / name).unlink()
+            (target / name).write_text(f"../{name}")
     if way == "git":
         identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
         for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
@@ -50,8 +53,10 @@ def test_a_wheel_has_every_module_and_no_hook_or_caps(tmp_path, way):
     modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("allennlp_clip/**/*.py")}
     assert {n for n in wheel.namelist() if ".dist-info/" not in n} == {
         *modules,
+        *hook,
         "allennlp_clip/py.typed",
     }
+    assert all(wheel.read(name) == (ROOT / name).read_bytes() for name in hook)
     metadata = wheel.read(
         f"allennlp_clip_core-{allennlp_clip.__version__}.dist-info/METADATA"
     ).decode()

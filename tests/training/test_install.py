@@ -54,6 +54,12 @@ def test_the_named_trainer_fails_loudly_without_the_plugin(tmp_path):
     assert done.returncode != 0 and "clipping_gradient_descent not in" in done.stdout + done.stderr
 
 
+def test_with_the_hook_off_a_block_is_refused(tmp_path):
+    made = runs.write(tmp_path / "run", config(NORM))
+    done = allennlp_process("train", made, "-s", "run", cwd=tmp_path, check=False, **OFF)
+    assert done.returncode != 0 and "--include-package allennlp_clip" in done.stdout + done.stderr
+
+
 def test_the_archive_predicts_without_the_plugin(tmp_path):
     run = runs.train(tmp_path / "run", config(NORM, type="clipping_gradient_descent"))
     script = (
@@ -74,7 +80,7 @@ def test_the_hook_imports_nothing_else(tmp_path):
     assert done.stdout.split() == ["_allennlp_clip_hook"]
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", "git", "core"])
 def test_an_install_outside_the_checkout_clips(tmp_path, way):
     def run(*command, cwd=tmp_path):
         done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
@@ -87,6 +93,8 @@ def test_an_install_outside_the_checkout_clips(tmp_path, way):
         for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
             run("git", *command, cwd=source)
         target = f"git+file://{source}"
+    elif way == "core":
+        target = source / "core"
     else:
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", source)
         (target,) = tmp_path.glob("*.whl")
