@@ -84,3 +84,7 @@ def patched(owner: Any, name: str, around: Callable) -> Iterator[None]:
         yield
     finally:
         patch.remove()
+
+
+def do_nothing(original: Callable, *args: Any, **kwargs: Any) -> None:
+    """An `around` that turns the method off."""

@@ -14,7 +14,7 @@ from allennlp_clip.frameworks.shared import (
 from allennlp_clip.frameworks.zero import optimizer_for
 from allennlp_clip.loop.batches import Describe
 from allennlp_clip.loop.ownership import unshared
-from allennlp_clip.patching import Patches
+from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.record import NONFINITE_GRADIENT
 
@@ -87,7 +87,9 @@ def connect(
     _check_supported(engine)
     optimizer = optimizer_for(engine)
     pipeline.bind(optimizer.parameters, optimizer, optimizer.processes)
-    check_own_clipping("DeepSpeed's gradient_clipping", engine.gradient_clipping())
+    keeps_own_limit = pipeline.clipper.only_watches()
+    if not keeps_own_limit:
+        check_own_clipping("DeepSpeed's gradient_clipping", engine.gradient_clipping())
     action, scaler = pipeline.clipper.run_settings.on_divergence, optimizer.loss_scaler
     if action == "rollback" and getattr(engine.optimizer, "backup_optimizer", None) is not None:
         refuse("DeepSpeed", "partial offload", "a roll-back would miss its backup_optimizer")
@@ -107,7 +109,8 @@ def connect(
         engine=optimizer,
         averages=averages,
     )
-    engine._config.gradient_clipping = 0.0
+    if not keeps_own_limit:
+        engine._config.gradient_clipping = 0.0
 
     def backward(
         stock: Callable, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -117,8 +120,8 @@ def connect(
         return stock(loss, retain_graph, scale_wrt_gas)
 
     def step(stock: Callable, *args: Any, **kwargs: Any) -> None:
-        if hasattr(engine.optimizer, "clip_grad"):  # Each checkpoint brings it back.
-            engine.optimizer.clip_grad = 0.0
+        if hasattr(engine.optimizer, "clip_grad"):  # Each checkpoint brings its own back.
+            engine.optimizer.clip_grad = engine.gradient_clipping()
         with pipeline.closing_on_error(), ExitStack() as during_step:
             optimizer.fetch_gradients()
             result = pipeline.before_step(
@@ -132,6 +135,9 @@ def connect(
             optimizer.release_gradients()
             if result.skipped:
                 optimizer.skip(during_step, is_overflow=result.reason == NONFINITE_GRADIENT)
+                during_step.enter_context(patched(engine, "clip_fp32_gradients", do_nothing))
+            if keeps_own_limit and optimizer.scaler is not None:  # We have unscaled them.
+                during_step.enter_context(patched(optimizer.scaler, "unscale_", do_nothing))
             stock(*args, **kwargs)
             pipeline.after_step()
         engine._global_grad_norm = result.norm

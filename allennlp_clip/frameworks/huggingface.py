@@ -23,7 +23,7 @@ from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.loop.batches import Describe
 from allennlp_clip.loop.hooks import refuse_if_attached
 from allennlp_clip.loop.ownership import unshared
-from allennlp_clip.patching import Patches, patched
+from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.runlog import examples
@@ -51,7 +51,8 @@ def attach(
     require_hooks("transformers", trainer, *hooks)
     require_hooks("transformers", TrainerCallback(), "on_pre_optimizer_step")
     _check_supported(trainer)
-    check_own_clipping("max_grad_norm", trainer.args.max_grad_norm)
+    if not pipeline.clipper.only_watches():
+        _check_own_limits(trainer)
     if trainer.optimizer is not None and not trainer.is_deepspeed_enabled:
         refuse_if_attached(trainer.optimizer)
     claim(trainer, pipeline.patches)
@@ -70,7 +71,10 @@ class _Clipping(TrainerCallback):
         # Another trainer may share the arguments, and have no block.
         self._given, self._as_given = trainer.args, dict(vars(trainer.args))
         trainer.args = copy.copy(trainer.args)
-        trainer.args.max_grad_norm = 0.0
+        self._only_watches = pipeline.clipper.only_watches()
+        self._step_has_begun = False
+        if not self._only_watches:
+            trainer.args.max_grad_norm = 0.0
 
     def patch_trainer(self) -> None:
         trainer, patches = self._trainer, self._pipeline.patches
@@ -81,7 +85,7 @@ class _Clipping(TrainerCallback):
         patches.add(trainer, "_save_checkpoint", self.around_saving)
         patches.add(trainer, "push_to_hub", self.around_pushing)
         if hasattr(trainer, "_get_grad_norm"):  # It multiplies by inf / inf on an overflow.
-            patches.add(trainer, "_get_grad_norm", lambda *_, **__: None)
+            patches.add(trainer, "_get_grad_norm", do_nothing)
         patches.on_removal(self._during_training.remove)
         patches.on_removal(lambda: trainer.pop_callback(self))
         limit = self._given.max_grad_norm
@@ -107,8 +111,9 @@ class _Clipping(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, pipeline = self._trainer, self._pipeline
-        check_own_clipping("max_grad_norm", args.max_grad_norm)
-        args.max_grad_norm = 0.0
+        if not self._only_watches:
+            check_own_clipping("max_grad_norm", args.max_grad_norm)
+            args.max_grad_norm = 0.0
         if not pipeline.patches:  # They come off a copy of the trainer.
             self.patch_trainer()
         self._during_training.remove()
@@ -128,6 +133,12 @@ class _Clipping(TrainerCallback):
                 "averages": self._averages,
             }
             pipeline.start(trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where)
+            self._step_has_begun = False
+            if self._only_watches and hasattr(trainer, "_clip_grad_norm"):
+                self._during_training.add(trainer, "_clip_grad_norm", self.around_own_limit)
+            elif self._only_watches:  # Before transformers 5.
+                accelerator = trainer.accelerator
+                self._during_training.add(accelerator, "clip_grad_norm_", self.around_own_limit)
         self._during_training.add(trainer.accelerator, "backward", self.around_backward)
         self._during_training.add(
             trainer.callback_handler, "on_optimizer_step", self.around_step_hooks
@@ -148,16 +159,34 @@ class _Clipping(TrainerCallback):
             self._pipeline.observe(loss if batches == 1 else loss.detach() / batches, batch)
         return backward(loss, **kwargs)
 
+    def around_own_limit(self, clip: Callable, *args: Any, **kwargs: Any) -> Any:
+        """A block that only watches goes first, so that it sees the true norm."""
+        self._begin_step()
+        result = self._pipeline.last_result
+        if result is not None and result.skipped:
+            return result.norm
+        with patched(self._trainer.accelerator, "unscale_gradients", do_nothing):  # We have.
+            return clip(*args, **kwargs)
+
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if not self._trainer.is_deepspeed_enabled:
+            self._begin_step()
+
+    def _begin_step(self) -> None:
         trainer = self._trainer
-        if not trainer.is_deepspeed_enabled:
-            where: Any = {"process_group": _processes(), "log": self._line_in_log()}
+        if not self._step_has_begun:
+            self._step_has_begun = True
             self._pipeline.before_step(
-                trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where
+                trainer.model,
+                trainer.optimizer,
+                trainer.accelerator.scaler,
+                process_group=_processes(),
+                log=self._line_in_log(),
             )
 
     def around_step_hooks(self, hooks: Callable, *args: Any, **kwargs: Any) -> Any:
         """The step ends before any callback sees the weights, such as one that averages them."""
+        self._step_has_begun = False
         self._pipeline.after_step()
         return hooks(*args, **kwargs)
 
@@ -231,6 +260,10 @@ def _check_supported(trainer: Any) -> None:
     engine = trainer.accelerator.distributed_type.name
     if engine in ("MEGATRON_LM", "XLA"):
         refuse(_NAME, f"distributed type {engine}", "the gradients are not final at its hook")
+
+
+def _check_own_limits(trainer: Any) -> None:
+    check_own_clipping("max_grad_norm", trainer.args.max_grad_norm)
     plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
     limit = plugin.deepspeed_config.get("gradient_clipping") if plugin is not None else None
     if limit not in ("auto", 1):

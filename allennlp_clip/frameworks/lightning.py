@@ -16,6 +16,7 @@ from allennlp_clip.loop.batches import MOST_BATCHES, only_ids
 from allennlp_clip.loop.ownership import unshared, unused_copy
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline, RateSearch
+from allennlp_clip.results import ClipResult
 from allennlp_clip.rule_api.base import GradientClipper
 
 
@@ -77,14 +78,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        if trainer.gradient_clip_val:
-            by_value = trainer.gradient_clip_algorithm == "value"
-            refuse_own_clipping(
-                "gradient_clip_val", trainer.gradient_clip_val, "value" if by_value else "norm"
-            )
-        stock = [package.LightningModule.configure_gradient_clipping for package in _PACKAGES]
-        if type(pl_module).configure_gradient_clipping not in stock:
-            refuse("Lightning", "configure_gradient_clipping()", "it would clip again. Remove it")
+        if not self.clipper.only_watches():
+            _refuse_own_limits(trainer, pl_module)
         kinds = [
             kind.__name__
             for part in (trainer.strategy, trainer.precision_plugin)
@@ -96,10 +91,11 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             refuse("Lightning", kinds[0], "it is not known how it spreads the gradients")
         self._patches.remove()
         plugin = trainer.precision_plugin
-        require_hooks("Lightning", plugin, "pre_backward", "_after_closure", "optimizer_step")
-        self._patches.add(plugin, "clip_gradients", _refusing_a_limit)
+        require_hooks("Lightning", plugin, "pre_backward", "_clip_gradients", "optimizer_step")
+        if not self.clipper.only_watches():
+            self._patches.add(plugin, "clip_gradients", _refusing_a_limit)
         self._patches.add(plugin, "pre_backward", self._before_backward)
-        self._patches.add(plugin, "_after_closure", self._after_closure)
+        self._patches.add(plugin, "_clip_gradients", self._around_own_clipping)
         self._patches.add(plugin, "optimizer_step", partial(self._around_step, trainer))
         if self.clipper.run_settings.on_divergence != "ignore":
             SparedCheckpoints(self.pipelines).patch(trainer, self._patches)
@@ -149,15 +145,21 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._batch_has_loss = True
         return stock(loss, module)
 
-    def _after_closure(self, stock: Callable, module: Any, optimizer: Any) -> None:
-        """Clips where Lightning itself would: after every `on_before_optimizer_step`."""
-        stock(module, optimizer)
+    def _around_own_clipping(
+        self, stock: Callable, module: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """Clips after every `on_before_optimizer_step`, and before any limit of Lightning's."""
+        result = self._begin_step(module, optimizer)
+        if result is None or not result.skipped:
+            stock(module, optimizer, *args, **kwargs)
+
+    def _begin_step(self, module: Any, optimizer: Any) -> Optional[ClipResult]:
         trainer = module.trainer
         scaler, had_stepped, self._has_stepped = _scaler(trainer), self._has_stepped, True
         returned_none = module.automatic_optimization and not self._batch_has_loss
         # Lightning then steps only without a scaler, on what earlier batches have accumulated.
         if returned_none and (scaler or all(p.grad is None for p in owned([optimizer]))):
-            return
+            return None
         if had_stepped and not self._batch_has_loss:
             self._forget_batches()
         index = [id(each) for each in trainer.optimizers].index(id(optimizer))
@@ -165,16 +167,16 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if self not in trainer.callbacks:  # The tuner has put every callback aside.
             if index not in self._searches:
                 self._searches[index] = RateSearch(unused_copy(self.clipper))
-            self._searches[index].before_step(module, optimizer, scaler, **where)
-            return
+            return self._searches[index].before_step(module, optimizer, scaler, **where)
         pipeline = self.pipelines[index]
         for batch in self._batches:
             pipeline.observe(batch=batch)
         for loss in self._losses:
             pipeline.observe(loss)
-        pipeline.before_step(module, optimizer, scaler, **where)
+        result = pipeline.before_step(module, optimizer, scaler, **where)
         if pipeline.clipper.completed_steps % max(1, trainer.log_every_n_steps) == 0:
             self._due_to_log[index] = trainer.global_step
+        return result
 
     def _around_step(self, trainer: Any, stock: Callable, *args: Any, **kwargs: Any) -> Any:
         """The step ends before any callback sees the weights, such as one that averages them."""
@@ -263,6 +265,17 @@ def _scaler(trainer: Any) -> Any:
 
 def _processes(trainer: Any) -> Optional[Replicas]:
     return Replicas() if trainer.world_size > 1 else None
+
+
+def _refuse_own_limits(trainer: Any, pl_module: Any) -> None:
+    if trainer.gradient_clip_val:
+        by_value = trainer.gradient_clip_algorithm == "value"
+        refuse_own_clipping(
+            "gradient_clip_val", trainer.gradient_clip_val, "value" if by_value else "norm"
+        )
+    stock = [package.LightningModule.configure_gradient_clipping for package in _PACKAGES]
+    if type(pl_module).configure_gradient_clipping not in stock:
+        refuse("Lightning", "configure_gradient_clipping()", "it would clip again. Remove it")
 
 
 def _refusing_a_limit(

@@ -195,6 +195,10 @@ class GradientClipper(Registrable):
     def after_load(self) -> None:
         """Fits a `state` that has just been loaded to the settings, or raises `ValueError`."""
 
+    def only_watches(self) -> bool:
+        """Whether no rule in the block ever clips. A framework's own limit then stays on."""
+        return not any(rule.may_clip for rule in runner.every_rule(self))
+
     def inner_rules(self) -> Dict[str, "GradientClipper"]:
         return {}
 

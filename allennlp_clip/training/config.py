@@ -54,7 +54,7 @@ def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
         checks.refuse("grad_norm", grad_norm, "a number greater than 0, true or false")
 
     limit = settings.get("grad_clipping")
-    if limit is not None:
+    if limit is not None and not clipper.only_watches():
         both = after_grad_clipping(limit, clipper.to_config())
         value = both["clippers"][0]
         raise ConfigurationError(

@@ -200,7 +200,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         pipeline.replace_clipper(self.gradient_clipper)
         pipeline.join_run(self._total_batches_completed)
         losses, self._rescales_since_clipping = self._batch_losses, 0
-        pipeline.before_step(
+        result = pipeline.before_step(
             self._pytorch_model,
             self.optimizer,
             self._scaler_in_use(),
@@ -209,6 +209,8 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             log={"epoch": self._epochs_completed, **self._line_in_log},
         )
         losses.clear()
+        if self._grad_clipping is not None and not result.skipped:  # The block only watches.
+            torch.nn.utils.clip_grad_value_(self.model.parameters(), self._grad_clipping)
         if not self._step_patches:  # AllenNLP has no hook straight after the step.
             for stepper in filter(None, [self.optimizer, self._scaler]):
                 self._step_patches.add(stepper, "step", self._end_step)

@@ -181,7 +181,8 @@ def huggingface(plan, **more):
     model, (optimizer,) = plan.build()
     saving = {"save_steps": plan.save_at} if plan.save_at else {"save_strategy": "no"}
     where = {"use_cpu": DEVICE == "cpu", "dataloader_pin_memory": False}
-    settings = {"max_grad_norm": 0, "logging_strategy": "no", **where, **saving, **more}
+    limit = {} if plan.own_limit else {"max_grad_norm": 0}
+    settings = {"logging_strategy": "no", **limit, **where, **saving, **more}
     trainer = InOrder(
         Outputs(model),
         new_arguments(plan.folder, **settings),
@@ -189,7 +190,9 @@ def huggingface(plan, **more):
         eval_dataset=[{"x": x, "weight": w, "labels": 0} for x, w in zip(*plan.batches[0])],
         optimizers=(optimizer, plan.scheduler(optimizer)),
     )
-    trainer.accelerator.scaler = new_scaler(plan)
+    trainer.accelerator.scaler = scaler = new_scaler(plan)
+    if scaler:  # As under `fp16=True`, which makes no scaler on the CPU.
+        trainer.accelerator.unscale_gradients = lambda: scaler.unscale_(optimizer)
     pipeline = plan.block and attach(plan.block, trainer)
     checkpoint = str(plan.folder / f"checkpoint-{plan.save_at}") if plan.resume else None
     trainer.train(resume_from_checkpoint=checkpoint)
@@ -201,7 +204,8 @@ def deepspeed(plan, stage=2):
     from allennlp_clip.frameworks.deepspeed import attach
 
     model, (optimizer,) = plan.build()
-    config = zero_config(stage, gradient_clipping=0, train_micro_batch_size_per_gpu=2)
+    limit = {} if plan.own_limit else {"gradient_clipping": 0}
+    config = zero_config(stage, **limit, train_micro_batch_size_per_gpu=2)
     given = {"optimizer": optimizer, "lr_scheduler": plan.scheduler(optimizer), "config": config}
     engine = start_deepspeed(DEVICE).initialize(model=model, **given)[0]
     if plan.scaled:  # It refuses fp16 on this CPU, but its loss scaler works in any type.
@@ -303,12 +307,18 @@ class Adapter(NamedTuple):
 
 
 ADAPTERS = [
-    Adapter(plain),
-    Adapter(accelerate, "accelerate"),
-    Adapter(fabric, "lightning"),
+    Adapter(plain, lacks=("a limit of its own",)),
+    Adapter(accelerate, "accelerate", lacks=("a limit of its own",)),
+    Adapter(fabric, "lightning", lacks=("a limit of its own",)),
     Adapter(
         fused_back_pass,
-        lacks=("whole steps", "scaler", "two optimizers", "backward passes of its own"),
+        lacks=(
+            "whole steps",
+            "scaler",
+            "two optimizers",
+            "backward passes of its own",
+            "a limit of its own",
+        ),
     ),
     Adapter(lightning, "lightning"),
     Adapter(huggingface, "accelerate", lacks=("two optimizers",)),

@@ -46,6 +46,8 @@ class Plan:
     new_optimizer: Callable = sgd
     gamma: float = 1.0
     """Of a scheduler that multiplies whatever rate it finds, after each step."""
+    own_limit: bool = True
+    """Whether Hugging Face and DeepSpeed have their default limit on the norm."""
     two_optimizers: bool = False
     save_at: Optional[int] = None
     resume: bool = False
@@ -80,6 +82,7 @@ def our_warnings():
     """As `caplog`, which another process lacks."""
     found, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: found.append(record.getMessage())
+    handler.addFilter(lambda record: "is at its default of 1.0" not in record.getMessage())
     logging.getLogger("allennlp_clip").addHandler(handler)
     try:
         yield found

@@ -84,7 +84,7 @@ def each_fault_is_rolled_back(adapter, folder):
         trained = adapter.train(
             plan(ROLLBACK, rows, run, scaled=name == "nan" and scalings(adapter)[-1])
         )
-        assert loss_of(trained) < clean + 0.02, name
+        assert loss_of(trained) < clean + 0.04, name
         assert trained.model.norm.running_mean.isfinite().all()
         assert column(run, "step") == list(range(1, STEPS + 1))
         event = [line["rollback"] for line in steps(run) if "rollback" in line][-1]

@@ -68,6 +68,26 @@ def a_step_that_a_rule_skips_never_reaches_the_optimizer(adapter, folder):
         assert Restless.steps == column(run, "skipped").count(False) == 5
 
 
+OWN_LIMITS = {
+    "lightning": {"gradient_clip_val": 1.0},
+    "allennlp": {"grad_clipping": 1.0},
+    "huggingface": {},
+    "deepspeed": {},
+}
+
+
+@needs("a limit of its own")
+def watching_leaves_the_frameworks_limit_on(adapter, folder):
+    train = partial(adapter.train, **OWN_LIMITS[adapter.name])
+    watched = train(Plan("monitor", SOUND, folder))
+    assert_same(watched, train(Plan(None, SOUND, folder / "stock")))
+    unlimited = adapter.train(Plan(None, SOUND, folder / "unlimited", own_limit=False))
+    assert not torch.equal(watched.weights[0], unlimited.weights[0])
+    assert max(column(folder, "norm")) > 50
+    with_nan = train(Plan("monitor", DATA, folder / "nan", scaled=True))
+    assert all(weights.isfinite().all() for weights in with_nan.weights)
+
+
 def watching_is_harmless(adapter, folder):
     new_optimizer = sgd if "whole steps" in adapter.lacks else adam
     for scaled in [False] if "stock scaler" in adapter.lacks else scalings(adapter):
@@ -258,6 +278,7 @@ test_promises = every_adapter(
         a_spike_and_a_nan_across_a_resume,
         a_step_that_a_rule_skips_never_reaches_the_optimizer,
         watching_is_harmless,
+        watching_leaves_the_frameworks_limit_on,
         only_an_overflow_lowers_the_loss_scale,
         a_log_that_cannot_be_written_stops_nothing,
         a_batch_without_labels_costs_no_step,

@@ -67,7 +67,8 @@ def a_key_for_the_rate_is_refused(adapter, folder):
 @needs("whole steps")
 def a_rules_own_factor_works(adapter, folder):
     halved = adapter.train(Plan(Halving(), SOUND, folder, new_optimizer=adam(0.02)))
-    assert_close(halved, adapter.train(Plan(None, SOUND, folder, new_optimizer=adam(0.01))))
+    stock = Plan(None, SOUND, folder, new_optimizer=adam(0.01), own_limit=False)
+    assert_close(halved, adapter.train(stock))
 
 
 @needs("whole steps")

@@ -111,7 +111,7 @@ def test_its_own_clipping_never_acts_unnoticed(tmp_path, caplog):
     trainer = new_trainer(tmp_path)
     shared = trainer.args
     with caplog.at_level(logging.INFO):
-        attach("monitor", trainer)
+        attach(NORM, trainer)
     trainer.train()
     assert caplog.text.count("max_grad_norm is at its default") == 1
     assert shared.max_grad_norm == 1 and column(tmp_path, "norm")[3] > 50
