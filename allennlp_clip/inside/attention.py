@@ -40,11 +40,12 @@ class Attention(NamedTuple):
 
 
 def find(model: nn.Module) -> Dict[str, Attention]:
-    found = {name: _attention(module) for name, module in modules.named(model).items()}
+    found = {name: layout_of(module) for name, module in modules.named(model).items()}
     return {name: each for name, each in found.items() if each is not None}
 
 
-def _attention(module: Any) -> Optional[Attention]:
+def layout_of(module: Any) -> Optional[Attention]:
+    """Where a module keeps its queries' and keys' weights, if it is an attention layer."""
     if isinstance(module, nn.MultiheadAttention):
         return _of_torch(module)
     own = {n: m for n, m in module.named_children() if isinstance(getattr(m, "weight", 0), Tensor)}

@@ -1,7 +1,6 @@
 """Measures each layer's activations, gradient and update, on the steps that record them."""
 
 import math
-from functools import partial
 from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.inside import modules
-from allennlp_clip.patching import Patches
+from allennlp_clip.inside.forward_hooks import ForwardHooks
 
 Figures = Dict[Tuple[str, str], Tensor]
 """By kind and layer. Each is a vector of terms whose squares add up, over ranks too."""
@@ -22,15 +21,14 @@ _SAMPLE = 4096  # Elements of each weight, for the update.
 
 class Layers:
     def __init__(self, model: nn.Module, is_due: Callable[[], bool]) -> None:
-        self._model, self._is_due, self._hooks = model, is_due, Patches()
+        self._model, self._is_due = model, is_due
         named = modules.named(model)
         names = {id(module): name for name, module in named.items()}
         self.by_name = {names[id(m)]: m for m in _layers_in(named[""]) if id(m) in names}
         self._figures: Figures = {}
         self._before: Dict[str, List[Tensor]] = {}
-        for name, layer in self.by_name.items():
-            hook = modules.Hook(outside_compile(partial(self._see, name)))
-            self._hooks.on_removal(layer.register_forward_hook(hook).remove)
+        self._activations: Dict[str, List[Tensor]] = {name: [] for name in self.by_name}
+        self._hooks = ForwardHooks(self.by_name, after=self._see)
 
     def close(self) -> None:
         self._hooks.remove()
@@ -52,16 +50,20 @@ class Layers:
             pairs = list(zip(before, _samples(self.by_name[name])))
             self._add("weights", name, [_norm(old) for old, _ in pairs])
             self._add("update", name, [_norm(new - old) for old, new in pairs])
+        for name, sizes in self._activations.items():
+            if sizes:  # DataParallel's are on several devices.
+                together = torch.stack([size.to(sizes[0].device) for size in sizes])
+                self._figures["activation", name] = together.amax().reshape(1)
+                sizes.clear()
         found, self._figures, self._before = self._figures, {}, {}
         return found
 
-    def _see(self, name: str, inputs: Any, output: Any) -> None:
+    @outside_compile
+    def _see(self, name: str, kwargs: Any, output: Any) -> None:
         is_wanted = self._is_due() and modules.is_training(self._model)
         tensor = next(modules.floats_in(output), None) if is_wanted else None
         if tensor is not None:
-            size = (_norm(tensor) / math.sqrt(local_part(tensor).numel())).reshape(1)
-            key = "activation", name
-            self._figures[key] = torch.maximum(self._figures.get(key, size), size)
+            self._activations[name].append(_norm(tensor) / math.sqrt(local_part(tensor).numel()))
 
     def _add(self, kind: str, name: str, terms: Sequence[Tensor]) -> None:
         if terms:

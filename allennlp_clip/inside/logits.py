@@ -1,22 +1,25 @@
 """Measures each head's largest attention logit, as the model itself computes it."""
 
+import inspect
 import math
+import threading
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Callable, Dict, Mapping
+from typing import Any, Callable, Dict, List, Mapping, Optional, Set, Tuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn, overrides
 from torch.nn import functional
 
-from allennlp_clip.gradients.tensors.compat import outside_compile
+from allennlp_clip.gradients.tensors.compat import TORCH, outside_compile
 from allennlp_clip.inside import modules
 from allennlp_clip.inside.attention import Attention
-from allennlp_clip.patching import Patches, patched
+from allennlp_clip.inside.forward_hooks import ForwardHooks
+from allennlp_clip.inside.scaling_check import MASKED, ScalingCheck
 
-_FUSED = "scaled_dot_product_attention"
+_FUSED_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+_MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 _MOST_LOGITS, _MOST_ROWS = 1 << 24, 128  # At a time.
-_MASKED = -1e4  # What an additive mask has, or less, where it hides a key.
 _HEADS = "num_heads", "num_attention_heads", "n_heads", "n_head"
 
 
@@ -24,54 +27,141 @@ class Logits:
     """
     While an attention layer runs, this looks at what it hands to fused attention or to softmax.
     So rotary embeddings, masks and scales are all as the model has them.
+
+    With `checks_scaling`, a layer's first pass also checks that QK-clip would work on it.
     """
 
-    def __init__(self, layers: Mapping[str, Attention], is_due: Callable[[], bool]) -> None:
-        self._is_due, self._patches = is_due, Patches()
-        self._largest: Dict[str, Tensor] = {}
-        for name, layer in layers.items():
-            around = outside_compile(partial(self._forward, name, layer.module))
-            self._patches.add(layer.module, "forward", around)
+    def __init__(
+        self, layers: Mapping[str, Attention], is_due: Callable[[], bool], checks_scaling: bool
+    ) -> None:
+        self._is_due = is_due
+        self._unchecked: Set[str] = set(layers) if checks_scaling else set()
+        self._largest: Dict[str, List[Tensor]] = {name: [] for name in layers}
+        self._running: Dict[Tuple[int, str], Tuple[ExitStack, Optional[ScalingCheck]]] = {}
+        """By thread and layer."""
+        watched = {name: layer.module for name, layer in layers.items()}
+        self._hooks = ForwardHooks(watched, self._leave, self._enter)
 
     def take(self) -> Dict[str, Tensor]:
         """For each layer that has run since the last call, one figure for each head."""
-        found, self._largest = self._largest, {}
+        found = {}
+        for name, passes in self._largest.items():
+            if passes:  # DataParallel's are on several devices.
+                found[name] = torch.stack(
+                    [each.float().to(passes[0].device) for each in passes]
+                ).amax(0)
+                passes.clear()
         return found
 
     def close(self) -> None:
-        self._patches.remove()
+        self._hooks.remove()
+        for _, name in list(self._running):  # An interrupt ends a layer without its hook.
+            self._leave(name, {}, None)
 
-    def _forward(self, name: str, module: Any, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if self._is_due() and modules.is_training(module):
-                for owner in (functional, torch):
-                    around = partial(self._softmax, name, module)
-                    stack.enter_context(patched(owner, "softmax", around))
-                if hasattr(functional, _FUSED):
-                    stack.enter_context(patched(functional, _FUSED, partial(self._fused, name)))
-            return forward(*args, **kwargs)
+    @outside_compile
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
+        self._leave(name, {}, None)
+        if self._is_due() and modules.is_training(module):
+            check = ScalingCheck(name, module) if name in self._unchecked else None
+            new_mode = partial(_LogitReader, module, self._largest[name], check)
+            stack = ExitStack()
+            if TORCH < (1, 13):
+                stack.enter_context(overrides.push_torch_function_mode(new_mode))  # type: ignore
+            else:
+                stack.enter_context(new_mode())
+            self._running[threading.get_ident(), name] = stack, check
 
-    def _softmax(
-        self, name: str, module: Any, softmax: Callable, input: Tensor, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        heads = next((getattr(module, each) for each in _HEADS if hasattr(module, each)), 0)
-        if input.numel() and (input.dim() == 4 or (input.dim() == 3 and heads)):
-            largest = input.detach().amax((-2, -1))
-            self._note(name, (largest if input.dim() == 4 else largest.view(-1, heads)).amax(0))
-        return softmax(input, *args, **kwargs)
+    @outside_compile
+    def _leave(self, name: str, kwargs: Any, output: Any) -> None:
+        stack, check = self._running.pop((threading.get_ident(), name), (None, None))
+        if stack is not None:
+            stack.close()
+        if check is not None and check.has_passed:
+            self._unchecked.discard(name)
 
-    def _fused(self, name: str, attend: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-        given = {**dict(zip(names, args)), **kwargs}
-        query, key = given["query"].detach(), given["key"].detach()
+
+class _LogitReader(overrides.TorchFunctionMode):
+    """Sees each torch function that one pass of a layer calls, in that thread alone."""
+
+    def __init__(self, module: Any, largest: List[Tensor], check: Optional[ScalingCheck]) -> None:
+        self._module, self._largest, self._check = module, largest, check
+
+    @outside_compile
+    def __torch_function__(
+        self, function: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if name == "softmax":
+            self._read_softmax(args[0] if args else kwargs["input"])
+        elif name == "scaled_dot_product_attention":
+            self._read_fused({**dict(zip(_FUSED_ARGUMENTS, args)), **kwargs})
+        elif name == "multi_head_attention_forward":
+            self._largest.append(_largest_of_multi_head(*args, **kwargs))
+            if self._check is not None:
+                self._check.has_passed = True  # The layout of torch's own layer is known.
+        if self._check is not None and not self._check.has_passed:
+            return self._check.follow(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _read_softmax(self, logits: Tensor) -> None:
+        heads = next((getattr(self._module, n) for n in _HEADS if hasattr(self._module, n)), 0)
+        if logits.numel() and (logits.dim() == 4 or (logits.dim() == 3 and heads)):
+            shape = logits.shape if logits.dim() == 4 else (-1, heads, *logits.shape[1:])
+            self._largest.append(logits.detach().reshape(shape).amax((0, 2, 3)))
+            if self._check is not None:
+                self._check.compare([each.reshape(shape) for each in self._check.variants(logits)])
+
+    def _read_fused(self, given: Dict[str, Any]) -> None:
+        query, key = given["query"], given["key"]
         if query.dim() == 4 and query.numel() and key.numel():
             options = map(given.get, ("attn_mask", "is_causal", "scale"))
-            self._note(name, largest_logits(query, key, *options))
-        return attend(*args, **kwargs)
+            self._largest.append(largest_logits(query, key, *options))
+            if self._check is not None:
+                pairs = zip(self._check.variants(query), self._check.variants(key))
+                self._check.compare([q[:, :, :_MOST_ROWS] @ _keys_for(q, k) for q, k in pairs])
 
-    def _note(self, name: str, largest: Tensor) -> None:
-        largest = largest.float()
-        self._largest[name] = torch.maximum(self._largest.get(name, largest), largest)
+
+@torch.no_grad()
+def _largest_of_multi_head(*args: Any, **kwargs: Any) -> Tensor:
+    """For `nn.MultiheadAttention`, which does everything in one call that no mode can see into."""
+    given = _MULTI_HEAD.bind(*args, **kwargs).arguments
+    heads, packed_bias = given["num_heads"], given["in_proj_bias"]
+    if given.get("use_separate_proj_weight"):
+        weights = given["q_proj_weight"], given["k_proj_weight"]
+    else:
+        weights = given["in_proj_weight"].chunk(3)
+    biases = (None, None) if packed_bias is None else packed_bias.chunk(3)
+
+    def project(states: Tensor, index: int) -> Tensor:
+        projected = functional.linear(states, weights[index], biases[index])
+        return projected.reshape(len(states), -1, heads, projected.shape[-1] // heads).permute(
+            1, 2, 0, 3
+        )
+
+    query, key = project(given["query"], 0), project(given["key"], 1)
+    batch, rows, columns = len(query), query.shape[2], key.shape[2]
+    hidden = torch.zeros(1, 1, 1, columns, dtype=torch.bool, device=query.device)
+    padding, mask = given.get("key_padding_mask"), given.get("attn_mask")
+    if padding is not None:
+        hidden = hidden | _hidden_by_multi_head(padding).reshape(batch, 1, 1, columns)
+    if mask is not None:
+        shape = (rows, columns) if mask.dim() == 2 else (batch, heads, rows, columns)
+        hidden = hidden | _hidden_by_multi_head(mask).reshape(shape)
+    largest = largest_logits(query, key, ~hidden, False, None)
+    if given["bias_k"] is None:
+        return largest
+    extra_key = given["bias_k"].reshape(1, heads, 1, -1)
+    return torch.maximum(largest, largest_logits(query, extra_key, None, False, None))
+
+
+def _hidden_by_multi_head(mask: Tensor) -> Tensor:
+    """Unlike in fused attention, `True` hides a key."""
+    return mask <= mask.new_tensor(MASKED) if mask.is_floating_point() else mask.bool()
+
+
+def _keys_for(query: Tensor, key: Tensor) -> Tensor:
+    """The keys as columns, with any that several heads share repeated for each."""
+    return key.repeat_interleave(query.shape[1] // key.shape[1], 1).transpose(-2, -1)
 
 
 @torch.no_grad()
@@ -79,7 +169,7 @@ def largest_logits(query: Tensor, key: Tensor, mask: Any, is_causal: Any, scale:
     """For each head. It takes a few rows of queries at a time."""
     (batch, heads, rows, width), columns = query.shape, key.shape[2]
     size = max(1, min(_MOST_ROWS, _MOST_LOGITS // (batch * heads * columns)))
-    keys = key.float().repeat_interleave(heads // key.shape[1], 1).transpose(-2, -1)
+    keys = _keys_for(query, key.float())
     places = torch.arange(max(rows, columns), device=query.device)
     largest = []
     with torch.autocast(query.device.type, enabled=False):
@@ -96,4 +186,4 @@ def largest_logits(query: Tensor, key: Tensor, mask: Any, is_causal: Any, scale:
 
 def _hidden(mask: Tensor, span: slice) -> Tensor:
     mask = mask[..., span, :] if mask.dim() > 1 and mask.shape[-2] > 1 else mask
-    return ~mask if mask.dtype == torch.bool else mask <= mask.new_tensor(_MASKED)
+    return ~mask if mask.dtype == torch.bool else mask <= mask.new_tensor(MASKED)

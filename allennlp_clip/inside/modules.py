@@ -1,6 +1,6 @@
-"""Names a model's modules, and hooks into them."""
+"""Names a model's modules, and finds the tensors that pass between them."""
 
-from typing import Any, Callable, Dict, Iterator, Mapping, Optional
+from typing import Any, Dict, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -37,17 +37,3 @@ def floats_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, (Mapping, list, tuple)):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from floats_in(each)
-
-
-class Hook:
-    """Changes nothing. In a copy or a pickle of the model it does nothing either."""
-
-    def __init__(self, look: Optional[Callable[..., None]] = None) -> None:
-        self._look = look
-
-    def __call__(self, module: nn.Module, *seen: Any) -> None:
-        if self._look is not None:
-            self._look(*seen)
-
-    def __reduce__(self) -> Any:
-        return Hook, ()

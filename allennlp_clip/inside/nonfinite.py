@@ -2,9 +2,11 @@
 
 import logging
 import math
+import threading
 from contextlib import suppress
 from functools import partial
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from itertools import count
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -17,12 +19,12 @@ from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.health.judge import SEARCH_FOR_A_SCALE
 from allennlp_clip.health.origins import CAUSES, Origin
 from allennlp_clip.inside import modules
-from allennlp_clip.patching import Patches
+from allennlp_clip.inside.forward_hooks import SEES_KEYWORDS, ForwardHooks
 from allennlp_clip.record import StepRecord
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 1000  # Steps for which we wait for the fault to come again.
+_SHORTEST_SEARCH, _LONGEST_SEARCH = 20, 1000  # Steps to wait for the fault to come again.
 _MOST_SEARCHES = 3
 _MOST_SIGHTS = 100_000  # In one step.
 
@@ -40,75 +42,113 @@ class _Sight(NamedTuple):
     is_input: bool
     is_first: bool
     has_history: bool
+    order: int
+
+
+class _Call(NamedTuple):
+    """A module's forward pass that is under way."""
+
+    began: int
+    tensors: int
+    """How many it was handed as positional arguments."""
 
 
 class Tracer:
     """
-    It does nothing until a step is not finite. Then it hooks into every module, and takes the hooks
-    off once it has seen the fault again. It runs no batch twice, and reads only after a bad step.
+    It does nothing until a step is not finite. Then it watches every module for a few steps, or
+    for twice as many as the fault last took to come again. It runs no batch twice, and reads from
+    the device only after a bad step.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._hooks = model, Patches()
-        self._searches = self._steps_left = 0
-        self._open: Dict[str, None] = {}
+        self._model = model
+        self._hooks: Optional[ForwardHooks] = None
+        self._searches = self._search_ends_at = 0
+        self._last_bad_step: Optional[int] = None
+        self._clock = count()
+        self._running: Dict[int, Dict[str, _Call]] = {}
+        """For each thread, the modules that it is inside."""
         self._forward: List[_Sight] = []
         self._backward: List[_Sight] = []
 
     def check(self, record: StepRecord, ranks: Ranks) -> None:
         """Every rank calls it on every step, once the gradients have been measured."""
         is_bad = _is_a_fault(record)
-        if self._hooks:
-            self._steps_left -= 1
+        if self._hooks is not None:
             if is_bad:
                 _tell(record, ranks.from_each(self._origin(record)))
-            if is_bad or not self._steps_left:
-                self._hooks.remove()
-            self._forward, self._backward, self._open = [], [], {}
+            if is_bad or record.step >= self._search_ends_at:
+                self.close()
+            self._forward, self._backward, self._running = [], [], {}
         elif is_bad and self._searches < _MOST_SEARCHES:
-            self._arm()
+            self._start_search(record.step)
+        if is_bad:
+            self._last_bad_step = record.step
 
     def close(self) -> None:
-        self._hooks.remove()
+        if self._hooks is not None:
+            self._hooks.remove()
+        self._hooks = None
 
-    def _arm(self) -> None:
-        self._searches, self._steps_left = self._searches + 1, _PATIENCE
-        options: Any = {"with_kwargs": True} if TORCH >= (2, 0) else {}
-        for name, module in modules.named(self._model).items():
-            with suppress(RuntimeError):  # TorchScript takes no hooks.
-                before, after = (modules.Hook(partial(f, name)) for f in (self._enter, self._leave))
-                self._hooks.on_removal(module.register_forward_pre_hook(before, **options).remove)
-                self._hooks.on_removal(module.register_forward_hook(after).remove)
+    def _start_search(self, step: int) -> None:
+        if any(map(_is_compiled, self._model.modules())):
+            return  # Hooks see nothing inside compiled code, and may make it compile again.
+        gap = step - (self._last_bad_step or step)
+        self._searches += 1
+        self._search_ends_at = step + min(max(2 * gap, _SHORTEST_SEARCH), _LONGEST_SEARCH)
+        self._hooks = ForwardHooks(modules.named(self._model), self._leave, self._enter)
 
-    def _enter(self, name: str, *inputs: Any) -> None:
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
         if not is_compiling():
-            self._see(inputs, name, self._around(name), name, is_input=True)
-            self._open[name] = None
+            now = next(self._clock)
+            seen = self._see(args, name, self._around(name), now, is_input=True)
+            self._follow(seen, name)
+            self._inside()[name] = _Call(now, len(seen))
 
-    def _leave(self, name: str, inputs: Any, output: Any) -> None:
+    def _leave(self, name: str, kwargs: Any, output: Any) -> None:
         if not is_compiling():
-            self._open.pop(name, None)
-            self._see(output, name, name, self._around(name), is_input=False)
+            call, now = self._inside().pop(name, _Call(0, 0)), next(self._clock)
+            outer = self._around(name)
+            # Only now does torch show the keyword arguments.
+            self._see(kwargs, name, outer, call.began, is_input=True, start=call.tensors)
+            self._follow(self._see(output, name, name, now, is_input=False), outer)
+
+    def _inside(self) -> Dict[str, _Call]:
+        return self._running.setdefault(threading.get_ident(), {})
 
     def _around(self, name: str) -> Optional[str]:
         """The innermost module that is running, and holds this one."""
-        outer = (each for each in self._open if each != name and modules.is_within(name, each))
+        outer = (each for each in self._inside() if each != name and modules.is_within(name, each))
         return max(outer, key=len, default=None)
 
     def _see(
-        self, value: Any, name: str, maker: Optional[str], user: Optional[str], is_input: bool
-    ) -> None:
+        self,
+        value: Any,
+        name: str,
+        maker: Optional[str],
+        order: int,
+        is_input: bool,
+        start: int = 0,
+    ) -> List[Tuple[Tensor, _Sight]]:
+        """Records the range of each tensor in a module's input or output, and returns them."""
+        seen: List[Tuple[Tensor, _Sight]] = []
         if not modules.is_training(self._model) or len(self._forward) > _MOST_SIGHTS:
-            return
+            return seen
         with suppress(RuntimeError):  # Under vmap, or in a type that has no kernels.
-            for i, tensor in enumerate(modules.floats_in(value)):
+            for i, tensor in enumerate(modules.floats_in(value), start):
                 # Before torch 2, a tensor's hooks follow it through a change in place.
                 key = id(tensor), TORCH >= (2, 0) and type(tensor.grad_fn)
                 has_history = tensor.grad_fn is not None
-                sight = _Sight(maker, name, _ends(tensor), key, is_input, not i, has_history)
+                sight = _Sight(maker, name, _ends(tensor), key, is_input, not i, has_history, order)
                 self._forward.append(sight)
-                if has_history:
-                    tensor.register_hook(partial(self._see_gradient, sight._replace(maker=user)))
+                seen.append((tensor, sight))
+        return seen
+
+    def _follow(self, seen: List[Tuple[Tensor, _Sight]], user: Optional[str]) -> None:
+        """Also records these tensors' gradients, which the module `user` will make."""
+        for tensor, sight in seen:
+            if sight.has_history:
+                tensor.register_hook(partial(self._see_gradient, sight._replace(maker=user)))
 
     def _see_gradient(self, sight: _Sight, gradient: Any) -> None:
         for each in modules.floats_in(gradient) if self._hooks else ():
@@ -118,6 +158,7 @@ class Tracer:
     def _origin(self, record: StepRecord) -> Optional[Origin]:
         if not self._forward:
             return None
+        self._forward.sort(key=lambda sight: sight.order)
         transfer = Transfer()
         forward, backward = (
             [transfer.fetch(each.ends.float()) for each in sights]
@@ -140,8 +181,8 @@ class Tracer:
 
     def _in_forward(self, first: int, ends: np.ndarray) -> Origin:
         sight = self._forward[first]
-        # Before torch 2, a hook sees no keyword arguments, so data first shows further in.
-        is_data = TORCH < (2, 0) and sight.is_input and not sight.has_history
+        # Where a hook sees no keyword arguments, data first shows further in.
+        is_data = not SEES_KEYWORDS and sight.is_input and not sight.has_history
         if sight.maker is None or is_data:  # Name the innermost module that is handed it.
             for later in self._forward[first:]:
                 if not later.is_input:
@@ -160,6 +201,10 @@ def _is_a_fault(record: StepRecord) -> bool:
     is_overflow = record.is_scaled and math.isfinite(record.result.loss or 0)
     is_nonfinite = record.result.skipped and record.nonfinite_in_a_row > 0
     return is_nonfinite and (not is_overflow or record.nonfinite_in_a_row >= SEARCH_FOR_A_SCALE)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
 def _ends(tensor: Tensor) -> Tensor:

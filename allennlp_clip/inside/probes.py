@@ -44,10 +44,12 @@ class Probes:
 
         if limit is not None:
             self._clip = QkClip(limit, model, trained, ranks)
-            self._logits = Logits(self._clip.layers, lambda: True)
+            self._logits = Logits(self._clip.layers, lambda: True, checks_scaling=True)
         if every:
             self._layers = layers.Layers(model, is_due)
-            self._logits = self._logits or Logits(attention.find(model), is_due)
+            self._logits = self._logits or Logits(
+                attention.find(model), is_due, checks_scaling=False
+            )
         self._tracer = Tracer(model)
 
     def close(self) -> None:

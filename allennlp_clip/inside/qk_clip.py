@@ -1,7 +1,7 @@
 """QK-clip, from Kimi K2's report (arXiv:2507.20534): scales down heads with large logits."""
 
 import logging
-from typing import Dict, List, Mapping, NoReturn
+from typing import Dict, List, Mapping
 from weakref import WeakSet
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import nn
 from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.inside import attention, modules
 from allennlp_clip.inside.attention import Attention, Rows
-from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.inside.scaling_check import refuse
 from allennlp_clip.saving.trained import Trained
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class QkClip:
 
     def _check_seen(self, unseen: List[str]) -> None:
         if unseen and len(unseen) == len(self.layers):
-            _refuse(
+            refuse(
                 f"{unseen[0]!r} has called neither torch's scaled_dot_product_attention nor its "
                 "softmax, so its logits cannot be seen"
             )
@@ -78,17 +78,17 @@ def _trainable_layers(model: nn.Module) -> Dict[str, Attention]:
         if any(parameter.requires_grad for parameter in each.module.parameters())
     }
     if not layers:
-        _refuse("every attention layer is frozen" if found else "no attention layer was found")
+        refuse("every attention layer is frozen" if found else "no attention layer was found")
     for name, layer in layers.items():
         if layer.qk_norm:
-            _refuse(
+            refuse(
                 f"{name + '.' + layer.qk_norm!r} normalises its input, and so undoes any scaling"
             )
         if not all(isinstance(p, nn.Parameter) and p.requires_grad for p in layer.parameters):
-            _refuse(f"the queries or keys of {name!r} have frozen weights, as under LoRA")
+            refuse(f"the queries or keys of {name!r} have frozen weights, as under LoRA")
         kernel = getattr(getattr(layer.module, "config", None), "_attn_implementation", None)
         if kernel not in (None, "sdpa", "eager"):
-            _refuse(f"{name!r} uses {kernel}, and only 'sdpa' and 'eager' show their logits")
+            refuse(f"{name!r} uses {kernel}, and only 'sdpa' and 'eager' show their logits")
     for name, module in modules.named(model).items():
         is_known = any(modules.is_within(each, name) for each in found)
         if type(module).__name__.endswith("Attention") and not is_known:
@@ -99,14 +99,6 @@ def _trainable_layers(model: nn.Module) -> Dict[str, Attention]:
 def _check_setting(model: nn.Module, ranks: Ranks) -> None:
     engine = ranks.sharding.engine if ranks.sharding else None
     if engine or any("ds_id" in vars(each) for each in model.parameters()):
-        _refuse(f"{engine or 'DeepSpeed'} shards the weights")
+        refuse(f"{engine or 'DeepSpeed'} shards the weights")
     if ranks.has_unknown_peers:
-        _refuse("the other ranks are not known. Give the DDP wrapper as the model")
-    if any(isinstance(each, nn.DataParallel) for each in model.modules()):
-        _refuse("DataParallel runs copies of the layers. Use DistributedDataParallel")
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise ConfigurationError(
-        f"max_attention_logit cannot work here: {reason}. Remove it from the block."
-    )
+        refuse("the other ranks are not known. Give the DDP wrapper as the model")

@@ -57,7 +57,7 @@ class Trained(NamedTuple):
 
     def copies_of(self, parameters: Sequence[Tensor]) -> List[Tuple[Tensor, Tensor]]:
         """The same for some parameters, and with the masters that are stepped in their place."""
-        known = set(map(id, self.module.parameters() if self.module else ()))
+        known = set(map(id, self.module.parameters() if self.module is not None else ()))
         masters = [each for each in self._stepped() if id(each) not in known]
         found = {}
         for parameter in parameters:

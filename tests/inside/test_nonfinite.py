@@ -1,12 +1,14 @@
 """Faults are planted in known places, and the right one must be named."""
 
 import copy
+import gc
 import math
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks as global_hooks
 from torch.utils.checkpoint import checkpoint
 
 import allennlp_clip
@@ -111,13 +113,14 @@ def test_looking_changes_nothing_and_leaves_nothing(tmp_path):
         model = Cnn()
 
         def batches(step):
-            hooks.append(len(model[0]._forward_hooks))
+            hooks.append(len(global_hooks) - others)
             ids, mask = batch(step)
             return ids, mask * (step not in (2, 5))
 
         return train(model, "auto", steps=7, batches=batches).state_dict(), torch.get_rng_state()
 
-    hooks = []
+    gc.collect()
+    hooks, others = [], len(global_hooks)
     state, chance = run()
     assert hooks == [0, 0, 1, 1, 1, 0, 0]
     with mock.patch("allennlp_clip.inside.nonfinite.Tracer.check"):
@@ -126,16 +129,28 @@ def test_looking_changes_nothing_and_leaves_nothing(tmp_path):
     assert torch.equal(chance, expected_chance)
 
 
+def test_one_nan_is_watched_for_briefly_and_one_that_comes_again_is_found(tmp_path):
+    def batches(step):
+        watched.append(len(global_hooks) > others)
+        ids, mask = batch(step)
+        return ids * (math.nan if step % 100 == 1 else 1.0), mask
+
+    gc.collect()
+    watched, others = [], len(global_hooks)
+    train(Cnn(), "auto", tmp_path, 201, batches=batches)
+    assert sum(watched[:100]) == 20 and steps(tmp_path)[200]["nonfinite_cause"] == "input"
+
+
 def test_a_scaler_that_looks_for_its_scale_arms_nothing():
     model, scaler = Cnn(), real_scaler(init_scale=2.0**127)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    pipeline = allennlp_clip.attach("auto", model, optimizer, scaler)
+    pipeline, others = allennlp_clip.attach("auto", model, optimizer, scaler), len(global_hooks)
     for step in range(3):
         loss = model(*batch(step)) * 1e4
         pipeline.observe(loss)
         scaler.scale(loss).backward()
         scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
-        assert pipeline.last_result.skipped and not model[0]._forward_hooks
+        assert pipeline.last_result.skipped and len(global_hooks) <= others
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -153,6 +168,7 @@ def test_under_activation_checkpointing(tmp_path, is_reentrant, spoil, way):
 
 @pytest.mark.skipif(TORCH < (2, 3), reason="needs torch.compile")
 def test_a_compiled_model_is_not_compiled_again(tmp_path):
+    gc.collect()  # Another test's hooks must not come off in the middle of this one.
     graphs = []
     model = torch.compile(Cnn(), backend=lambda graph, _: graphs.append(graph) or graph)
     train(model, "auto", tmp_path, 12, batches=lambda i: (batch(i)[0], batch(i)[1] * (i % 2)))

@@ -147,6 +147,38 @@ def test_it_is_never_silently_off(make, reason):
         train(make(), {"type": "auto", "max_attention_logit": 30}, steps=2)
 
 
+class Swin(nn.Module):
+    def __init__(self):
+        super().__init__()
+        transformers = pytest.importorskip("transformers", "4.48")
+        sizes = {"image_size": 16, "embed_dim": 8, "depths": [1], "num_heads": [2]}
+        self.net = transformers.Swinv2Model(transformers.Swinv2Config(window_size=4, **sizes))
+
+    def forward(self, ids, mask):
+        return self.net(torch.randn(2, 3, 16, 16)).last_hidden_state[..., 0].mean()
+
+
+def gpt_oss():
+    pytest.importorskip("transformers", "4.55")
+    return build("gpt_oss", head_dim=4, num_local_experts=2, num_experts_per_tok=1)
+
+
+@pytest.mark.parametrize(
+    "make, reason",
+    [
+        (gpt_oss, "subtracts the largest logit"),
+        (Swin, "do not shrink"),
+        (lambda: build("gpt_bigcode", multi_query=False), "do not shrink"),
+    ],
+)
+def test_a_layer_that_scaling_would_not_help_is_refused_with_its_weights(make, reason):
+    model = make()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ConfigurationError, match=f"max_attention_logit.*{reason}"):
+        train(model, {"type": "auto", "max_attention_logit": 1e-3})
+    assert all(torch.equal(before[name], now) for name, now in model.state_dict().items())
+
+
 def test_a_bare_call_refuses_it():
     (model := build("torch"))(*batch(1)).backward()
     clipper = GradientClipper.from_config({"type": "monitor", "max_attention_logit": 30})
