@@ -1,15 +1,14 @@
 """Measures each head's largest attention logit, as the model itself computes it."""
 
-import inspect
 import math
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Callable, Dict, List, Mapping, Optional, Set, Tuple
+from types import FunctionType
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Set, Tuple
 
 import torch
 from torch import Tensor, nn, overrides
-from torch.nn import functional
 
 from allennlp_clip.gradients.tensors.compat import TORCH, outside_compile
 from allennlp_clip.inside import modules
@@ -18,7 +17,6 @@ from allennlp_clip.inside.forward_hooks import ForwardHooks
 from allennlp_clip.inside.scaling_check import MASKED, ScalingCheck
 
 _FUSED_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-_MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 _MOST_LOGITS, _MOST_ROWS = 1 << 24, 128  # At a time.
 _HEADS = "num_heads", "num_attention_heads", "n_heads", "n_head"
 
@@ -63,12 +61,8 @@ class Logits:
         self._leave(name, {}, None)
         if self._is_due() and modules.is_training(module):
             check = ScalingCheck(name, module) if name in self._unchecked else None
-            new_mode = partial(_LogitReader, module, self._largest[name], check)
             stack = ExitStack()
-            if TORCH < (1, 13):
-                stack.enter_context(overrides.push_torch_function_mode(new_mode))  # type: ignore
-            else:
-                stack.enter_context(new_mode())
+            stack.enter_context(_reading(module, self._largest[name], check))
             self._running[threading.get_ident(), name] = stack, check
 
     @outside_compile
@@ -95,10 +89,9 @@ class _LogitReader(overrides.TorchFunctionMode):
             self._read_softmax(args[0] if args else kwargs["input"])
         elif name == "scaled_dot_product_attention":
             self._read_fused({**dict(zip(_FUSED_ARGUMENTS, args)), **kwargs})
-        elif name == "multi_head_attention_forward":
-            self._largest.append(_largest_of_multi_head(*args, **kwargs))
-            if self._check is not None:
-                self._check.has_passed = True  # The layout of torch's own layer is known.
+        elif name == "multi_head_attention_forward":  # A mode would see only this one call.
+            with _reading(self._module, self._largest, self._check):
+                return _without_dispatch(function)(*args, **kwargs)
         if self._check is not None and not self._check.has_passed:
             return self._check.follow(function, args, kwargs)
         return function(*args, **kwargs)
@@ -121,42 +114,18 @@ class _LogitReader(overrides.TorchFunctionMode):
                 self._check.compare([q[:, :, :_MOST_ROWS] @ _keys_for(q, k) for q, k in pairs])
 
 
-@torch.no_grad()
-def _largest_of_multi_head(*args: Any, **kwargs: Any) -> Tensor:
-    """For `nn.MultiheadAttention`, which does everything in one call that no mode can see into."""
-    given = _MULTI_HEAD.bind(*args, **kwargs).arguments
-    heads, packed_bias = given["num_heads"], given["in_proj_bias"]
-    if given.get("use_separate_proj_weight"):
-        weights = given["q_proj_weight"], given["k_proj_weight"]
-    else:
-        weights = given["in_proj_weight"].chunk(3)
-    biases = (None, None) if packed_bias is None else packed_bias.chunk(3)
-
-    def project(states: Tensor, index: int) -> Tensor:
-        projected = functional.linear(states, weights[index], biases[index])
-        return projected.reshape(len(states), -1, heads, projected.shape[-1] // heads).permute(
-            1, 2, 0, 3
-        )
-
-    query, key = project(given["query"], 0), project(given["key"], 1)
-    batch, rows, columns = len(query), query.shape[2], key.shape[2]
-    hidden = torch.zeros(1, 1, 1, columns, dtype=torch.bool, device=query.device)
-    padding, mask = given.get("key_padding_mask"), given.get("attn_mask")
-    if padding is not None:
-        hidden = hidden | _hidden_by_multi_head(padding).reshape(batch, 1, 1, columns)
-    if mask is not None:
-        shape = (rows, columns) if mask.dim() == 2 else (batch, heads, rows, columns)
-        hidden = hidden | _hidden_by_multi_head(mask).reshape(shape)
-    largest = largest_logits(query, key, ~hidden, False, None)
-    if given["bias_k"] is None:
-        return largest
-    extra_key = given["bias_k"].reshape(1, heads, 1, -1)
-    return torch.maximum(largest, largest_logits(query, extra_key, None, False, None))
+@contextmanager
+def _reading(module: Any, largest: List[Tensor], check: Optional[ScalingCheck]) -> Iterator[None]:
+    new_mode = partial(_LogitReader, module, largest, check)
+    push = getattr(overrides, "push_torch_function_mode", None)
+    with push(new_mode) if push and TORCH < (1, 13) else new_mode():
+        yield
 
 
-def _hidden_by_multi_head(mask: Tensor) -> Tensor:
-    """Unlike in fused attention, `True` hides a key."""
-    return mask <= mask.new_tensor(MASKED) if mask.is_floating_point() else mask.bool()
+def _without_dispatch(function: Any) -> Callable:
+    """A copy of one of torch's Python functions that runs its body, though a mode is active."""
+    names = {**function.__globals__, "has_torch_function": lambda tensors: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 def _keys_for(query: Tensor, key: Tensor) -> Tensor:
