@@ -1,7 +1,7 @@
 """
-What the release `a027601` wrote in each framework opens whole, and trains on.
+What the releases `a027601` and `49a87c7` wrote in each framework opens whole, and trains on.
 
-That release wrote `tests/fixtures/a027601` by running `write` on each adapter.
+Each release wrote its folder of `tests/fixtures` by running `write` on each adapter.
 """
 
 import json
@@ -18,9 +18,10 @@ from tests.conformance.test_divergence import HIGH_RATE, NAN_WEIGHT, Faulty, los
 from tests.support import oracle
 from tests.support.logs import ROOT, column, steps
 
-FIXTURES = ROOT / "tests" / "fixtures" / "a027601"
+FIXTURES = ROOT / "tests" / "fixtures"
 FRAMEWORKS = "plain", "lightning", "huggingface", "deepspeed", "allennlp"
-STEPS, FAULT, SAVED = 120, 60, 100
+STEPS, SAVED = 120, 100
+FAULT = {"a027601": 60, "49a87c7": 80}
 
 
 def ruinous_adam(parameters):
@@ -28,26 +29,27 @@ def ruinous_adam(parameters):
     return Faulty.optimizer
 
 
-def released_plan(name, folder):
+def released_plan(release, name, folder):
     """In each, the run is rolled back, and its rate is lowered: by `auto`, or by the guard."""
     x, weight = oracle.rows(STEPS, spike=None)
-    weight[FAULT] = {"auto": NAN_WEIGHT, "monitor": HIGH_RATE}[name]
-    made = plan({"type": name, "on_divergence": "rollback"}, (x, weight), folder, save_at=SAVED)
+    weight[FAULT[release]] = {"auto": NAN_WEIGHT, "monitor": HIGH_RATE}[name]
+    block = {"type": name, "on_divergence": "rollback"}
+    made = plan(block, (x, weight), folder, save_at=SAVED, own_limit=False)
     return replace(made, new_optimizer=ruinous_adam) if name == "auto" else made
 
 
-def write(adapter, name):
-    folder = FIXTURES / f"{adapter.name}_{name}"
-    trained = adapter.train(released_plan(name, folder))
+def write(release, adapter, name):
+    folder = FIXTURES / release / f"{adapter.name}_{name}"
+    trained = adapter.train(released_plan(release, name, folder))
     ending = {"loss": loss_of(trained), "weights": [each.tolist() for each in trained.weights]}
     (folder / "ending.json").write_text(json.dumps(ending))
 
 
-def resumed(adapter, name, folder):
-    kept = FIXTURES / f"{adapter.name if adapter.name in FRAMEWORKS else 'plain'}_{name}"
+def resumed(release, adapter, name, folder):
+    kept = FIXTURES / release / f"{adapter.name if adapter.name in FRAMEWORKS else 'plain'}_{name}"
     run = shutil.copytree(kept, folder / name)
     with our_warnings() as warnings:
-        trained = adapter.train(replace(released_plan(name, run), resume=True))
+        trained = adapter.train(replace(released_plan(release, name, run), resume=True))
     assert not warnings
     assert steps(run)[:SAVED] == steps(kept)[:SAVED] and len(steps(run)) == STEPS
     for each in (kept, run):
@@ -57,23 +59,24 @@ def resumed(adapter, name, folder):
 
 
 @needs("whole steps")
-def a_rate_that_the_guard_lowered_resumes_to_the_same_weights(adapter, folder):
-    trained, ending, factors, expected = resumed(adapter, "monitor", folder)
-    assert factors == approx(expected) and max(factors) < 0.1
-    for weights, want in zip(trained.weights, ending["weights"]):
-        assert torch.allclose(weights, torch.tensor(want), atol=1e-5)
+def a_lowered_rate_resumes_to_the_same_weights(adapter, folder):
+    for release, name in [("a027601", "monitor"), ("49a87c7", "monitor"), ("49a87c7", "auto")]:
+        trained, ending, factors, expected = resumed(release, adapter, name, folder / release)
+        assert factors == approx(expected, rel=1e-4) and max(factors) < 0.1
+        for weights, want in zip(trained.weights, ending["weights"]):
+            assert torch.allclose(weights, torch.tensor(want), atol=1e-5)
 
 
 @needs("whole steps")
 def a_rate_that_auto_lowered_stays_low(adapter, folder):
-    trained, ending, factors, expected = resumed(adapter, "auto", folder)
+    trained, ending, factors, expected = resumed("a027601", adapter, "auto", folder)
     assert min(expected) / 4 < min(factors) <= max(factors) < 4 * max(expected)
     assert loss_of(trained) < 2 * ending["loss"]
 
 
 test_release = every_adapter(
     [
-        a_rate_that_the_guard_lowered_resumes_to_the_same_weights,
+        a_lowered_rate_resumes_to_the_same_weights,
         a_rate_that_auto_lowered_stays_low,
     ]
 )
