@@ -1,19 +1,48 @@
-"""Real processes, joined by gloo on loopback."""
+"""
+Real processes: ranks that are joined by gloo on loopback, and commands.
+
+To import AllenNLP or a framework takes up to ten seconds, so they are forked from a server that has
+done so once. A test of what happens at an interpreter's start uses `subprocess`.
+"""
 
 import datetime
-import gc
+import multiprocessing
 import os
+import runpy
 import socket
+import subprocess
 import sys
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(  # Any that is not installed is passed over.
+    ["allennlp_clip", "torch._dynamo", "pytest", "hypothesis", "matplotlib.figure"]
+)
+
 
 def on_ranks(function, tmp_path, ranks=2, *arguments):
-    settings = function, arguments, tmp_path / "store", ranks, free_port()
-    torch.multiprocessing.spawn(_worker, settings, nprocs=ranks)
+    settings = function, arguments, tmp_path / "store", ranks, free_port(), dict(os.environ)
+    torch.multiprocessing.start_processes(_worker, settings, ranks, start_method="forkserver")
+
+
+def run_module(module, arguments, cwd=None, **environment):
+    """As `subprocess.run` of `python -m module`, with its output captured as text."""
+    command = [module, *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        settings = command, cwd or os.getcwd(), {**os.environ, **environment}, outputs
+        process = SERVER.Process(target=_run_as_main, args=settings)
+        process.start()
+        process.join(600)
+        process.kill()
+        process.join()
+        texts = [path.read_text(errors="replace") for path in outputs]
+    return subprocess.CompletedProcess(command, process.exitcode, *texts)
 
 
 def free_port():
@@ -33,8 +62,27 @@ def assert_same_on_all_ranks(value):
     assert all(each == found[0] for each in found), found
 
 
-def _worker(rank, function, arguments, store, ranks, port):
+def _set_environment(environment):
+    """The server has the one that it was started in."""
+    os.environ.clear()
+    os.environ.update(environment)
     torch.set_num_threads(1)
+
+
+def _run_as_main(command, cwd, environment, outputs):
+    _set_environment(environment)
+    os.chdir(cwd)
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    torch.multiprocessing.spawn = partial(
+        torch.multiprocessing.start_processes, start_method="fork"
+    )
+    sys.argv = command
+    runpy.run_module(command[0], run_name="__main__")
+
+
+def _worker(rank, function, arguments, store, ranks, port, environment):
+    _set_environment(environment)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
     os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
     timeout = datetime.timedelta(seconds=300)
@@ -42,11 +90,4 @@ def _worker(rank, function, arguments, store, ranks, port):
     function(rank, *arguments)
     if dist.is_initialized():
         dist.barrier()
-        # A group's threads end only with its last reference, which a caught exception or a mock
-        # may hold. One that outlives the interpreter asks for the GIL to free its last tensor,
-        # and aborts the process with "terminate called without an active exception".
-        gc.collect()
         dist.destroy_process_group()
-    if gloo_threads():  # FSDP and DeepSpeed keep groups for good, so the interpreter must not end.
-        sys.stdout.flush()
-        os._exit(0)

@@ -1,8 +1,6 @@
 """Runs the `allennlp` command, in this process or in a real one, and reads what it wrote."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -13,7 +11,7 @@ from allennlp.common import Params
 
 from allennlp_clip.gradients.tensors.compat import TORCH  # noqa: F401
 from tests.support.logs import ROOT, column, steps  # noqa: F401
-from tests.support.processes import free_port
+from tests.support.processes import free_port, run_module
 from tests.support.tensors import needs_torch_2  # noqa: F401
 
 CONFIGS = ROOT / "training_config"
@@ -50,14 +48,7 @@ def allennlp(*arguments):
 
 
 def allennlp_process(*arguments, cwd=None, check=True, **environment):
-    done = subprocess.run(
-        [sys.executable, "-m", "allennlp", *map(str, arguments)],
-        cwd=cwd,
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+    done = run_module("allennlp", arguments, cwd, **environment)
     assert not check or done.returncode == 0, (done.stdout + done.stderr)[-5000:]
     return done
 

@@ -11,7 +11,7 @@ import venv
 import pytest
 
 from tests.support import runs
-from tests.support.runs import ROOT, allennlp_process, column, config
+from tests.support.runs import ROOT, column, config
 from tests.support.tensors import NORM
 
 OFF = {"ALLENNLP_CLIP_AUTOLOAD": "0"}
@@ -21,6 +21,13 @@ def python(*arguments, cwd, **environment):
     command = [sys.executable, *map(str, arguments)]
     env = {**os.environ, **environment}
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+
+
+def allennlp_process(*arguments, cwd, check=True, **environment):
+    """In a new interpreter, since these tests are about what it loads."""
+    done = python("-m", "allennlp", *arguments, cwd=cwd, **environment)
+    assert not check or done.returncode == 0, (done.stdout + done.stderr)[-5000:]
+    return done
 
 
 @pytest.mark.parametrize("way", ["hook", "flag", "file"])
