@@ -22,7 +22,7 @@ test: install
 	$(RUN) -m pytest -n 2 $(ARGS)
 
 test-quick: install
-	$(RUN) -m pytest -n 2 -q --quick --ignore tests/training $(ARGS)
+	$(RUN) -m pytest -n 2 -q --quick --ignore tests/frameworks/allennlp $(ARGS)
 
 test-core: $(CORE)/.installed
 	$(CORE)/bin/python -m pytest -n 2 $(ARGS)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def _add_plugin(plugins: "Any") -> None:
     """It names one module, since AllenNLP would slowly walk all those of a package."""
-    plugins.DEFAULT_PLUGINS = (*plugins.DEFAULT_PLUGINS, "allennlp_clip.training.plugin")
+    plugins.DEFAULT_PLUGINS = (*plugins.DEFAULT_PLUGINS, "allennlp_clip.frameworks.allennlp.plugin")
 
 
 def _has_block(trainer: "Any") -> bool:
@@ -50,7 +50,7 @@ def _guarded(command: "Any") -> "Any":
         settings = getattr(args[0] if args else kwargs.get("params"), "params", {})
         if "allennlp_clip" not in sys.modules and not _has_block(settings.get("trainer")):
             return command(*args, **kwargs)
-        from allennlp_clip.training.patches import guards
+        from allennlp_clip.frameworks.allennlp.patches import guards
 
         return guards.call(command, *args, **kwargs)
 

@@ -3,36 +3,36 @@
 from typing import Any as _Any
 
 from allennlp_clip import checks
-from allennlp_clip.clippers.adagc import AdaGCClipper
-from allennlp_clip.clippers.agc import AGCClipper
-from allennlp_clip.clippers.auto import AdaptiveStepClipper
-from allennlp_clip.clippers.autoclip import AutoClipper
-from allennlp_clip.clippers.chain import ChainClipper
-from allennlp_clip.clippers.groups import GroupsClipper
-from allennlp_clip.clippers.monitor import MonitorClipper
-from allennlp_clip.clippers.norm import NormClipper
-from allennlp_clip.clippers.schedule import ScheduleClipper
-from allennlp_clip.clippers.skip_spikes import SkipSpikesClipper
-from allennlp_clip.clippers.value import ValueClipper
-from allennlp_clip.clippers.zclip import ZClipper
-from allennlp_clip.clipping.skips import NonFiniteGradientError
+from allennlp_clip.callbacks.guard.guard import DivergenceError
 from allennlp_clip.frameworks.backward import BackwardClipping
 from allennlp_clip.frameworks.plain import attach
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
 from allennlp_clip.gradients.setup import Layout
-from allennlp_clip.guard.guard import DivergenceError
 from allennlp_clip.history import History
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.reporting.report import Report, report
 from allennlp_clip.results import ClipResult, Decision, PartResult, Rollback, Update
-from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.rule_api.combinator import Combinator
-from allennlp_clip.rule_api.threshold import ThresholdClipper
-from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.rules.adagc import AdaGCClipper
+from allennlp_clip.rules.agc import AGCClipper
+from allennlp_clip.rules.auto import AdaptiveStepClipper
+from allennlp_clip.rules.autoclip import AutoClipper
+from allennlp_clip.rules.base import GradientClipper
+from allennlp_clip.rules.chain import ChainClipper
+from allennlp_clip.rules.combinator import Combinator
+from allennlp_clip.rules.groups import GroupsClipper
+from allennlp_clip.rules.monitor import MonitorClipper
+from allennlp_clip.rules.norm import NormClipper
+from allennlp_clip.rules.running.skips import NonFiniteGradientError
+from allennlp_clip.rules.schedule import ScheduleClipper
+from allennlp_clip.rules.skip_spikes import SkipSpikesClipper
+from allennlp_clip.rules.threshold import ThresholdClipper
+from allennlp_clip.rules.value import ValueClipper
+from allennlp_clip.rules.zclip import ZClipper
+from allennlp_clip.storage.log.files import ReportError
 from allennlp_clip.version import __version__
 
 __all__ = [
@@ -77,8 +77,8 @@ __all__ = [
 ]
 
 if _HAS_ALLENNLP:
-    from allennlp_clip.training.plugin import install as _install
-    from allennlp_clip.training.trainer import ClippingGradientDescentTrainer
+    from allennlp_clip.frameworks.allennlp.plugin import install as _install
+    from allennlp_clip.frameworks.allennlp.trainer import ClippingGradientDescentTrainer
 
     __all__ += ["ClippingGradientDescentTrainer"]
     _install()

@@ -9,36 +9,35 @@ from typing import Any, Callable, Dict, Generator, Iterator, List, Mapping, Opti
 
 import torch
 
-from allennlp_clip.clipping import runner
-from allennlp_clip.clipping.callers import CLIP_LOOP, RATE_SEARCH, Caller
-from allennlp_clip.clipping.skips import NonFiniteGradientError
-from allennlp_clip.config.run_settings import RunSettings
+from allennlp_clip.callbacks.batch_norm import RunningStatistics
+from allennlp_clip.callbacks.batches import Batches, Describe
+from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
+from allennlp_clip.callbacks.guard.guard import Guard
+from allennlp_clip.callbacks.hooks import Hooks
+from allennlp_clip.callbacks.inside.probes import Probes
+from allennlp_clip.callbacks.metrics import Tally
+from allennlp_clip.callbacks.rate_control import RateControl
+from allennlp_clip.diagnosis.verdict import healthy_norms
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.rates import Rates, finds_its_own_rate
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.gradients.setup import ModelSetup
 from allennlp_clip.gradients.tensors.compat import outside_compile
-from allennlp_clip.guard.checkpoints import GoodCheckpoints
-from allennlp_clip.guard.guard import Guard
-from allennlp_clip.health.verdict import healthy_norms
-from allennlp_clip.inside.probes import Probes
-from allennlp_clip.loop import ranks, resuming
-from allennlp_clip.loop.batch_norm import RunningStatistics
-from allennlp_clip.loop.batches import Batches, Describe
-from allennlp_clip.loop.hooks import Hooks
-from allennlp_clip.loop.rate_control import RateControl
 from allennlp_clip.patching import Patches
 from allennlp_clip.record import SAT_OUT, StepRecord
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult
-from allennlp_clip.rule_api.base import GradientClipper
-from allennlp_clip.runlog.lines import finite, loggable
-from allennlp_clip.runlog.recorder import Recorder
-from allennlp_clip.runlog.tally import Tally
-from allennlp_clip.saving import schema
-from allennlp_clip.saving.averages import check_averages
-from allennlp_clip.saving.snapshot import Snapshot
-from allennlp_clip.saving.trained import Trained
+from allennlp_clip.rules.base import GradientClipper
+from allennlp_clip.rules.config.run_settings import RunSettings
+from allennlp_clip.rules.running import ranks, resuming, runner
+from allennlp_clip.rules.running.callers import CLIP_LOOP, RATE_SEARCH, Caller
+from allennlp_clip.rules.running.skips import NonFiniteGradientError
+from allennlp_clip.storage import schema
+from allennlp_clip.storage.log.lines import finite, loggable
+from allennlp_clip.storage.log.recorder import Recorder
+from allennlp_clip.storage.snapshots.averages import check_averages
+from allennlp_clip.storage.snapshots.snapshot import Snapshot
+from allennlp_clip.storage.snapshots.trained import Trained
 
 Block = Union[Dict[str, Any], str, GradientClipper]
 Folder = Union[str, "os.PathLike[str]", None]

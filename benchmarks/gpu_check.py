@@ -83,7 +83,7 @@ def benchmark(size: Size, device: str) -> Rows:
 
 
 def run_tests(with_allennlp: str, device: str) -> bool:
-    own = ["tests/test_cuda.py", "tests/training/test_cuda.py", "tests/conformance"]
+    own = ["tests/test_cuda.py", "tests/frameworks/allennlp/test_cuda.py", "tests/conformance"]
     others = ["tests/conformance", "-k", "lightning or fabric or deepspeed"]
     environment = {**os.environ, "CONFORMANCE_DEVICE": device}
     codes = [

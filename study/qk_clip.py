@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import allennlp_clip
-from allennlp_clip.runlog import files
+from allennlp_clip.storage.log import files
 from study import problems
 from study.command import Command
 from study.rates_plan import NORM, SEEDS

@@ -7,10 +7,10 @@ from statistics import mean
 from typing import Dict, List, Sequence, Tuple
 
 import allennlp_clip
-from allennlp_clip.health.judge import Alarm, Judge
-from allennlp_clip.health.replay import records
-from allennlp_clip.runlog.run import read_run
-from allennlp_clip.saving.schema import JudgeState
+from allennlp_clip.diagnosis.judge import Alarm, Judge
+from allennlp_clip.diagnosis.replay import records
+from allennlp_clip.storage.log.run import read_run
+from allennlp_clip.storage.schema import JudgeState
 from study import rates_plan as plan
 from study.plan import Block, Workload
 from study.report import markdown

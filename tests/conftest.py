@@ -12,7 +12,7 @@ from allennlp_clip.registry import HAS_ALLENNLP
 if HAS_ALLENNLP:
     import tests.support.plugins  # noqa: F401
 else:
-    collect_ignore = ["training"]
+    collect_ignore = ["frameworks/allennlp"]
 
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -34,7 +34,7 @@ def restore_logging():
 # The quick tier leaves out whatever starts a process, or loads a framework, a model or a plot.
 SLOW_CALLS = {"on_ranks", "subprocess", "python", "importorskip", "compile"}
 SLOW_NAMES = re.compile(
-    "tests/training|test_(core|study|plot|properties)|lightning|fabric|hugging|accelerate|deepspeed"
+    "test_(core|study|plot|properties)|lightning|fabric|hugging|accelerate|deepspeed"
     "|allennlp|eight_bit|two_ranks"
 )
 

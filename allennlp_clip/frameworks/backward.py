@@ -8,21 +8,27 @@ from typing import Any, Dict, Optional
 import torch
 from torch import Tensor
 
-from allennlp_clip.clipping.callers import FUSED_BACK_PASS
-from allennlp_clip.clipping.runner import every_rule, judge, prepare, refuse_keys, with_norm_after
+from allennlp_clip.callbacks.batches import Describe
+from allennlp_clip.callbacks.watchdog import Watchdog
 from allennlp_clip.gradients.losses import as_scalars
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
 from allennlp_clip.gradients.setup import Layout, Setup
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.norms import combine
-from allennlp_clip.loop.batches import Describe
-from allennlp_clip.loop.ownership import unshared
-from allennlp_clip.loop.watchdog import Watchdog
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.record import StepRecord
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, PartResult
-from allennlp_clip.rule_api.base import type_name
+from allennlp_clip.rules.base import type_name
+from allennlp_clip.rules.running.callers import FUSED_BACK_PASS
+from allennlp_clip.rules.running.ownership import unshared
+from allennlp_clip.rules.running.runner import (
+    every_rule,
+    judge,
+    prepare,
+    refuse_keys,
+    with_norm_after,
+)
 
 
 class BackwardClipping(Pipeline):

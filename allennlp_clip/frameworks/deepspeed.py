@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Callable, Dict, Optional
 
+from allennlp_clip.callbacks.batches import Describe
 from allennlp_clip.frameworks.shared import (
     STATE_KEY,
     check_own_clipping,
@@ -12,11 +13,10 @@ from allennlp_clip.frameworks.shared import (
     require_hooks,
 )
 from allennlp_clip.frameworks.zero import optimizer_for
-from allennlp_clip.loop.batches import Describe
-from allennlp_clip.loop.ownership import unshared
 from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.record import NONFINITE_GRADIENT
+from allennlp_clip.rules.running.ownership import unshared
 
 
 def attach(

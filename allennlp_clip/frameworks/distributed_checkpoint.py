@@ -6,8 +6,8 @@ from typing import Any, Callable, Dict
 
 from allennlp_clip.frameworks.shared import STATE_KEY
 from allennlp_clip.gradients.tensors.compat import outside_compile
-from allennlp_clip.loop.resuming import warn_of_empty_history
 from allennlp_clip.patching import Patch
+from allennlp_clip.rules.running.resuming import warn_of_empty_history
 
 _PLANNER, _PLAN = "torch.distributed.checkpoint.default_planner", "create_default_local_load_plan"
 

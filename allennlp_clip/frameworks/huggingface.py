@@ -9,6 +9,8 @@ from typing import Any, Callable, Dict, List, Optional
 
 from transformers import TrainerCallback
 
+from allennlp_clip.callbacks.batches import Describe
+from allennlp_clip.callbacks.hooks import refuse_if_attached
 from allennlp_clip.frameworks import deepspeed, token_text
 from allennlp_clip.frameworks.shared import (
     STATE_KEY,
@@ -20,14 +22,12 @@ from allennlp_clip.frameworks.shared import (
     state_from_text,
 )
 from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
-from allennlp_clip.loop.batches import Describe
-from allennlp_clip.loop.hooks import refuse_if_attached
-from allennlp_clip.loop.ownership import unshared
 from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.runlog import examples
-from allennlp_clip.runlog.files import RELEASED_EXAMPLES_NAME
+from allennlp_clip.rules.running.ownership import unshared
+from allennlp_clip.storage.log import examples
+from allennlp_clip.storage.log.files import RELEASED_EXAMPLES_NAME
 
 logger = logging.getLogger(__name__)
 

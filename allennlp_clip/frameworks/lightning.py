@@ -7,17 +7,17 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Deque, Dict, List, Optional, Union
 
+from allennlp_clip.callbacks.batches import MOST_BATCHES, only_ids
 from allennlp_clip.frameworks.lightning_checkpoints import SparedCheckpoints
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require_hooks
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
 from allennlp_clip.gradients.ranks.sharding import Replicas
-from allennlp_clip.loop.batches import MOST_BATCHES, only_ids
-from allennlp_clip.loop.ownership import unshared, unused_copy
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline, RateSearch
 from allennlp_clip.results import ClipResult
-from allennlp_clip.rule_api.base import GradientClipper
+from allennlp_clip.rules.base import GradientClipper
+from allennlp_clip.rules.running.ownership import unshared, unused_copy
 
 
 def _installed() -> List[Any]:

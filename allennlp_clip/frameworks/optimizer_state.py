@@ -13,9 +13,9 @@ from allennlp_clip.frameworks.shared import STATE_KEY, state_as_text, state_from
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.skipping import GATE
 from allennlp_clip.gradients.ranks.sharding import is_distributed
-from allennlp_clip.loop.resuming import warn_of_old_state
 from allennlp_clip.patching import without_patches
 from allennlp_clip.pipeline import Pipeline
+from allennlp_clip.rules.running.resuming import warn_of_old_state
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import logging
 from typing import Any, Dict, NoReturn, Optional
 
 from allennlp_clip import checks
-from allennlp_clip.loop.hooks import already_attached
+from allennlp_clip.callbacks.hooks import already_attached
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.saving import encoding
+from allennlp_clip.storage import encoding
 
 logger = logging.getLogger(__name__)
 

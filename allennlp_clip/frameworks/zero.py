@@ -12,7 +12,7 @@ from allennlp_clip.frameworks.shared import refuse, require_hooks
 from allennlp_clip.gradients.optim.parameters import FinalNames, collect
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
 from allennlp_clip.patching import patched
-from allennlp_clip.saving.copies import AttributeCopy
+from allennlp_clip.storage.snapshots.copies import AttributeCopy
 
 
 class _Fragment(Tensor):

@@ -5,16 +5,17 @@ from typing import Any, Collection, Dict, List, NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.config import run_settings
-from allennlp_clip.health import causes, criteria
-from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
-from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.diagnosis import causes, criteria
+from allennlp_clip.diagnosis.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.diagnosis.verdict import Verdict
 from allennlp_clip.reporting import recipes
 from allennlp_clip.reporting.clipping_findings import has_many_skips, rate_excess
 from allennlp_clip.reporting.findings import overfitting, when
 from allennlp_clip.reporting.layer_findings import LARGE_LOGIT
-from allennlp_clip.runlog.outcome import Checkpoint
-from allennlp_clip.runlog.run import Run, rules_in
+from allennlp_clip.reporting.run_rules import rule_classes
+from allennlp_clip.rules.config import run_settings
+from allennlp_clip.storage.log.outcome import Checkpoint
+from allennlp_clip.storage.log.run import Run, rules_in
 
 Block = Dict[str, Any]
 
@@ -238,7 +239,7 @@ def _after_collapse(run: Run) -> Recommendation:
     rules = list(rules_in(run.block))
     if any(rule.get("as_published") for rule in rules):
         return Recommendation("Remove as_published, so that 'zclip' follows the rise in the norms.")
-    has_floor = any("min_norm" in signature(rule).parameters for rule in run.rule_classes[:1])
+    has_floor = any("min_norm" in signature(rule).parameters for rule in rule_classes(run)[:1])
     if has_floor and not run.block.get("min_norm") and not run.parts:
         norms = run.norm[run.norm > 0]
         floor = lower_median(norms[-max(20, len(norms) // 10) :]) / 100

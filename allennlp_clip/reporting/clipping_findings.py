@@ -5,10 +5,11 @@ from typing import Any, Iterator, List, Optional, Tuple
 
 import numpy as np
 
-from allennlp_clip.clipping.collapse import COLLAPSE_FACTOR
-from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median, tenth, usual_norm
-from allennlp_clip.health.verdict import Trouble
-from allennlp_clip.runlog.run import Run, rules_in
+from allennlp_clip.diagnosis.norms import HARMFUL_SPIKE, lower_median, tenth, usual_norm
+from allennlp_clip.diagnosis.verdict import Trouble
+from allennlp_clip.reporting.run_rules import limits_norm, rule_classes
+from allennlp_clip.rules.running.collapse import COLLAPSE_FACTOR
+from allennlp_clip.storage.log.run import Run, rules_in
 
 Finding = Tuple[str, str]
 
@@ -35,7 +36,7 @@ def percent(share: float) -> str:
 
 def never_clips(run: Run) -> bool:
     if run.block:
-        return not any(rule.may_clip for rule in run.rule_classes)
+        return not any(rule.may_clip for rule in rule_classes(run))
     return not run.clipped.any() and bool(np.isnan(run.threshold).all())
 
 
@@ -132,7 +133,7 @@ def _collapse(run: Run, is_healthy: np.ndarray) -> Iterator[Finding]:
     both = np.flatnonzero(
         is_healthy & (run.norm > 0) & (run.threshold >= 0) & ~for_rate & ~run.skipped
     )
-    if not run.limits_norm or len(both) < 3:
+    if not limits_norm(run) or len(both) < 3:
         return
     recent = both[-max(3, tenth(both)) :]
     limit, usual = lower_median(run.threshold[recent]), lower_median(run.norm[recent])

@@ -17,8 +17,8 @@ from allennlp_clip.reporting.search import find_sources
 from allennlp_clip.reporting.sources import Source
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import as_text, printable
-from allennlp_clip.runlog.files import ReportError
-from allennlp_clip.runlog.run import NoStepsError, Run
+from allennlp_clip.storage.log.files import ReportError
+from allennlp_clip.storage.log.run import NoStepsError, Run
 
 ABOUT = "Say whether each run has learnt or failed, and why, and what to do next."
 REPORT_VERSION = 1

@@ -4,10 +4,10 @@ from typing import Iterator, Optional, Sequence, Tuple
 
 import numpy as np
 
-from allennlp_clip.health import causes, criteria
-from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
-from allennlp_clip.health.validation import Scores, scores_of
-from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.diagnosis import causes, criteria
+from allennlp_clip.diagnosis.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.diagnosis.validation import Scores, scores_of
+from allennlp_clip.diagnosis.verdict import Verdict
 from allennlp_clip.reporting.clipping_findings import (
     Finding,
     clipping_findings,
@@ -15,9 +15,9 @@ from allennlp_clip.reporting.clipping_findings import (
     rate_excess,
 )
 from allennlp_clip.reporting.layer_findings import layer_findings
-from allennlp_clip.runlog import files, step_log
-from allennlp_clip.runlog.outcome import Metric
-from allennlp_clip.runlog.run import Run
+from allennlp_clip.storage.log import files, step_log
+from allennlp_clip.storage.log.outcome import Metric
+from allennlp_clip.storage.log.run import Run
 
 # The findings that are verdicts, the gravest first.
 _VERDICTS = {

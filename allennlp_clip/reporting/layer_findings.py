@@ -2,12 +2,12 @@
 
 from typing import Dict, Iterator, Optional, Tuple
 
-from allennlp_clip.health.norms import HARMFUL_SPIKE, lower_median
-from allennlp_clip.health.origins import Origin
-from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.diagnosis.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.diagnosis.origins import Origin
+from allennlp_clip.diagnosis.verdict import Verdict
 from allennlp_clip.reporting.clipping_findings import Finding
-from allennlp_clip.runlog.outcome import Series
-from allennlp_clip.runlog.run import Run
+from allennlp_clip.storage.log.outcome import Series
+from allennlp_clip.storage.log.run import Run
 
 LARGE_LOGIT = 100
 """The limit that Kimi K2 and Megatron set."""

@@ -5,9 +5,9 @@ from typing import Optional
 
 from allennlp_clip.reporting.readers import log as logs
 from allennlp_clip.reporting.readers.log import Log
-from allennlp_clip.runlog.decoding import ReportError
-from allennlp_clip.runlog.outcome import Metric, Outcome, Series, is_higher_better
-from allennlp_clip.runlog.run import Run
+from allennlp_clip.storage.log.decoding import ReportError
+from allennlp_clip.storage.log.outcome import Metric, Outcome, Series, is_higher_better
+from allennlp_clip.storage.log.run import Run
 
 
 def choose(outcome: Outcome, log: Log, own: Optional[Run], signed: Optional[str], run: str) -> None:

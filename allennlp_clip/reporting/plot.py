@@ -6,14 +6,15 @@ from typing import Any, Callable, Dict, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from allennlp_clip.health.verdict import Verdict
+from allennlp_clip.diagnosis.verdict import Verdict
 from allennlp_clip.reporting import sweep
 from allennlp_clip.reporting.layer_findings import courses
+from allennlp_clip.reporting.run_rules import limits_norm
 from allennlp_clip.reporting.summary import has_failed, summarise_all
 from allennlp_clip.reporting.text import printable, short_names
-from allennlp_clip.runlog.files import ReportError
-from allennlp_clip.runlog.outcome import Series
-from allennlp_clip.runlog.run import Run
+from allennlp_clip.storage.log.files import ReportError
+from allennlp_clip.storage.log.outcome import Series
+from allennlp_clip.storage.log.run import Run
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -290,7 +291,7 @@ def _threshold(run: Run) -> Tuple[np.ndarray, str, str]:
         values = np.where(is_mixed, run.part_threshold, run.threshold)
         return (
             (values, "Threshold", "-")
-            if run.limits_norm
+            if limits_norm(run)
             else (values, "Limit on each element", ":")
         )
     if (run.part_threshold > 0).any():

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any, Dict, Optional
 
-from allennlp_clip.runlog.run import Run
+from allennlp_clip.storage.log.run import Run
 
 
 def rescue_command(run: Run) -> Optional[str]:

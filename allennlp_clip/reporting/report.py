@@ -12,7 +12,7 @@ from allennlp_clip.reporting.readers.log import Names
 from allennlp_clip.reporting.search import find_sources
 from allennlp_clip.reporting.summary import has_failed, summarise_all
 from allennlp_clip.reporting.text import as_text
-from allennlp_clip.runlog.run import Run
+from allennlp_clip.storage.log.run import Run
 
 
 class Report:

@@ -8,8 +8,8 @@ from typing import Any, Iterator, List, Mapping
 from allennlp_clip.reporting.readers import huggingface, lightning, table, tensorboard, trackers
 from allennlp_clip.reporting.readers.log import Names
 from allennlp_clip.reporting.sources import CONSOLE_LOGS, Source
-from allennlp_clip.runlog import files
-from allennlp_clip.runlog.decoding import ReportError, text_of
+from allennlp_clip.storage.log import files
+from allennlp_clip.storage.log.decoding import ReportError, text_of
 
 _BESIDE = "optimizer_*", "process_*"
 _DEEPEST = 4

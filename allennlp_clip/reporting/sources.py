@@ -18,11 +18,11 @@ from allennlp_clip.reporting.readers import (
 )
 from allennlp_clip.reporting.readers import log as logs
 from allennlp_clip.reporting.readers.log import Log, Names
-from allennlp_clip.runlog import files
-from allennlp_clip.runlog.decoding import ReportError, read_text
-from allennlp_clip.runlog.outcome import NOTHING, Checkpoint, Outcome, Series, read_outcome
-from allennlp_clip.runlog.redaction import redact
-from allennlp_clip.runlog.run import NoStepsError, Run, RunReader
+from allennlp_clip.storage.log import files
+from allennlp_clip.storage.log.decoding import ReportError, read_text
+from allennlp_clip.storage.log.outcome import NOTHING, Checkpoint, Outcome, Series, read_outcome
+from allennlp_clip.storage.log.redaction import redact
+from allennlp_clip.storage.log.run import NoStepsError, Run, RunReader
 
 CONSOLE_LOGS = ".log", ".out", ".txt"
 

@@ -5,16 +5,16 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
 
-from allennlp_clip.health.norms import lower_median
-from allennlp_clip.health.verdict import Trouble, Verdict, final_loss
+from allennlp_clip.diagnosis.norms import lower_median
+from allennlp_clip.diagnosis.verdict import Trouble, Verdict, final_loss
 from allennlp_clip.record import SPIKE
 from allennlp_clip.reporting import advice, suspects
 from allennlp_clip.reporting.clipping_findings import never_clips
 from allennlp_clip.reporting.findings import conclusion, findings
-from allennlp_clip.runlog import examples, files
-from allennlp_clip.runlog.lines import finite
-from allennlp_clip.runlog.outcome import flattened
-from allennlp_clip.runlog.run import Run
+from allennlp_clip.storage.log import examples, files
+from allennlp_clip.storage.log.lines import finite
+from allennlp_clip.storage.log.outcome import flattened
+from allennlp_clip.storage.log.run import Run
 
 Summary = Dict[str, Any]
 

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
 
-from allennlp_clip.runlog.examples import severity
+from allennlp_clip.storage.log.examples import severity
 
 Record = Dict[str, Any]
 

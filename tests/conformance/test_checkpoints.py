@@ -10,11 +10,11 @@ import torch
 from pytest import approx
 
 from allennlp_clip import DivergenceError, NonFiniteGradientError, Pipeline
+from tests.callbacks.test_guard import FALLING, NOISE, STOP
+from tests.callbacks.test_wrappers import Line
 from tests.conformance import adapters
 from tests.conformance.plan import our_warnings
 from tests.conformance.test_divergence import FAULT, NAN_WEIGHT, STEPS, data, plan
-from tests.guard.test_guard import FALLING, NOISE, STOP
-from tests.loop.test_wrappers import Line
 
 
 def lasting_garbage():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from pytest import approx
 
 from allennlp_clip import ConfigurationError
-from allennlp_clip.runlog.outcome import read_outcome
+from allennlp_clip.storage.log.outcome import read_outcome
 from tests.support import oracle
 from tests.support.logs import clip_report, column, steps
 from tests.support.oracle import BLOCKS, LR, Net

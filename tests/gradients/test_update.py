@@ -12,9 +12,9 @@ import torch
 from pytest import approx
 
 from allennlp_clip import ConfigurationError, Decision, GradientClipper, Pipeline, attach
+from tests.callbacks.test_wrappers import Noam, start, train
 from tests.gradients.test_device_cost import counting_kernels, on_a_device
 from tests.gradients.test_sharded import fsdp1, fsdp2, new_model
-from tests.loop.test_wrappers import Noam, start, train
 from tests.support.processes import assert_same_on_all_ranks, on_ranks
 from tests.support.tensors import build, needs_torch_2
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from allennlp_clip.reporting import plot
-from allennlp_clip.runlog.run import read_run
+from allennlp_clip.storage.log.run import read_run
 from tests.support.logs import clip_report, write_log
 from tests.support.loops import train
 

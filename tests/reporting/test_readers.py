@@ -18,8 +18,8 @@ import allennlp_clip
 from allennlp_clip import ReportError
 from allennlp_clip.reporting.readers.log import Names
 from allennlp_clip.reporting.search import find_sources
-from allennlp_clip.runlog import decoding
-from tests.health.test_verdicts import FALLING, NOISE, STEPS, hugging_face, lightning
+from allennlp_clip.storage.log import decoding
+from tests.diagnosis.test_verdicts import FALLING, NOISE, STEPS, hugging_face, lightning
 from tests.support.logs import clip_report
 
 LOSS = np.where(STEPS > 200, 9 * NOISE, FALLING).round(4)

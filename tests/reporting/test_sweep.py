@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import allennlp_clip
-from tests.health.test_verdicts import DYING, FALLING, STEPS, hugging_face
+from tests.diagnosis.test_verdicts import DYING, FALLING, STEPS, hugging_face
 from tests.support.logs import write_log
 
 

@@ -8,8 +8,8 @@ from typing import List, NamedTuple, Optional
 import numpy as np
 
 from allennlp_clip.reporting.readers.log import Log
-from allennlp_clip.runlog.outcome import Checkpoint, allennlp_epochs
-from allennlp_clip.runlog.run import Run
+from allennlp_clip.storage.log.outcome import Checkpoint, allennlp_epochs
+from allennlp_clip.storage.log.run import Run
 
 _NAN = "nan loss encountered"
 _NAME = re.compile(r"model_state_e(\d+)_b(\d+)(_w\d+)?\.th")

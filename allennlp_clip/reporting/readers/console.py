@@ -8,7 +8,7 @@ from typing import Dict, Iterator, NamedTuple, Optional
 from allennlp_clip.reporting.readers import lines
 from allennlp_clip.reporting.readers import log as logs
 from allennlp_clip.reporting.readers.log import Log, Names, first_match
-from allennlp_clip.runlog.outcome import is_higher_better
+from allennlp_clip.storage.log.outcome import is_higher_better
 
 _PROGRESS = re.compile(r"(?<![\w./])(\d{1,12}) ?/ *(\d{1,12})(?![\w./])")
 

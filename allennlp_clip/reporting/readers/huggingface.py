@@ -7,8 +7,8 @@ from typing import Any, Dict, List, Optional
 
 from allennlp_clip.reporting.readers import table
 from allennlp_clip.reporting.readers.log import Log
-from allennlp_clip.runlog.decoding import ReportError, read_text
-from allennlp_clip.runlog.outcome import Checkpoint
+from allennlp_clip.storage.log.decoding import ReportError, read_text
+from allennlp_clip.storage.log.outcome import Checkpoint
 
 NAME = "trainer_state.json"
 

@@ -7,7 +7,7 @@ from typing import List, Optional, Tuple
 
 import torch
 
-from allennlp_clip.runlog.outcome import Checkpoint
+from allennlp_clip.storage.log.outcome import Checkpoint
 
 NAME = "metrics.csv"
 

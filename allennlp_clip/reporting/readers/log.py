@@ -7,8 +7,8 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
-from allennlp_clip.runlog.decoding import ReportError
-from allennlp_clip.runlog.outcome import NOTHING, Checkpoint, Series
+from allennlp_clip.storage.log.decoding import ReportError
+from allennlp_clip.storage.log.outcome import NOTHING, Checkpoint, Series
 
 # The usual names of each figure, without any "train" before them, likeliest first.
 STEP = "(.*_)?global_step", "_?step", "steps|it(er(ation)?s?)?|(num_)?updates?", "batch(_idx)?"

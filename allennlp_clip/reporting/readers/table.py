@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Tuple
 
 from allennlp_clip.reporting.readers.log import STEP, Log, first_match
-from allennlp_clip.runlog.decoding import ReportError, read_text
+from allennlp_clip.storage.log.decoding import ReportError, read_text
 
 Row = Mapping[Any, Any]
 

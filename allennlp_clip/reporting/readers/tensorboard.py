@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Iterator, List, Sequence
 
 from allennlp_clip.reporting.readers.log import Log, is_validation
-from allennlp_clip.runlog.files import ReportError
+from allennlp_clip.storage.log.files import ReportError
 
 MARK = "tfevents"
 

@@ -9,7 +9,7 @@ from typing import Any, Iterator, Optional
 
 from allennlp_clip.reporting.readers import table
 from allennlp_clip.reporting.readers.log import Log
-from allennlp_clip.runlog.decoding import ReportError, read_text
+from allennlp_clip.storage.log.decoding import ReportError, read_text
 
 _BLOCK, _HEADER = 32768, struct.Struct("<IHB")  # W&B's file is a LevelDB log, after 7 bytes.
 _WHOLE, _LAST = 1, 4

@@ -1,0 +1,1 @@
+"""Everything that happens around clipping. `pipeline.py` lists these in their order."""

@@ -1,0 +1,88 @@
+"""Undoes what a bad batch has done to batch-norm statistics in its forward pass."""
+
+import logging
+import math
+from functools import partial
+from typing import Any, Dict, List, Optional
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.record import StepRecord
+from allennlp_clip.storage.snapshots.copies import TensorsCopy
+from allennlp_clip.storage.snapshots.trained import Named
+
+logger = logging.getLogger(__name__)
+
+
+class RunningStatistics:
+    """
+    A running mean that has met a NaN stays NaN. Training would not show it, and the model would
+    be useless in evaluation. So those of the last sound step are kept.
+    """
+
+    def __init__(self) -> None:
+        self._has_warned = False
+        self.watch(None)
+
+    def __reduce__(self) -> Any:
+        return RunningStatistics, ()
+
+    def watch(self, model: Any) -> None:
+        self._model = model
+        modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+        self._layers = {name: m for name, m in modules if hasattr(m, "reset_running_stats")}
+        self._sound: Optional[TensorsCopy] = None
+
+    def check(self, model: Any, record: StepRecord) -> None:
+        result = record.result
+        if result.skipped or result.nonfinite_batches or not math.isfinite(result.loss or 0):
+            self.repair(model, record.step)
+            return
+        if model is not self._model:
+            self.watch(model)
+        if self._layers:
+            find = partial(_statistics, self._layers)
+            self._sound = self._sound or TensorsCopy(find, device=None)
+            self._sound.refresh()
+
+    def repair(self, model: Any, step: int) -> None:
+        if model is not self._model:
+            self.watch(model)
+        found, kept = _statistics(self._layers), self._sound.saved if self._sound else {}
+        spoilt = _spoilt(found)
+        for name in {name for name, part in found if name in spoilt and (name, part) not in kept}:
+            self._layers[name].reset_running_stats()
+        if self._sound is not None:
+            self._sound.restore({key for key in found if key[0] in spoilt})
+        if spoilt and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Step %d: a batch left the running statistics of %r not finite, so they go back "
+                "to %s.",
+                step,
+                spoilt[0],
+                "those of the last sound step" if self._sound else "their initial values",
+            )
+
+
+def _spoilt(statistics: Named) -> List[str]:
+    """The layers' names, with one read from the device however many there are."""
+    if not statistics:
+        return []
+    keys, tensors = zip(*statistics.items())
+    joined = torch.cat([each.reshape(-1).to(tensors[0].device) for each in tensors])
+    ends = np.cumsum([each.numel() for each in tensors])
+    where = np.flatnonzero(~joined.isfinite().cpu().numpy())
+    return list({keys[k][0]: None for k in np.unique(ends.searchsorted(where, "right"))})
+
+
+def _statistics(layers: Dict[str, torch.nn.Module]) -> Named:
+    return {
+        (name, part): local_part(each).detach()
+        for name, layer in layers.items()
+        for part, each in layer.named_buffers(recurse=False)
+        if not is_lazy(each) and each.is_floating_point()
+    }

@@ -1,0 +1,1 @@
+"""Warns of a run that diverges, stops it, or rolls it back."""

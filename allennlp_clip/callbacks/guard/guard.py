@@ -1,0 +1,245 @@
+"""Acts on a run that goes wrong, as `on_divergence` says: it warns, stops or rolls back."""
+
+import copy
+import logging
+from dataclasses import replace
+from typing import Any, Callable, Mapping, NoReturn, Optional, Set, Tuple
+
+import torch
+
+from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
+from allennlp_clip.callbacks.guard.recovery import MOST_ROLLBACKS, Phase, Recovery
+from allennlp_clip.callbacks.guard.snapshots import Member
+from allennlp_clip.diagnosis.judge import NONFINITE_STEPS, Alarm, Judge, nonfinite
+from allennlp_clip.gradients.ranks.peers import Ranks
+from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, StepRecord
+from allennlp_clip.results import Rollback
+from allennlp_clip.rules.config.run_settings import RunSettings
+from allennlp_clip.storage.schema import GuardState, JudgeState
+from allennlp_clip.storage.snapshots.trained import Trained
+
+logger = logging.getLogger(__name__)
+
+_IDLE_TO_WARN, _IDLE_TO_STOP = 20, 100  # Steps from the start that changed nothing.
+_STEPS_TO_EXPECT_A_METRIC = 1000
+_ONLY_NAN = "Meanwhile, on_divergence acts only on values that are not finite."
+_PREFIXES = "", "eval_", "val_", "validation_", "val/"  # What frameworks put before a name.
+
+
+class DivergenceError(RuntimeError):
+    """Raised on every rank under `on_divergence: 'stop'`, or when rolling back does not help."""
+
+    step: int = 0
+    """The step at which the trouble began."""
+    checkpoint: Optional[str] = None
+    """The last one from before that, if the framework has written any."""
+
+
+class Guard:
+    def __init__(self, settings: RunSettings, saved: Optional[GuardState] = None) -> None:
+        self._settings, self._action = settings, settings.on_divergence
+        self._state = state = copy.deepcopy(saved) or GuardState()
+        if state.judge.figure != settings.divergence_metric:
+            state.judge = JudgeState(settings.divergence_metric)
+        self._judge = Judge(state.judge)
+        self._recovery = Recovery(state.recovery, self._judge)
+        self._can_act = self._action in ("stop", "rollback")
+        self.checkpoints = GoodCheckpoints(state.checkpoints, always_spares=self._can_act)
+        self._said: Set[str] = set()
+        self._idle_steps = self._steps = 0
+
+    @property
+    def ceiling(self) -> float:
+        """On the rate, since a roll-back."""
+        return self._state.recovery.ceiling
+
+    def save(self) -> GuardState:
+        return self._state
+
+    def watch(self, trained: Trained, clipper: Any) -> None:
+        if self._action == "rollback":
+            self._recovery.watch(Member(trained, clipper))
+
+    def let_go(self) -> None:
+        self._recovery.let_go()
+
+    def note_metric(self, metric: Any) -> None:
+        if self._judge.name == "loss":
+            hint = "Name it in the block, as in divergence_metric: '+reward'."
+            self._say_once("metric", f"observe() got a metric, but the loss is judged. {hint}")
+        else:
+            self._state.metrics.append(float(torch.as_tensor(metric).detach().double().mean()))
+
+    def note_figures(self, figures: Mapping[str, Any], are_all: bool) -> None:
+        if self._judge.name == "loss":
+            return
+        names = (f"{prefix}{self._judge.name}" for prefix in _PREFIXES)
+        name = next(filter(figures.__contains__, names), None)
+        if name is not None:
+            self.note_metric(figures[name])
+        elif are_all and not self._state.metrics:
+            self._miss_figure(f"the run has only {', '.join(map(repr, sorted(figures)))}")
+
+    def judge_latest_checkpoint(
+        self, step: int, nonfinite_in_a_row: int, has_finite_weights: bool
+    ) -> None:
+        """Decides which checkpoint to spare, just before the framework writes another."""
+        if self._state.has_had_a_figure:
+            self.checkpoints.judge_latest(self._judge.last_healthy_step())
+        else:
+            self.checkpoints.judge_latest(step - nonfinite_in_a_row - 1)
+        self.checkpoints.is_in_doubt |= not has_finite_weights
+
+    def before_step(self, record: StepRecord, ranks: Ranks, highest: float) -> bool:
+        """Returns whether to skip the step, whose gradients may be of weights that have gone."""
+        if self._action != "rollback":
+            return False
+        self._recovery.before_step(record, ranks, highest)
+        return self._recovery.take_stale_gradients()
+
+    def judge(self, record: StepRecord, ranks: Ranks, has_finite_weights: Callable) -> None:
+        """It decides from what all ranks know, so they all act alike."""
+        state = self._state
+        metrics, state.metrics = state.metrics, []
+        record.metric = None if self._judge.name == "loss" else ranks.mean(metrics)
+        if self._action == "rollback" and state.recovery.trial is not None:
+            self._log_move(record, self._recovery.go_on_with_trial(record))
+            return
+        if self._action == "ignore" or record.result.reason == SAT_OUT:
+            return
+        alarm = self._look(record, ranks, has_finite_weights)
+        if self._action == "rollback":
+            self._recover(record, alarm, has_finite_weights)
+        elif alarm is not None and alarm.is_sure:
+            self._warn_or_stop(record, alarm)
+        if self._can_act and not (record.nonfinite_in_a_row or record.result.rollback):
+            healthy = state.judge.healthy_step
+            healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS
+            self._recovery.advance(record.step, healthy, state.judge.is_calm)
+
+    def _look(self, record: StepRecord, ranks: Ranks, has_finite: Callable) -> Optional[Alarm]:
+        result, count, state = record.result, record.nonfinite_in_a_row, self._state
+        self._steps += 1
+        self._check_progress(record)
+        has_loss = not ranks.has_unknown_peers and result.reason != NONFINITE_LOSS
+        figure = record.metric if self._judge.name != "loss" else result.loss if has_loss else None
+        state.has_had_a_figure |= figure is not None
+        alarm = self._judge.add(record, figure)
+        self._check_signal()
+        is_stuck = count > record.is_scaled  # One overflow is a scaler's routine.
+        self.checkpoints.is_in_doubt = is_stuck or not state.judge.is_calm
+        if not self.checkpoints.is_in_doubt and self._judge.alarm is None:
+            self._said.discard("trouble")  # It has passed, so the next is news again.
+        if not (count and self._can_act):
+            return alarm
+        is_overflow = record.is_scaled and result.reason == NONFINITE_GRADIENT
+        if count == 1 and not is_overflow and not has_finite():
+            return Alarm("nonfinite", record.step, "A weight is no longer finite.")
+        if count >= max(1, self._settings.max_consecutive_skips):  # Before that limit ends the run.
+            return nonfinite(record)
+        return None if self._action == "stop" and alarm and alarm.code == "nonfinite" else alarm
+
+    def _recover(self, record: StepRecord, alarm: Optional[Alarm], has_finite: Callable) -> None:
+        recovery = self._recovery
+        if alarm is None or not recovery.wants(alarm, record.step):
+            recovery.after_step(record)
+            return
+        if recovery.state.attempts >= MOST_ROLLBACKS:
+            obstacle = f" {MOST_ROLLBACKS} roll-backs have not helped."
+        elif recovery.can_go_before(alarm):
+            self._log_move(record, recovery.go_back(record, alarm))
+            if not has_finite():
+                self._stop_for_lack_of_a_snapshot(record, alarm)
+            return
+        elif recovery.has_a_proved_snapshot:
+            obstacle = " Its snapshots are all from after that."
+        else:
+            self._stop_for_lack_of_a_snapshot(record, alarm)
+        if alarm.is_sure and recovery.state.phase != Phase.WAITING:
+            self._warn_or_stop(record, alarm._replace(evidence=alarm.evidence + obstacle))
+        recovery.after_step(record)
+
+    def _log_move(self, record: StepRecord, rollback: Optional[Rollback]) -> None:
+        if rollback is not None:
+            record.result = replace(record.result, rollback=rollback)
+            self.checkpoints.forget_since(rollback.to_step + 1)
+
+    def _stop_for_lack_of_a_snapshot(self, record: StepRecord, alarm: Alarm) -> NoReturn:
+        self._stop(
+            record,
+            alarm.since,
+            f"The run has diverged since step {alarm.since}. {alarm.evidence} It was resumed in "
+            "that trouble, so it has no healthy state to go back to. Resume from an earlier "
+            "checkpoint, or set on_divergence to 'warn' to train on from this one.",
+        )
+
+    def _warn_or_stop(self, record: StepRecord, alarm: Alarm) -> None:
+        """A run that is finite and still learning is never stopped."""
+        what = "been dead" if alarm.code == "dead" else "diverged"
+        message = f"The run has {what} since step {alarm.since}. {alarm.evidence}"
+        if self._can_act and not alarm.is_recovering:
+            self._stop(record, alarm.since, message)
+        offer = "" if self._can_act else ", or set on_divergence to 'rollback' in the block"
+        self._say_once(
+            "trouble",
+            f"Step {record.step}: {message}{self._last_good(alarm.since)[1]} Run clip-report on "
+            f"its folder for the cause and a way back{offer}.",
+        )
+
+    def _check_progress(self, record: StepRecord) -> None:
+        result, rate, state = record.result, record.learning_rate, self._state
+        if state.has_moved or (result.largest is None and not result.skipped):
+            return
+        state.has_moved = not (result.skipped or rate == 0 or result.norm == 0)
+        self._idle_steps += 1
+        if state.has_moved or self._idle_steps < _IDLE_TO_WARN:
+            return
+        cause = (
+            "every step has been skipped. Look at the labels, the loss and the block"
+            if result.skipped
+            else "the learning rate has been 0. Look at the rate and at its scheduler"
+            if rate == 0
+            else "the gradient has been exactly 0. Look for masked labels or a constant loss"
+        )
+        since = record.step - self._idle_steps + 1
+        message = f"The run is not learning: since step {since}, {cause}."
+        if self._action == "stop" and self._idle_steps >= _IDLE_TO_STOP:
+            self._stop(record, since, message)
+        if not (result.skipped and "trouble" in self._said):
+            self._say_once("idle", f"Step {record.step}: {message}")
+
+    def _check_signal(self) -> None:
+        if self._judge.name != "loss":
+            if self._steps == _STEPS_TO_EXPECT_A_METRIC:
+                self._miss_figure("no such figure has been given to observe(metric=)")
+        elif self._can_act and self._state.judge.says_nothing:
+            self._say_once(
+                "signal",
+                "The loss does not seem to measure progress, as in reinforcement learning. Name a "
+                f"figure that does in divergence_metric, such as '+reward'. {_ONLY_NAN}",
+            )
+        elif self._can_act and self._steps == _IDLE_TO_WARN:
+            self._miss_figure("no loss that all ranks know has been given to observe()")
+
+    def _miss_figure(self, offered: str) -> None:
+        if not self._state.has_had_a_figure and self._action != "ignore":
+            name = self._settings.divergence_metric
+            self._say_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")
+
+    def _stop(self, record: StepRecord, since: int, message: str) -> NoReturn:
+        self.checkpoints.forget_since(since - 1)
+        checkpoint, where = self._last_good(since)
+        error = DivergenceError(f"{message}{where}\nFor the cause and a way back, run clip-report.")
+        error.step, error.checkpoint, record.diverged_since = since, checkpoint, since
+        raise error
+
+    def _last_good(self, since: int) -> Tuple[Optional[str], str]:
+        """The checkpoint, and a sentence that names it."""
+        # A loss is measured on the weights that the step before left.
+        path = self.checkpoints.last_before(since - 1)
+        return path, f" The last good checkpoint is {path}." if path else ""
+
+    def _say_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            logger.warning(message)

@@ -1,0 +1,287 @@
+"""
+Rolls a run back, and undoes that if it turns out that the run was not broken.
+
+A roll-back takes effect at once: the old weights are restored, and the rate is lowered. The next
+few steps are its trial. They train as usual, and their loss decides which phase follows:
+
+    watching --an alarm--> trial --the loss is low again--> retrying --progress--> watching
+                             ^  `--it is not: undo--> waiting --the run learns--> watching
+                             `------the loss stays high--'
+"""
+
+import logging
+import math
+from enum import Enum
+from statistics import median
+from typing import Any, List, Optional
+
+from allennlp_clip.callbacks.guard.snapshots import Member, Snapshots
+from allennlp_clip.diagnosis.evidence import NEW_RATE
+from allennlp_clip.diagnosis.judge import Alarm, Judge
+from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.ranks.peers import Ranks
+from allennlp_clip.record import SAT_OUT, StepRecord
+from allennlp_clip.results import Rollback
+from allennlp_clip.storage.schema import RecoveryState, Trial
+
+logger = logging.getLogger(__name__)
+
+MOST_ROLLBACKS = 4
+"""In a row, with no progress between them."""
+
+_PATIENCE = 100  # Steps: of progress past the trouble, and of bad data that may yet pass.
+_TRIAL_STEPS, _STEPS_BETWEEN_TRIALS = 3, 20
+_CUT = 5.0  # What a rate is divided by that has not risen, and yet is at fault.
+_NO_BETTER = "the weights from before do no better on these batches"
+
+
+class Phase(str, Enum):
+    WATCHING = "watching"
+    RETRYING = "retrying"
+    """The run has gone back, and has not yet got past the trouble."""
+    WAITING = "waiting"
+    """The roll-back was undone. The task has changed, or else bad data may yet pass."""
+
+
+class Recovery:
+    """Decides when to roll back and when to undo it, and sets the ceiling on the rate."""
+
+    def __init__(self, state: RecoveryState, judge: Judge) -> None:
+        self.state, self._judge = state, judge
+        self._member: Optional[Member] = None
+        self._highest = self._asked = self._in_force = 0.0
+        self._has_stale_gradients = self._has_explained = False
+
+    def __getstate__(self) -> Any:
+        return {**vars(self), "_member": None}
+
+    def watch(self, member: Member) -> None:
+        self._member, member.recovery = member, self
+
+    def let_go(self) -> None:
+        if self._member is not None:
+            self._member.leave()
+        self._member = None
+
+    def before_step(self, record: StepRecord, ranks: Ranks, highest: float) -> None:
+        """`highest` is the rate that a ceiling would scale down, if there is one."""
+        assert self._member is not None
+        state, asked = self.state, record.learning_rate or 0.0
+        self._member.keep_snapshots(ranks, state.trial.to_step if state.trial else None)
+        if asked < state.last_asked / NEW_RATE**3 and asked < NEW_RATE * state.lowered_to:
+            state.ceiling, state.lowered_to = math.inf, 0.0  # The rate has come down by itself.
+        state.last_asked, self._asked, self._highest = asked, asked, max(highest, asked)
+
+    def take_stale_gradients(self) -> bool:
+        """Whether this step's gradients are of weights that another optimizer has rolled back."""
+        is_stale, self._has_stale_gradients = self._has_stale_gradients, False
+        return is_stale
+
+    def wants(self, alarm: Alarm, step: int) -> bool:
+        """Whether to go back. Where the alarm shows that the task has moved, it acts on that."""
+        state = self.state
+        if alarm.is_sure and alarm.blames_the_steps and state.phase != Phase.WAITING:
+            return True
+        if alarm.code != "diverged":
+            return alarm.code == "nonfinite" or (alarm.is_sure and self._is_due(step))
+        if state.phase == Phase.WAITING:
+            return self._is_due(step)
+        is_ruled_out = state.phase == Phase.RETRYING and (state.was_the_data or state.lowered_to)
+        if is_ruled_out and not alarm.blames_the_steps:
+            self._accept(step, alarm.level)
+            return False
+        is_known = alarm.level <= state.highest_normal
+        return alarm.blames_the_steps or (not is_known and (alarm.is_abrupt or alarm.is_sure))
+
+    @property
+    def has_a_proved_snapshot(self) -> bool:
+        """False just after a resume, when nothing has yet shown the checkpoint to be healthy."""
+        return self._snapshots.healthy.step <= self._judge.state.healthy_step
+
+    def can_go_before(self, alarm: Alarm) -> bool:
+        """Whether the snapshot is from before the trouble."""
+        if alarm.blames_the_steps and not self.has_a_proved_snapshot:
+            # The first bad loss was measured on the weights that the step before had left.
+            return self._snapshots.healthy.step < alarm.since - 1
+        return self._snapshots.healthy.step < alarm.since
+
+    def go_back(self, record: StepRecord, alarm: Alarm) -> Rollback:
+        """Restores the snapshot, lowers the rate if that is at fault, and starts the trial."""
+        step, to_step = record.step, self._snapshots.healthy.step
+        can_be_undone, is_waiting = alarm.limit < math.inf, self.state.phase == Phase.WAITING
+        self._in_force = record.rate_in_force or self._in_force
+        self._snapshots.go_back(keeps_the_present=can_be_undone)
+        logger.log(
+            logging.INFO if is_waiting and can_be_undone else logging.WARNING,
+            "Step %d: The run has %s since step %d. %s It goes back to its state of step %d.",
+            *(step, "been dead" if alarm.code == "dead" else "diverged"),
+            *(alarm.since, alarm.evidence, to_step),
+        )
+        is_at_once = alarm.since <= self._judge.state.window
+        is_the_rate = alarm.blames_the_steps or self.state.attempts > 0 or is_at_once
+        limit = max(alarm.limit, self._judge.highest_usual_at(to_step))
+        for recovery in self._together():
+            recovery.state.trial = Trial(
+                to_step=to_step,
+                from_step=step,
+                limit=limit if recovery is self else None,
+                blames_the_steps=alarm.blames_the_steps,
+                losses=[],
+                level=alarm.level,
+                ceiling=recovery.state.ceiling,
+                lowered_to=recovery.state.lowered_to,
+            )
+            if not is_waiting:
+                recovery._lower_rate(step, recovery._judge.rate_at(to_step), is_the_rate)
+        self._note_new_weights()
+        return Rollback(to_step, step - to_step, alarm.evidence)
+
+    def go_on_with_trial(self, record: StepRecord) -> Optional[Rollback]:
+        """Keeps the roll-back if the loss is low again. Returns the move that undoes it, if any."""
+        trial, step, result = self.state.trial, record.step, record.result
+        assert trial is not None
+        self._forget_skips()  # The batches that set it off may not have passed yet.
+        steps_tried = step - trial.from_step
+        if trial.limit is None:  # The guard of another of the model's optimizers decides.
+            if steps_tried > _PATIENCE:
+                self.state.trial = None
+            return None
+        is_finite = result.reason != SAT_OUT and math.isfinite(result.loss or 0)
+        if trial.limit == math.inf:
+            if is_finite or steps_tried >= _PATIENCE:
+                self._keep(step, trial)
+            return None
+        if is_finite and result.loss is not None:
+            trial.losses.append(result.loss)
+        if len(trial.losses) < _TRIAL_STEPS:
+            return self._undo(step, trial) if steps_tried >= _PATIENCE else None
+        # Steps that are too long spoil the old weights again, so one low loss is then enough.
+        level = min(trial.losses) if trial.blames_the_steps else median(trial.losses)
+        if level > trial.limit:
+            return self._undo(step, trial)
+        self._keep(step, trial)
+        return None
+
+    def after_step(self, record: StepRecord) -> None:
+        """Ends a phase that is over. It is for a step that led to no roll-back."""
+        state, step, judge = self.state, record.step, self._judge
+        self._in_force = record.rate_in_force or self._in_force
+        if state.phase == Phase.WAITING:
+            has_just_looked = judge.state.filled == 0
+            has_learnt = state.undone_at > 0 and has_just_looked and judge.alarm is None
+            if step > state.until or has_learnt:
+                self._accept(step, state.highest_normal)
+        elif state.phase == Phase.RETRYING and judge.state.healthy_step > state.until:
+            self._enter(Phase.WATCHING, 0)
+            state.attempts, state.was_the_data = 0, False
+
+    def advance(self, step: int, healthy_step: int, is_calm: bool) -> None:
+        member = self._member
+        is_settled = self.state.phase != Phase.WAITING and self.state.trial is None
+        if member is not None and member.snapshots is not None and is_settled:
+            member.snapshots.advance(member, step, healthy_step, is_calm)
+
+    def _keep(self, step: int, trial: Trial) -> None:
+        """The run was broken, so the roll-back stands."""
+        self._snapshots.forget_the_present()
+        was_waiting, attempts = self.state.phase == Phase.WAITING, self.state.attempts + 1
+        if was_waiting and trial.limit != math.inf:
+            logger.warning(
+                f"Step {step}: the bad data has passed, so the run goes on from its state of step "
+                f"{trial.to_step}."
+            )
+        steps_to_make_up = 0 if trial.limit == math.inf else trial.from_step - trial.to_step
+        for recovery in self._together():
+            recovery.state.trial = None
+            recovery.state.attempts, recovery.state.was_the_data = attempts, was_waiting
+            recovery._enter(Phase.RETRYING, step + steps_to_make_up + _PATIENCE)
+            recovery._judge.go_back_to(trial.to_step)
+
+    def _undo(self, step: int, trial: Trial) -> Optional[Rollback]:
+        """The old weights did no better, so it was not the run that broke."""
+        state = self.state
+        has_returned = self._snapshots.return_to_the_present()  # A resume has lost the present.
+        state.highest_normal = max(state.highest_normal, trial.level)
+        self._has_explained &= state.phase == Phase.WAITING  # Each first roll-back was announced.
+        until = state.until if state.phase == Phase.WAITING else trial.from_step + _PATIENCE
+        for recovery in self._together():
+            own, before = recovery.state, recovery.state.trial
+            if before is not None:
+                own.ceiling, own.lowered_to = before.ceiling, before.lowered_to
+            own.trial, own.undone_at = None, step if recovery is self else 0
+            recovery._enter(Phase.WAITING, until)
+        if not has_returned:
+            self._explain(step, _NO_BETTER)
+            return None
+        self._note_new_weights()
+        self._explain(step, _NO_BETTER, " The roll-back is undone, with any change to the rate.")
+        return Rollback(trial.from_step, trial.to_step - trial.from_step, f"Undone: {_NO_BETTER}.")
+
+    def _accept(self, step: int, level: float) -> None:
+        """The task has moved. Any rate that was lowered for this is given back."""
+        state, given_back = self.state, ""
+        is_retrying = state.phase == Phase.RETRYING and not state.was_the_data
+        for each in self._together():
+            if is_retrying and each.state.lowered_to:
+                each.state.ceiling, each.state.lowered_to = math.inf, 0.0
+                given_back += f" {each._optimizer}'s rate of {each._asked:.3g} is given back."
+            each.state.attempts, each.state.was_the_data = 0, False
+            each._enter(Phase.WATCHING, 0)
+            each._judge.start_again(step)
+        state.highest_normal = max(state.highest_normal, level)
+        self._snapshots.start_again(step)
+        self._has_explained = self._has_explained and not given_back
+        self._explain(step, "it has done so again after a roll-back", given_back)
+
+    def _explain(self, step: int, finding: str, more: str = "") -> None:
+        if not self._has_explained:
+            self._has_explained = True
+            logger.warning(
+                f"Step {step}: the {self._judge.name} has risen, but {finding}. So it is the data "
+                f"or the task that has changed, and training goes on.{more}"
+            )
+
+    def _lower_rate(self, step: int, healthy: float, is_at_fault: bool) -> None:
+        has_risen = self._in_force > NEW_RATE * healthy > 0
+        if not (self._asked and self._in_force and (has_risen or is_at_fault)):
+            return
+        rate = self._in_force = healthy if has_risen else self._in_force / _CUT
+        self.state.lowered_to = rate
+        self.state.ceiling = rate * self._highest / self._asked  # The schedule keeps its decay.
+        logger.warning(
+            f"Step {step}: {self._optimizer}'s learning rate of {self._asked:.3g} is lowered to "
+            f"{rate:.3g} from here on."
+        )
+
+    def _is_due(self, step: int) -> bool:
+        is_ours = self.state.phase != Phase.WAITING or self.state.undone_at > 0
+        return is_ours and step >= self.state.undone_at + _STEPS_BETWEEN_TRIALS
+
+    def _enter(self, phase: Phase, until: int) -> None:
+        self.state.phase, self.state.until = phase.value, until
+
+    def _forget_skips(self) -> None:
+        assert self._member is not None
+        self._member.clipper.bookkeeping.skips.nonfinite_in_a_row = 0
+
+    def _note_new_weights(self) -> None:
+        """The model's other optimizers may already have gradients of the weights that have gone."""
+        for each in self._together():
+            assert each._member is not None
+            each._forget_skips()
+            owned = optimizers.owned(each._member.trained.optimizers.given)
+            each._has_stale_gradients = each is not self and any(p.grad is not None for p in owned)
+
+    def _together(self) -> List["Recovery"]:
+        """Those of all the model's optimizers, which go back as one."""
+        assert self._member is not None
+        return [each.recovery for each in self._member.with_others()]
+
+    @property
+    def _snapshots(self) -> Snapshots:
+        assert self._member is not None and self._member.snapshots is not None
+        return self._member.snapshots
+
+    @property
+    def _optimizer(self) -> str:
+        return self._member.trained.optimizers.name if self._member else "The optimizer"

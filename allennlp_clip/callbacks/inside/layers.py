@@ -1,0 +1,125 @@
+"""Measures each layer's activations, gradient and update, on the steps that record them."""
+
+import math
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from allennlp_clip.callbacks.inside import modules
+from allennlp_clip.callbacks.inside.forward_hooks import ForwardHooks
+from allennlp_clip.gradients.tensors.compat import outside_compile
+from allennlp_clip.gradients.tensors.dtensors import local_part
+
+Figures = Dict[Tuple[str, str], Tensor]
+"""By kind and layer. Each is a vector of terms whose squares add up, over ranks too."""
+
+_SAMPLE = 4096  # Elements of each weight, for the update.
+
+
+class Layers:
+    def __init__(self, model: nn.Module, is_due: Callable[[], bool]) -> None:
+        self._model, self._is_due = model, is_due
+        named = modules.named(model)
+        names = {id(module): name for name, module in named.items()}
+        self.by_name = {names[id(m)]: m for m in _layers_in(named[""]) if id(m) in names}
+        self._figures: Figures = {}
+        self._before: Dict[str, List[Tensor]] = {}
+        self._activations: Dict[str, List[Tensor]] = {name: [] for name in self.by_name}
+        self._hooks = ForwardHooks(self.by_name, after=self._see)
+
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def before_clipping(self) -> None:
+        if not self._is_due():
+            return
+        gradients = ((p, p.grad) for p in self._model.parameters() if p.grad is not None)
+        norms = {id(parameter): _norm(gradient) for parameter, gradient in gradients}
+        self._add("whole gradient", "", list(norms.values()))
+        for name, layer in self.by_name.items():
+            own = [each for each in layer.parameters() if id(each) in norms]
+            self._add("gradient", name, [norms[id(each)] for each in own])
+            self._before[name] = _samples(layer)
+
+    def take(self) -> Figures:
+        """After the optimizer's step."""
+        for name, before in self._before.items():
+            pairs = list(zip(before, _samples(self.by_name[name])))
+            self._add("weights", name, [_norm(old) for old, _ in pairs])
+            self._add("update", name, [_norm(new - old) for old, new in pairs])
+        for name, sizes in self._activations.items():
+            if sizes:  # DataParallel's are on several devices.
+                together = torch.stack([size.to(sizes[0].device) for size in sizes])
+                self._figures["activation", name] = together.amax().reshape(1)
+                sizes.clear()
+        found, self._figures, self._before = self._figures, {}, {}
+        return found
+
+    @outside_compile
+    def _see(self, name: str, kwargs: Any, output: Any) -> None:
+        is_wanted = self._is_due() and modules.is_training(self._model)
+        tensor = next(modules.floats_in(output), None) if is_wanted else None
+        if tensor is not None:
+            self._activations[name].append(_norm(tensor) / math.sqrt(local_part(tensor).numel()))
+
+    def _add(self, kind: str, name: str, terms: Sequence[Tensor]) -> None:
+        if terms:
+            self._figures[kind, name] = torch.stack([each.to(terms[0].device) for each in terms])
+
+
+def as_logged(
+    name: str, ranks: Sequence[Dict[Tuple[str, str], np.ndarray]], norm: float
+) -> Dict[str, Optional[float]]:
+    """A gradient is given as its share of the step's `norm`, which no scaler has touched."""
+
+    def ratio(part: str, whole: Tuple[str, str]) -> float:
+        above, below = (
+            math.sqrt(sum(float(np.square(each[key]).sum()) for each in ranks if key in each))
+            for key in ((part, name), whole)
+        )
+        return above / below if below else math.nan
+
+    sizes = [each["activation", name] for each in ranks if ("activation", name) in each]
+    logits = [
+        float(values.max())
+        for each in ranks
+        for (kind, inner), values in each.items()
+        if kind == "logits" and modules.is_within(inner, name)
+    ]
+    found = {
+        "activation": float(np.max(sizes)) if sizes else math.nan,
+        "attention_logit": float(np.max(logits)) if logits else math.nan,
+        "norm": norm * ratio("gradient", ("whole gradient", "")),
+        "update_ratio": ratio("update", ("weights", name)),
+    }
+    return {key: float(f"{value:.3g}") for key, value in found.items() if math.isfinite(value)}
+
+
+def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of modules, and whatever has weights beside them."""
+    own = [each for each in module.children() if next(each.parameters(), None) is not None]
+    for child in own:
+        has_a_list = any(isinstance(each, nn.ModuleList) for each in child.modules())
+        is_a_holder = has_a_list or isinstance(child, nn.Sequential) or len(own) == 1
+        if is_a_holder and not isinstance(module, nn.ModuleList):
+            yield from _layers_in(child)
+        else:
+            yield child
+    yield from () if own else [module]
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    values = local_part(tensor.detach())
+    values = values.coalesce().values() if values.is_sparse else values
+    return torch.linalg.vector_norm(values.abs().float() if values.is_complex() else values.float())
+
+
+def _samples(layer: nn.Module) -> List[Tensor]:
+    """Evenly spaced, and weighted so that their squares add up as the whole tensors' would."""
+    trained = (p for p in layer.parameters() if p.requires_grad and not is_lazy(p))
+    flat = [local_part(each.detach()).reshape(-1) for each in trained if each.is_floating_point()]
+    strides = [len(each) // _SAMPLE | 1 for each in flat]
+    return [each[::stride].float() * math.sqrt(stride) for each, stride in zip(flat, strides)]

@@ -1,0 +1,233 @@
+"""Finds the module that first turned finite numbers into ones that are not."""
+
+import logging
+import math
+import threading
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from allennlp_clip.callbacks.inside import modules
+from allennlp_clip.callbacks.inside.forward_hooks import SEES_KEYWORDS, ForwardHooks
+from allennlp_clip.diagnosis.judge import SEARCH_FOR_A_SCALE
+from allennlp_clip.diagnosis.origins import CAUSES, Origin
+from allennlp_clip.gradients.ranks.peers import Ranks
+from allennlp_clip.gradients.tensors.compat import TORCH, is_compiling
+from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.transfer import Transfer
+from allennlp_clip.record import StepRecord
+
+logger = logging.getLogger(__name__)
+
+_SHORTEST_SEARCH, _LONGEST_SEARCH = 20, 1000  # Steps to wait for the fault to come again.
+_MOST_SEARCHES = 3
+_MOST_SIGHTS = 100_000  # In one step.
+
+
+class _Sight(NamedTuple):
+    """A tensor that went into or came out of a module, or the gradient of one."""
+
+    maker: Optional[str]
+    """The module whose own code is to blame if this is the first bad one. `None` is outside all."""
+    module: str
+    ends: Tensor
+    """Its lowest and its highest value."""
+    tensor: Any
+    """What tells it from others, and from itself after a change in place."""
+    is_input: bool
+    is_first: bool
+    has_history: bool
+    order: int
+
+
+class _Call(NamedTuple):
+    """A module's forward pass that is under way."""
+
+    began: int
+    tensors: int
+    """How many it was handed as positional arguments."""
+
+
+class Tracer:
+    """
+    It does nothing until a step is not finite. Then it watches every module for a few steps, or
+    for twice as many as the fault last took to come again. It runs no batch twice, and reads from
+    the device only after a bad step.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._hooks: Optional[ForwardHooks] = None
+        self._searches = self._search_ends_at = 0
+        self._last_bad_step: Optional[int] = None
+        self._clock = count()
+        self._running: Dict[int, Dict[str, _Call]] = {}
+        """For each thread, the modules that it is inside."""
+        self._forward: List[_Sight] = []
+        self._backward: List[_Sight] = []
+
+    def check(self, record: StepRecord, ranks: Ranks) -> None:
+        """Every rank calls it on every step, once the gradients have been measured."""
+        is_bad = _is_a_fault(record)
+        if self._hooks is not None:
+            if is_bad:
+                _tell(record, ranks.from_each(self._origin(record)))
+            if is_bad or record.step >= self._search_ends_at:
+                self.close()
+            self._forward, self._backward, self._running = [], [], {}
+        elif is_bad and self._searches < _MOST_SEARCHES:
+            self._start_search(record.step)
+        if is_bad:
+            self._last_bad_step = record.step
+
+    def close(self) -> None:
+        if self._hooks is not None:
+            self._hooks.remove()
+        self._hooks = None
+
+    def _start_search(self, step: int) -> None:
+        if any(map(_is_compiled, self._model.modules())):
+            return  # Hooks see nothing inside compiled code, and may make it compile again.
+        gap = step - (self._last_bad_step or step)
+        self._searches += 1
+        self._search_ends_at = step + min(max(2 * gap, _SHORTEST_SEARCH), _LONGEST_SEARCH)
+        self._hooks = ForwardHooks(modules.named(self._model), self._leave, self._enter)
+
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
+        if not is_compiling():
+            now = next(self._clock)
+            seen = self._see(args, name, self._around(name), now, is_input=True)
+            self._follow(seen, name)
+            self._inside()[name] = _Call(now, len(seen))
+
+    def _leave(self, name: str, kwargs: Any, output: Any) -> None:
+        if not is_compiling():
+            call, now = self._inside().pop(name, _Call(0, 0)), next(self._clock)
+            outer = self._around(name)
+            # Only now does torch show the keyword arguments.
+            self._see(kwargs, name, outer, call.began, is_input=True, start=call.tensors)
+            self._follow(self._see(output, name, name, now, is_input=False), outer)
+
+    def _inside(self) -> Dict[str, _Call]:
+        return self._running.setdefault(threading.get_ident(), {})
+
+    def _around(self, name: str) -> Optional[str]:
+        """The innermost module that is running, and holds this one."""
+        outer = (each for each in self._inside() if each != name and modules.is_within(name, each))
+        return max(outer, key=len, default=None)
+
+    def _see(
+        self,
+        value: Any,
+        name: str,
+        maker: Optional[str],
+        order: int,
+        is_input: bool,
+        start: int = 0,
+    ) -> List[Tuple[Tensor, _Sight]]:
+        """Records the range of each tensor in a module's input or output, and returns them."""
+        seen: List[Tuple[Tensor, _Sight]] = []
+        if not modules.is_training(self._model) or len(self._forward) > _MOST_SIGHTS:
+            return seen
+        with suppress(RuntimeError):  # Under vmap, or in a type that has no kernels.
+            for i, tensor in enumerate(modules.floats_in(value), start):
+                # Before torch 2, a tensor's hooks follow it through a change in place.
+                key = id(tensor), TORCH >= (2, 0) and type(tensor.grad_fn)
+                has_history = tensor.grad_fn is not None
+                sight = _Sight(maker, name, _ends(tensor), key, is_input, not i, has_history, order)
+                self._forward.append(sight)
+                seen.append((tensor, sight))
+        return seen
+
+    def _follow(self, seen: List[Tuple[Tensor, _Sight]], user: Optional[str]) -> None:
+        """Also records these tensors' gradients, which the module `user` will make."""
+        for tensor, sight in seen:
+            if sight.has_history:
+                tensor.register_hook(partial(self._see_gradient, sight._replace(maker=user)))
+
+    def _see_gradient(self, sight: _Sight, gradient: Any) -> None:
+        for each in modules.floats_in(gradient) if self._hooks else ():
+            with suppress(RuntimeError):
+                self._backward.append(sight._replace(ends=_ends(each)))
+
+    def _origin(self, record: StepRecord) -> Optional[Origin]:
+        if not self._forward:
+            return None
+        self._forward.sort(key=lambda sight: sight.order)
+        transfer = Transfer()
+        forward, backward = (
+            [transfer.fetch(each.ends.float()) for each in sights]
+            for sights in (self._forward, self._backward)
+        )
+        transfer.run()
+        first = _first_bad(self._forward, forward)
+        if first is not None:
+            return self._in_forward(first, forward[first])
+        if not math.isfinite(record.result.loss or 0):
+            return Origin("", "forward", "loss")
+        bad = [s for s, ends in zip(self._backward, backward) if not all(map(math.isfinite, ends))]
+        if not bad:  # Only a weight's own gradient is bad.
+            owner = (record.result.largest or "").rpartition(".")[0]
+            is_known = owner in modules.named(self._model)
+            return Origin(owner, "backward", "weight_gradient") if is_known else None
+        same = next((i for i, each in enumerate(bad) if each.tensor != bad[0].tensor), len(bad))
+        user = bad[same - 1].maker  # The last to be handed that tensor.
+        return Origin("", "backward", "loss") if user is None else Origin(user, "backward", "code")
+
+    def _in_forward(self, first: int, ends: np.ndarray) -> Origin:
+        sight = self._forward[first]
+        # Where a hook sees no keyword arguments, data first shows further in.
+        is_data = not SEES_KEYWORDS and sight.is_input and not sight.has_history
+        if sight.maker is None or is_data:  # Name the innermost module that is handed it.
+            for later in self._forward[first:]:
+                if not later.is_input:
+                    break
+                sight = later if later.tensor == sight.tensor else sight
+            return Origin(sight.module, "forward", "input")
+        weights = modules.named(self._model)[sight.maker].parameters()
+        if not all(local_part(each).isfinite().all() for each in weights):
+            return Origin(sight.maker, "forward", "weight")
+        has_overflowed = sight.ends.dtype == torch.float16 and any(map(math.isinf, ends))
+        return Origin(sight.maker, "forward", "overflow" if has_overflowed else "code")
+
+
+def _is_a_fault(record: StepRecord) -> bool:
+    """A scaler overflows on purpose, but that leaves the loss finite, and soon stops."""
+    is_overflow = record.is_scaled and math.isfinite(record.result.loss or 0)
+    is_nonfinite = record.result.skipped and record.nonfinite_in_a_row > 0
+    return is_nonfinite and (not is_overflow or record.nonfinite_in_a_row >= SEARCH_FOR_A_SCALE)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def _ends(tensor: Tensor) -> Tensor:
+    values = local_part(tensor.detach())
+    return torch.stack([values.amin(), values.amax()])
+
+
+def _first_bad(sights: Sequence[_Sight], ends: Sequence[np.ndarray]) -> Optional[int]:
+    """Minus infinity is a fault only if it leads straight to worse, since masks are made of it."""
+    worse = next((i for i, (_, high) in enumerate(ends) if not high < math.inf), None)
+    first = worse
+    for i in reversed(range(worse or 0)):
+        if sights[i].is_first and ends[i][0] > -math.inf:
+            break
+        first = i if sights[i].is_first else first
+    return first
+
+
+def _tell(record: StepRecord, found: Sequence[Optional[Origin]]) -> None:
+    """A rank that made the NaN has more to say than one that was handed it."""
+    known = [each for each in found if each is not None]
+    if known:
+        order = list(CAUSES)
+        origin = min(known, key=lambda each: (each.way != "forward", order.index(each.cause)))
+        record.more.update(origin.as_logged())
+        logger.warning("Step %d: %s", record.step, origin)

@@ -1,1 +1,0 @@
-"""Runs a rule on one step's gradients, for any caller."""

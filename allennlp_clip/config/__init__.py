@@ -1,1 +1,0 @@
-"""Turns a block into a clipper, and back."""

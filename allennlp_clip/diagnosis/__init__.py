@@ -1,0 +1,1 @@
+"""Judges a run's health from its losses, norms and metrics."""

@@ -1,0 +1,82 @@
+"""
+Compares where a loss ended with where it began, value by value.
+
+The judge's windows blur the first steps, in which too high a rate does its harm. And a loss that
+falls need not be learning: it may only be coming down from a blow-up.
+"""
+
+import math
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from allennlp_clip.diagnosis import criteria, evidence
+from allennlp_clip.diagnosis.trend import FAR, Trend, spread
+from allennlp_clip.storage.log.outcome import Series
+
+EXPLOSION = 3
+"""Times the first loss."""
+
+# The cross-entropy of guessing between two classes, and among the largest vocabulary.
+_BEST_GUESS, _WORST_GUESS = math.log(2), math.log(2**18)
+
+
+class BlowUp(NamedTuple):
+    step: int
+    """The last that was logged before it."""
+    peak: float
+    has_recovered: Optional[bool]
+    """`None` where the loss cannot tell."""
+
+
+def find_blow_up(series: Series, trend: Trend) -> Optional[BlowUp]:
+    """The loss leapt above its start: to several times that, or early on and for a while."""
+    steps, values = (each[series.values < math.inf] for each in series)
+    if not trend.is_positive or len(values) <= evidence.A_WHILE:
+        return None
+    start, third = min(trend.first, trend.opening), len(values) // 3
+    noise = math.exp(min(criteria.SURE * spread(np.log(values)), math.log(FAR**3)))
+    lasting = np.minimum(values[1:-1], values[2:])  # One bad batch is no blow-up.
+    best = np.minimum.accumulate(np.append(start, np.maximum(values[:-3], values[1:-2])))
+    # A loss that swings by design goes as high later on.
+    usual = max(start, lasting[-third:].max() * (1 + criteria.MUCH))
+    is_hump = (lasting > usual) & (lasting > best * max(noise, 1 + criteria.MUCH))
+    is_hump[third:] = False
+    found = np.flatnonzero(is_hump | (lasting > start * max(noise, EXPLOSION)))
+    if not len(found):
+        return None
+    i, peak, end = int(found[0]), float(lasting[found].max()), trend.now
+    calm = [each.level for each in trend.windows if each.last_step <= steps[i]]
+    has_recovered: Optional[bool] = None
+    if not criteria.is_near(end, start) and end * noise < start:
+        # A first line that stands for several steps may have the blow-up in it.
+        is_start_sound = steps[0] <= 1 or best[i] < start or end < _BEST_GUESS
+        has_recovered = True if is_start_sound else None
+    elif len(calm) >= evidence.A_WHILE:  # A fine-tune gains little, so being back is enough.
+        has_recovered = trend.errors(end, min(calm)) < criteria.SURE
+    elif end > best[i] or peak > EXPLOSION * start:
+        has_recovered = False
+    return BlowUp(int(steps[i]), peak, has_recovered)
+
+
+def may_begin_blown_up(series: Series, trend: Trend) -> bool:
+    """
+    Whether a log that lacks the untrained loss looks as if that was lower than its first line: it
+    falls far to a level that is not low, or it ends worse than any guess.
+    """
+    if series.steps[0] <= 1 or not _BEST_GUESS < trend.now < math.inf:
+        return False
+    return trend.opening > FAR * trend.late or trend.now > _WORST_GUESS
+
+
+def most_gained(series: Series, trend: Trend) -> Optional[float]:
+    """
+    For a figure that shows no fall, the largest one that its noise could hide, as a share of it.
+    `None` if it does show one.
+    """
+    values = series.values[series.values < math.inf]
+    third, size = max(1, len(values) // 3), max(abs(trend.late), 1e-300)
+    fall = float(values[:third].mean() - values[-third:].mean())
+    margin = 2 * spread(values) * math.sqrt(2 / third)
+    has_fallen = fall > max(margin, criteria.NOTHING * size) or criteria.has_learnt(trend)
+    return None if has_fallen else (max(fall, 0) + margin) / size

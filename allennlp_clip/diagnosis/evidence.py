@@ -1,0 +1,83 @@
+"""
+Tells a run that broke from one whose task moved.
+
+A loss also rises when an adversary learns, the returns grow, the data changes or a term is switched
+on. So a rise alone proves nothing, and each function here looks for a second sign.
+"""
+
+from typing import List, Optional
+
+from allennlp_clip.diagnosis import criteria
+from allennlp_clip.diagnosis.trend import FAR, Trend
+from allennlp_clip.storage.schema import Window
+
+NEW_RATE = 1.5
+"""A rate that is so many times another is no longer the same."""
+RUINOUS_UPDATE = 0.1
+MOST = 0.75
+"""Of a gain or a rise."""
+A_WHILE = 4
+"""Windows."""
+
+
+def cause_of_a_rise(trend: Trend) -> Optional[str]:
+    """What the optimizer did that it had not done while the run was well."""
+    split = max(0, trend.last_calm_index)
+    calm, since = trend.windows[: trend.last_calm_index + 1], trend.windows[split:]
+    was, now = (max((each.rate for each in part), default=0) for part in (calm[:-1] or calm, since))
+    if now > NEW_RATE * was > 0:
+        return f"The learning rate had risen from {was:.3g} to {now:.3g}."
+    longest = max(each.update_ratio for each in since[bool(calm) :] or since)
+    if longest > RUINOUS_UPDATE:
+        return f"A typical step moved the weights by {longest:.0%} of their size."
+    has_halved = trend.is_positive and trend.best < trend.first / 2
+    if has_halved and calm and _steepness(since[-1]) > FAR * max(map(_steepness, calm)) > 0:
+        return f"The gradient's norm has grown far faster, to {since[-1].norm:.3g}."
+    return None
+
+
+def is_abrupt(trend: Trend) -> bool:
+    """
+    Whether the figure leapt far from a level that it had kept for a while, and not just because
+    the loss as a whole was scaled up.
+    """
+    calm, since = trend.last_calm_index, trend.windows[trend.last_calm_index + 1 :]
+    has_leapt = max(each.level for each in since[:2]) - trend.best > MOST * trend.rise
+    if calm < A_WHILE or not has_leapt or trend.rise < abs(trend.best):
+        return False
+    before, now = trend.windows[calm], since[-1]
+    has_grown_alike = trend.is_positive and _steepness(now) > _steepness(before) / 2 > 0
+    return not (has_grown_alike and now.level > 2 * trend.first)
+
+
+def is_stuck(trend: Trend) -> bool:
+    """Whether the figure has shown no sign of a fall since just after it rose."""
+    since = trend.levels[trend.last_calm_index + 1 :].clip(max=1e300)
+    if len(since) <= A_WHILE:
+        return False
+    return trend.errors(since[1:3].mean(), since[-2:].mean()) < criteria.SURE / 2
+
+
+def cause_of_death(trend: Trend, opening: Window) -> Optional[str]:
+    """For a loss that is still high: what shows that the model can no longer learn."""
+    now, everything = trend.windows[-1], [opening, *trend.windows]
+    if not trend.is_positive or trend.now < trend.first / FAR:
+        return None
+    if 0 < now.share * FAR**2 < max(each.share for each in everything):
+        return "The gradient has vanished from most of the model, which now ignores its input."
+    if trend.errors(trend.opening, trend.now, trend.point_noise) > 1:
+        return None
+    if 0 < now.norm * FAR**2 < max(each.norm for each in everything[:2]):
+        return "The gradient has all but vanished."
+    return _wrecked_at_once(trend, trend.windows[:2])
+
+
+def _wrecked_at_once(trend: Trend, early: List[Window]) -> Optional[str]:
+    longest, peak = (max(each) for each in zip(*((w.update_ratio, w.level) for w in early)))
+    if longest > RUINOUS_UPDATE and peak > trend.above(trend.opening, criteria.SURE):
+        return f"Its first steps moved the weights by {longest:.0%} of their size."
+    return None
+
+
+def _steepness(window: Window) -> float:
+    return window.norm / window.level

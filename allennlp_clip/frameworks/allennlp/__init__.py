@@ -1,0 +1,1 @@
+"""The AllenNLP trainer, its commands and its plugin."""

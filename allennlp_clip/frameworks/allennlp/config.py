@@ -1,0 +1,102 @@
+"""Checks on the trainer's block as a whole."""
+
+import logging
+import re
+from difflib import SequenceMatcher
+from numbers import Real
+from typing import Any, Dict, Mapping
+
+from allennlp.common.checks import ConfigurationError
+from allennlp_clip import checks
+from allennlp_clip.rules.base import GradientClipper
+from allennlp_clip.rules.config import blocks, run_settings
+
+logger = logging.getLogger(__name__)
+
+
+def is_limit(grad_norm: Any) -> bool:
+    """`grad_norm` is either a limit, or a flag that asks for the norm to be reported."""
+    return grad_norm is not None and not isinstance(grad_norm, bool)
+
+
+def check_unknown_keys(unknown: Mapping[str, Any]) -> None:
+    refuse_near_misses(unknown)
+    for key in unknown:
+        if key != "run_sanity_checks":  # Deprecated, but AllenNLP still reads it.
+            logger.warning("The trainer has no key '%s', so it has no effect.", key)
+
+
+def refuse_near_misses(unknown: Mapping[str, Any]) -> None:
+    for key, value in unknown.items():
+        word = key.lower()
+        tail = re.sub(r"^grad(ient)?s?[_-]?", "", word)
+        if (
+            ("clip" in word and re.search("grad|norm|val|auto", word))
+            or SequenceMatcher(None, tail, "clipper").ratio() >= 0.65
+            or SequenceMatcher(None, word, "gradient_clipper").ratio() >= 0.87
+        ):
+            raise ConfigurationError(
+                f"The trainer has no key '{key}' (set to {checks.show(value)}), so it would clip "
+                "nothing. Did you mean 'gradient_clipper'? It takes a block such as "
+                "{type: 'auto'} or {type: 'norm', max_norm: 1}."
+            )
+
+
+def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
+    if not isinstance(clipper, GradientClipper):
+        raise ConfigurationError(
+            f"'gradient_clipper' is {checks.show(clipper)}, but must be a GradientClipper. Build "
+            "one from a block with GradientClipper.from_config()."
+        )
+    grad_norm = settings.get("grad_norm")
+    if is_limit(grad_norm) and not (isinstance(grad_norm, Real) and float(grad_norm) > 0):
+        checks.refuse("grad_norm", grad_norm, "a number greater than 0, true or false")
+
+    limit = settings.get("grad_clipping")
+    if limit is not None and not clipper.only_watches():
+        both = after_grad_clipping(limit, clipper.to_config())
+        value = both["clippers"][0]
+        raise ConfigurationError(
+            f"'grad_clipping' is {checks.show(limit)}, but must be absent beside a "
+            f"'gradient_clipper'. Remove it. Its equivalent is\n\n"
+            f"    gradient_clipper: {checks.show(value)}\n\nand to keep both rules, use\n\n"
+            f"    gradient_clipper: {checks.show(both)}\n"
+        )
+
+
+def after_grad_clipping(limit: Any, block: Any) -> Dict[str, Any]:
+    """One block that clamps as the trainer's `grad_clipping` does, and then applies `block`."""
+    rule = blocks.as_settings(block)
+    outermost = {key: rule.pop(key) for key in run_settings.KEYS if key in rule}
+    return {
+        "type": "chain",
+        "clippers": [{"type": "value", "clip_value": limit}, rule],
+        **outermost,
+    }
+
+
+def check_amp_dtype(amp_dtype: Any, use_amp: Any, has_block: bool) -> None:
+    if amp_dtype is None:
+        return
+    checks.choice("amp_dtype", amp_dtype, ["float16", "bfloat16"])
+    if not (use_amp and has_block):
+        lacking = "a gradient_clipper, such as {type: 'monitor'}" if use_amp else "use_amp: true"
+        raise ConfigurationError(
+            f"'amp_dtype' is {checks.show(amp_dtype)}, but has no effect without {lacking}."
+        )
+
+
+def check_engine(distributed: Any) -> None:
+    if not isinstance(distributed, Mapping):
+        return
+    engine, devices = distributed.get("ddp_accelerator"), distributed.get("cuda_devices")
+    name = engine.get("type") if isinstance(engine, Mapping) else engine
+    if name == "fairscale_fsdp" and isinstance(devices, list) and -1 in devices:
+        checks.refuse("cuda_devices", devices, "a list of GPUs: 'fairscale_fsdp' needs CUDA")
+
+
+def refuse_trainer(name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"'gradient_clipper' is set, but the trainer {name} would ignore it. Use, or inherit "
+        "from, allennlp_clip.ClippingGradientDescentTrainer in place of GradientDescentTrainer."
+    )

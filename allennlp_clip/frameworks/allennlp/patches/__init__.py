@@ -1,0 +1,1 @@
+"""Changes to AllenNLP itself, which are made when the package is imported."""

@@ -1,0 +1,12 @@
+"""What importing the package changes in AllenNLP, besides registering the trainer."""
+
+from allennlp.commands.subcommand import Subcommand
+from allennlp_clip.frameworks.allennlp.commands import ClipReport, ClipRescue
+from allennlp_clip.frameworks.allennlp.patches import compatibility, guards
+
+
+def install() -> None:
+    compatibility.install()
+    guards.install()
+    Subcommand.register("clip-report")(ClipReport)
+    Subcommand.register("clip-rescue")(ClipRescue)

@@ -1,0 +1,54 @@
+"""Mixed precision where AllenNLP has none: in bfloat16, and on the CPU."""
+
+from contextlib import ExitStack, contextmanager
+from typing import Any, Dict, Iterator, Optional
+
+import torch
+
+from allennlp.common.checks import ConfigurationError
+from allennlp.common.util import int_to_device
+from allennlp_clip.gradients.tensors.compat import TORCH
+
+
+class Precision:
+    """Reads the trainer's settings, and takes out of them whatever it does itself."""
+
+    def __init__(self, settings: Dict[str, Any], amp_dtype: Optional[str]) -> None:
+        self._device = _device_type(settings["cuda_device"])
+        self._dtype = torch.bfloat16 if amp_dtype == "bfloat16" else torch.float16
+        is_stock = self._device != "cpu" and self._dtype == torch.float16
+        self._is_on = settings["use_amp"] and not is_stock
+        self._scales = self._is_on and self._dtype == torch.float16 and settings["grad_scaling"]
+        if not self._is_on:
+            return
+        if self._device == "cpu" and TORCH < (2, 3):
+            raise ConfigurationError(
+                f"trainer.use_amp is true on the CPU, which needs torch 2.3 or later, and this is "
+                f"torch {torch.__version__}. Train on a GPU, set use_amp to false, or install on "
+                "Python 3.11 or later, which brings a newer torch."
+            )
+        settings["use_amp"] = False
+
+    def new_scaler(self) -> Any:
+        return torch.amp.GradScaler("cpu") if self._scales else None
+
+    @contextmanager
+    def autocast(self, model: torch.nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._is_on:
+                stack.enter_context(torch.autocast(self._device, dtype=self._dtype))
+            if self._is_on and self._device == "cpu" and _has_lstm(model):
+                # oneDNN is handed unpacked LSTMs even where it has no half-precision kernel.
+                stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+                torch._C._set_mkldnn_enabled(False)
+            yield
+
+
+def _device_type(cuda_device: Any) -> str:
+    if cuda_device is None:
+        return "cuda" if torch.cuda.device_count() else "cpu"
+    return int_to_device(cuda_device).type
+
+
+def _has_lstm(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, torch.nn.LSTM) for module in model.modules())

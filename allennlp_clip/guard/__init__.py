@@ -1,1 +1,0 @@
-"""Acts on a run that goes wrong: it warns, stops or rolls back."""

@@ -1,1 +1,0 @@
-"""Tells whether a run is learning, from its figures alone."""

@@ -1,1 +1,0 @@
-"""Looks inside the model: where a NaN began, each layer's figures, and attention logits."""

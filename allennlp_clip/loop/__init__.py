@@ -1,1 +1,0 @@
-"""What a pipeline attaches to a training loop."""

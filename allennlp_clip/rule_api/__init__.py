@@ -1,1 +1,0 @@
-"""The classes that a rule's author extends."""

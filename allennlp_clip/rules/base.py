@@ -1,0 +1,243 @@
+"""The base of every rule: its settings, its state, and the methods that it may implement."""
+
+from typing import Any, Dict, List, Optional, Sequence
+
+from allennlp_clip import checks
+from allennlp_clip.gradients import needs
+from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.needs import Needs
+from allennlp_clip.gradients.setup import Layout, Setup
+from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.tensors.compat import outside_compile
+from allennlp_clip.registry import ConfigurationError, Params, Registrable
+from allennlp_clip.results import ClipResult, Decision
+from allennlp_clip.rules.config import blocks
+from allennlp_clip.rules.config.run_settings import RunSettings
+from allennlp_clip.rules.running import runner
+from allennlp_clip.rules.running import saving as saving
+from allennlp_clip.storage import schema
+
+
+class GradientClipper(Registrable):
+    """
+    Call a clipper once per optimizer step, between the backward pass and the step.
+
+    A rule that picks a limit for the norm subclasses `ThresholdClipper`. Any other rule
+    subclasses this and implements `clip`. Whatever it keeps in the dict `state` is checkpointed.
+
+    # Parameters
+
+    on_nonfinite : `str`, optional (default = `"skip"`)
+        `"skip"` or `"error"`. An overflow under a `GradScaler` is always a skip.
+    max_consecutive_skips : `int`, optional (default = `50`)
+        One more non-finite step in a row than this is an error.
+    log_examples : `bool`, optional (default = `False`)
+        Whether a spike's record has the text of its batch, and not only its place and its ids.
+    log_parts_every : `int`, optional (default = `None`)
+        How often the step log lists every part. `None` lets it choose.
+    max_learning_rate : `float`, optional (default = `None`)
+        A ceiling on the rate in force, whatever a scheduler or a checkpoint says.
+    on_divergence : `str`, optional (default = `"warn"`)
+        What to do when the run goes wrong: `"warn"`, `"stop"`, `"rollback"` or `"ignore"`.
+    divergence_metric : `str`, optional (default = `"-loss"`)
+        The figure that tells, after `+` if higher is better or `-` if lower is.
+    log_activations_every : `int`, optional (default = `None`)
+        How often the step log records each layer's activations, logits, gradient and update.
+    max_attention_logit : `float`, optional (default = `None`)
+        A head whose logits pass this has its query and key weights scaled down after the step.
+    """
+
+    norm_type: float = 2.0
+
+    may_skip = True
+    """Whether `clip` can skip a step. If no rule can, none has to be ready to undo one."""
+
+    collapse_advice: Optional[str] = "Check how the rule sets its threshold."
+    """The fix for when the rule keeps almost nothing of most gradients. `None` never warns."""
+
+    may_clip = True
+    """Whether the rule itself ever reduces a gradient. The report asks."""
+
+    limits_elements = False
+    """Whether its threshold is on single elements, and not on a norm. The report asks."""
+
+    norms_for_a_part = 32
+    """How many of the whole model's norms start off a part, whose own they only bound."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "clip" in vars(cls) and "may_skip" not in vars(cls):
+            cls.may_skip = True  # A parent's promise was about the parent's `clip`.
+        if "clip" in vars(cls) and "may_clip" not in vars(cls):
+            cls.may_clip = True
+
+    def __init__(
+        self,
+        *,
+        on_nonfinite: str = "skip",
+        max_consecutive_skips: int = 50,
+        log_examples: bool = False,
+        log_parts_every: Optional[int] = None,
+        max_learning_rate: Optional[float] = None,
+        on_divergence: str = "warn",
+        divergence_metric: str = "-loss",
+        log_activations_every: Optional[int] = None,
+        max_attention_logit: Optional[float] = None,
+    ) -> None:
+        self.run_settings = RunSettings(
+            on_nonfinite,
+            max_consecutive_skips,
+            log_examples,
+            log_parts_every,
+            max_learning_rate,
+            on_divergence,
+            divergence_metric,
+            log_activations_every,
+            max_attention_logit,
+        )
+        self.completed_steps = 0
+        """The one count of steps. Only the outermost clipper keeps it."""
+        if not hasattr(self, "state"):
+            self.state: Dict[str, Any] = {}
+        saves_itself = type(self).state_dict is not GradientClipper.state_dict
+        self.bookkeeping = runner.Bookkeeping(type_name(self), saves_itself)
+        """Belongs to the runner. A rule has no use for it."""
+
+    @classmethod
+    def from_config(cls, block: Any, **extras: Any) -> "GradientClipper":
+        """Builds a clipper from a block, as a dict. `extras` go to any constructor that asks."""
+        return (
+            block if isinstance(block, cls) else blocks.parse(GradientClipper, cls, block, extras)
+        )
+
+    @classmethod
+    def from_params(
+        cls,
+        params: Any,
+        constructor_to_call: Any = None,
+        constructor_to_inspect: Any = None,
+        **extras: Any,
+    ) -> Any:
+        return None if params is None else cls.from_config(params, **extras)
+
+    @outside_compile
+    def __call__(
+        self,
+        parameters: Any,
+        optimizer: Any = None,
+        scaler: Any = None,
+        *,
+        loss: Any = None,
+        loss_scale: float = 1.0,
+        process_group: Any = None,
+    ) -> ClipResult:
+        """
+        Clips the gradients of `parameters` in place.
+
+        # Parameters
+
+        parameters :
+            `model.named_parameters()`, or bare parameters.
+        optimizer : optional
+            One optimizer, or a list. Gradients that they do not own are neither measured nor
+            changed. On a skip, their next step does nothing.
+        scaler : optional
+            The `GradScaler` that scaled the loss. The gradients are unscaled unless they already
+            were. Needs `optimizer`, and `scaler.update()` before the next call.
+        loss : optional
+            The unscaled loss, as a number or a tensor. A non-finite one skips the step. With
+            several processes, all of them must pass one.
+        loss_scale : optional
+            A factor that the gradients carry and must keep, because the optimizer takes it out.
+        process_group : optional
+            A group over which each gradient is sharded, or `Shards` or `Replicas`. FSDP and
+            DTensor parameters are recognised without it.
+        """
+        if loss_scale != 1:
+            loss_scale = checks.positive("loss_scale", loss_scale)
+        setup = self.bookkeeping.caller.setup
+        if setup is None or parameters is not setup.parameters:
+            setup = Setup(parameters, optimizer, process_group)
+        return runner.run(self, Step(setup, scaler, loss, loss_scale))
+
+    # What a rule implements. Only `clip` is required.
+
+    def clip(self, gradients: Gradients) -> Decision:
+        """Applies the rule to finite, unscaled gradients, and says what it did."""
+        raise NotImplementedError(f"{type(self).__name__} must implement clip().")
+
+    def get_needs(self) -> Needs:
+        return Needs()
+
+    def check_layout(self, layout: Layout) -> None:
+        """Raises a `ConfigurationError` if the rule cannot be right on these parameters."""
+        needs.check(self.get_needs(), layout, f"'{type_name(self)}'")
+
+    def rate_keys(self) -> List[str]:
+        """The keys that are set, and that can work only where the rate can be lowered."""
+        return []
+
+    def limits_global_norm(self) -> bool:
+        """Whether any threshold that it reports is a limit on the global 2-norm."""
+        return False
+
+    def start_from(self, norms: Sequence[float]) -> bool:
+        """
+        Gives a rule that joins a run the healthy 2-norms so far, oldest first. Returns whether
+        it has a use for them.
+        """
+        return False
+
+    def state_identity(self) -> Dict[str, Any]:
+        """The settings under which alone the rule's `state` has its meaning."""
+        return {}
+
+    def after_load(self) -> None:
+        """Fits a `state` that has just been loaded to the settings, or raises `ValueError`."""
+
+    def only_watches(self) -> bool:
+        """Whether no rule in the block ever clips. A framework's own limit then stays on."""
+        return not any(rule.may_clip for rule in runner.every_rule(self))
+
+    def inner_rules(self) -> Dict[str, "GradientClipper"]:
+        return {}
+
+    def block_settings(self) -> Dict[str, Any]:
+        """The rule's own keys, as a block would give them."""
+        return blocks.settings_of(self)
+
+    # Checkpoints and blocks
+
+    def state_dict(self) -> Dict[str, Any]:
+        """A copy of the clipper's state, as numbers and strings under keys that never change."""
+        return saving.dump(self)
+
+    def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
+        """Restores `state_dict()`. If that raises, the clipper is as it was."""
+        before = saving.dump(self)
+        try:
+            saving.load(self, state_dict)
+        except (ConfigurationError, AttributeError, LookupError, TypeError, ValueError) as error:
+            saving.load(self, before)
+            if isinstance(error, ConfigurationError):
+                raise
+            raise schema.damaged(error) from error
+        self.bookkeeping.is_taken = False  # The history is now the one that the caller chose.
+
+    def to_config(self) -> Dict[str, Any]:
+        """The block that builds this clipper, with its defaults filled in."""
+        return self._to_params()
+
+    def to_params(self) -> Params:
+        return Params(self._to_params())
+
+    def _to_params(self) -> Dict[str, Any]:  # AllenNLP's name for `to_config`.
+        return {"type": type_name(self), **self.block_settings(), **self.run_settings.changed()}
+
+    def __repr__(self) -> str:
+        settings = (f"{key}={value!r}" for key, value in self.to_config().items() if key != "type")
+        return f"{type_name(self)}({', '.join(settings)})"
+
+
+def type_name(rule: GradientClipper) -> str:
+    return blocks.type_name(GradientClipper, type(rule))

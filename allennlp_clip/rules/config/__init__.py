@@ -1,0 +1,1 @@
+"""Builds a clipper from a config block."""

@@ -1,0 +1,176 @@
+"""The one parser of blocks: builds a clipper from one, and writes a clipper back as one."""
+
+import difflib
+import inspect
+import math
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Tuple
+
+from allennlp_clip import checks
+from allennlp_clip.registry import ConfigurationError, Params
+from allennlp_clip.rules.config import arguments, run_settings
+
+MAX_DEPTH = 8
+
+# What FromParams offers any constructor that asks, such as `serialization_dir`. Inner blocks are
+# built from inside their combinator's constructor, and are offered the same.
+_extras: ContextVar[Optional[Dict[str, Any]]] = ContextVar("extras", default=None)
+
+
+class MissingKeyError(ConfigurationError):
+    key = ""
+
+
+class _Key(NamedTuple):
+    parameter: inspect.Parameter
+    is_built_in: bool
+    """The built-in constructors check raw values, and say more than a type check could."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Says where in the config a `ConfigurationError` arose."""
+    try:
+        yield
+    except ConfigurationError as error:
+        error.message = f"{place}: {error.message}"
+        error.args = (error.message,)
+        raise
+
+
+def as_settings(block: Any) -> Dict[str, Any]:
+    if isinstance(block, Params):
+        block = block.params
+    if isinstance(block, str):
+        return {"type": block}
+    if not isinstance(block, Mapping):
+        raise ConfigurationError(
+            f"the block is {checks.show(block)}, but must be an object such as "
+            "{type: 'auto'} or {type: 'norm', max_norm: 1}."
+        )
+    return dict(block)
+
+
+def parse(base: Any, requested: type, block: Any, extras: Dict[str, Any]) -> Any:
+    """`requested` is the class that was asked for a clipper, which may stand in for `type`."""
+    token = _extras.set({**(_extras.get() or {}), **extras})
+    try:
+        with located("gradient_clipper"):
+            try:
+                return build(base, requested, block)
+            except RecursionError:
+                raise ConfigurationError(
+                    f"the blocks are nested far deeper than the {MAX_DEPTH} levels allowed."
+                ) from None
+    finally:
+        _extras.reset(token)
+
+
+def build(base: Any, requested: type, block: Any) -> Any:
+    settings, extras = as_settings(block), _extras.get() or {}
+    cls, constructor = _resolve(base, requested, settings.pop("type", None))
+    keys, name = _keys(cls, constructor), type_name(base, cls)
+    outermost = {k: settings.pop(k) for k in run_settings.KEYS if k in settings}
+
+    for key, value in settings.items():
+        if key not in keys:
+            allowed = [*keys, *run_settings.KEYS]
+            raise ConfigurationError(
+                f"'{key}' (set to {checks.show(value)}) is not a key of '{name}'."
+                f"{_hint(key, allowed)} Its keys are: {', '.join(allowed)}."
+            )
+    given = {key: extras[key] for key in keys if key in extras}
+    for key, (parameter, _) in keys.items():
+        if key not in settings and key not in given and parameter.default is parameter.empty:
+            kind = ": a finite number greater than 0" if key in ("max_norm", "clip_value") else ""
+            error = MissingKeyError(f"'{key}' is missing, but '{name}' requires it{kind}.")
+            error.key = key
+            raise error
+
+    given.update({key: _argument(base, keys[key], v, extras) for key, v in settings.items()})
+    clipper = constructor(**given)
+    if not hasattr(clipper, "run_settings"):
+        raise ConfigurationError(f"{cls.__name__}.__init__ must call super().__init__(**kwargs).")
+    clipper.run_settings = replace(clipper.run_settings, **outermost)
+    return clipper
+
+
+def type_name(base: Any, cls: type) -> str:
+    for name in base.list_available():
+        if base.resolve_class_name(name)[0] is cls:
+            return name
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def settings_of(clipper: Any) -> Dict[str, Any]:
+    """The constructor's arguments, as far as the clipper keeps them under their own names."""
+    settings = {}
+    for key in _keys(type(clipper), type(clipper)):
+        value = getattr(clipper, key, getattr(clipper, f"_{key}", ...))
+        if value is None or isinstance(value, (bool, int, float, str)):
+            settings[key] = "inf" if value == math.inf else value
+    return settings
+
+
+def _resolve(base: Any, requested: type, name: Any) -> Tuple[type, Any]:
+    known = base.list_available()
+    if name is None and requested is not base:
+        return requested, requested
+    if name is None:
+        raise ConfigurationError(f"'type' is missing, but must be one of: {', '.join(known)}.")
+    if not isinstance(name, str) or (name not in known and "." not in name):
+        raise ConfigurationError(
+            f"'type' is {checks.show(name)}, but must be one of: {', '.join(known)}."
+            f"{_hint(str(name), known)} A rule of your own must be imported first, which in "
+            "AllenNLP is --include-package."
+        )
+    try:
+        cls, constructor = base.resolve_class_name(name)
+    except (ConfigurationError, ValueError, TypeError):
+        checks.refuse(
+            "type", name, "a registered name, or the path of a class that can be imported"
+        )
+    if not (inspect.isclass(cls) and issubclass(cls, requested)):
+        checks.refuse("type", name, f"the name of a {requested.__name__}")
+    return cls, getattr(cls, constructor) if constructor else cls
+
+
+def _keys(cls: type, constructor: Any) -> Dict[str, _Key]:
+    """The constructor's arguments, and those that its `**kwargs` hands to the base classes."""
+    functions = [vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)]
+    if constructor is not cls:
+        functions.insert(0, constructor.__func__)
+    keys: Dict[str, _Key] = {}
+    for function in functions:
+        is_built_in = function.__module__.startswith("allennlp_clip.")
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        for parameter in parameters:
+            has_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if has_name and parameter.name not in run_settings.KEYS:
+                keys.setdefault(parameter.name, _Key(parameter, is_built_in))
+        if is_built_in or all(each.kind != each.VAR_KEYWORD for each in parameters):
+            break  # A built-in's **kwargs carry only the run settings.
+    return keys
+
+
+def _argument(base: Any, key: _Key, value: Any, extras: Dict[str, Any]) -> Any:
+    name, annotation = key.parameter.name, key.parameter.annotation
+    if key.is_built_in or value is None:
+        return value
+
+    def as_rule(requested: type, block: Any) -> Any:
+        with located(name):
+            return block if isinstance(block, requested) else build(base, requested, block)
+
+    try:
+        return arguments.convert(name, value, annotation, extras, as_rule)
+    except TypeError:
+        wanted = annotation.__name__ if type(annotation) is type else str(annotation)
+        checks.refuse(name, value, f"of type {wanted.replace('typing.', '')}")
+
+
+def _hint(word: str, options: List[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), options, n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""

@@ -1,0 +1,1 @@
+"""Runs a rule on each step, and saves and resumes its state."""

@@ -1,0 +1,60 @@
+"""Writes a rule's `state_dict`, and loads one into it."""
+
+from typing import Any, Dict
+
+from allennlp_clip.registry import ConfigurationError
+from allennlp_clip.rules.config import blocks
+from allennlp_clip.storage import schema
+
+
+class MismatchError(ConfigurationError):
+    """The saved state is sound, but comes from another block."""
+
+
+def _check_same(key: str, saved: Any, current: Any) -> None:
+    if saved != current:
+        raise MismatchError(
+            f"The saved state is from a gradient clipper whose {key} is {saved!r}, but this one's "
+            f"is {current!r}. Resume with the block that wrote it, or start a new run."
+        )
+
+
+def dump(rule: Any) -> Dict[str, Any]:
+    own, place = rule.bookkeeping, f"{type(rule).__name__}'s state"
+    saved = schema.RuleState(
+        rule.completed_steps,
+        own.skips.nonfinite_in_a_row,
+        own.type_name,
+        rule.state_identity(),
+        rule.state if type(rule.state) is dict else None,
+        {label: inner.state_dict() for label, inner in rule.inner_rules().items()},
+    )
+    try:
+        return schema.write_rule(saved, place)
+    except TypeError:
+        if not own.saves_itself:
+            raise
+        return schema.write_rule(saved._replace(state=None), place)
+
+
+def load(rule: Any, state_dict: Any) -> None:
+    saved = schema.read_rule(state_dict)
+    _check_same("type", saved.type, rule.bookkeeping.type_name)
+    inner = rule.inner_rules()
+    _check_same("list of parts", sorted(saved.inner_rules), sorted(inner))
+    if inner or has_history(saved.state):
+        for key, value in rule.state_identity().items():
+            _check_same(key, saved.identity.get(key, value), value)
+    if saved.state is not None:
+        rule.state = saved.state
+        rule.after_load()
+    for label, child in inner.items():
+        with blocks.located(label):
+            child.load_state_dict(saved.inner_rules[label])
+    rule.completed_steps = saved.steps
+    rule.bookkeeping.skips.nonfinite_in_a_row = saved.consecutive_skips
+
+
+def has_history(value: Any) -> bool:
+    """Whether a state holds anything but empty dicts."""
+    return any(map(has_history, value.values())) if isinstance(value, dict) else value is not None

@@ -1,1 +1,0 @@
-"""Writes and reads the files in a run's folder."""

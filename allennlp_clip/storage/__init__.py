@@ -1,0 +1,1 @@
+"""What a run writes and reads again: its step log, its saved state and its snapshots."""

@@ -1,0 +1,1 @@
+"""Writes and reads the step log, and the files beside it."""

@@ -1,0 +1,122 @@
+"""The files in a run's folder, and how to read and write their records, one to a line."""
+
+import io
+import json
+import os
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, Dict, Iterable, Iterator, NamedTuple, Optional
+
+from allennlp_clip.storage.log.decoding import ReportError, read_text
+
+LOG_NAME = "gradient_clipping.jsonl"
+EXAMPLES_NAME = "_gradient_clipping_examples.jsonl"
+"""It holds training text. Hugging Face's Trainer uploads no file whose name starts with `_`."""
+RELEASED_EXAMPLES_NAME = "gradient_clipping_examples.jsonl"
+ERROR_NAME = "gradient_clipping_error.txt"
+SUMMARY_NAME = "gradient_clipping_summary.json"
+LOG_VERSION = 2
+
+HOLE = object()
+"""Stands for records in whose place a crash has left NUL bytes."""
+
+encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+class Entry(NamedTuple):
+    line: int
+    record: Any
+
+
+def find(path: Path) -> Optional[Path]:
+    """`path`, or the same file gzipped."""
+    return next((each for each in (path, Path(f"{path}.gz")) if each.exists()), None)
+
+
+def find_examples(folder: Path) -> Optional[Path]:
+    return find(folder / EXAMPLES_NAME) or find(folder / RELEASED_EXAMPLES_NAME)
+
+
+def is_as_written(path: Path) -> bool:
+    """Whether the file is UTF-8 with one record a line, so that lines can be added to it."""
+    with open(path, "rb") as file:
+        first = file.readline(1 << 24).strip(b"\0")
+    if not first.endswith(b"\n") and first.startswith(b'{"') and _parsed(first) is None:
+        return _parsed(first.partition(b"\r")[0]) is None  # Its only line is torn.
+    return not first or (first.startswith(b"{") and b"\0" not in first and is_record(first))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file of any name starts as a step log does."""
+    with open(path, "rb") as file:
+        first = _parsed(file.readline(1 << 20))
+    return isinstance(first, dict) and {"step", "norm", "clipped"} <= first.keys()
+
+
+def entries(path: Path) -> Iterator[Entry]:
+    if is_as_written(path):
+        with open(path, encoding="utf-8", errors="replace") as file:
+            yield from lines(path, file)
+    else:
+        yield from lines(path, io.StringIO(read_text(path), newline=None))
+
+
+def lines(path: Path, source: Iterable[str], first_line: int = 1) -> Iterator[Entry]:
+    for number, line in enumerate(source, first_line):
+        if "\0" in line:  # Whatever touches the hole is torn, unless it is a whole record.
+            before, after = line.partition("\0")[0], line.rpartition("\0")[2]
+            if is_record(before):
+                yield Entry(number, json.loads(before))
+            yield Entry(number, HOLE)
+            if is_record(after):
+                yield Entry(number, json.loads(after))
+            continue
+        try:
+            record = json.loads(line.lstrip("\ufeff"))
+        except (ValueError, RecursionError):
+            if line.isspace() or not line.endswith("\n"):  # Blank, or still being written.
+                continue
+            raise ReportError(
+                f"{path} is damaged: line {number} is not valid JSON. Each line must be one whole "
+                "record. If the file has been pretty-printed, `jq -c` puts that back."
+            ) from None
+        yield Entry(number, record)
+
+
+def read_json(path: Path) -> Any:
+    """A small file's contents, or `None` if it is absent or damaged."""
+    try:
+        return json.loads(read_text(path))
+    except (OSError, ValueError, RecursionError, ReportError):
+        return None
+
+
+def records(path: Path) -> Iterator[Dict[str, Any]]:
+    return (entry.record for entry in entries(path) if isinstance(entry.record, dict))
+
+
+def replace(path: Path, records: Iterable[Any]) -> None:
+    with replacing(path) as file:
+        file.writelines(f"{json.dumps(each, separators=(',', ':'))}\n".encode() for each in records)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Writes a whole file, or leaves the old one as it is."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def is_record(line: Any) -> bool:
+    record = _parsed(line)
+    return isinstance(record, dict) and isinstance(record.get("step"), (int, float))
+
+
+def _parsed(line: Any) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(line)

@@ -1,0 +1,180 @@
+"""Writes a run's files: the step log, the examples that spiked, and how the run ended."""
+
+import json
+import logging
+import math
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Dict, Optional, Sequence, Tuple
+
+from allennlp_clip.history import History
+from allennlp_clip.record import SPIKE, StepRecord
+from allennlp_clip.results import ClipResult
+from allennlp_clip.storage.log import examples, files, identity, lines
+from allennlp_clip.storage.log.examples import ExampleLog
+from allennlp_clip.storage.log.folders import Lease
+from allennlp_clip.storage.log.redaction import redact, redact_text
+from allennlp_clip.storage.log.run import Run, read_run
+from allennlp_clip.storage.log.step_log import StepLog
+from allennlp_clip.storage.schema import LogState
+
+logger = logging.getLogger(__name__)
+
+_RECENT = 128
+
+
+class Recorder:
+    """Every rank keeps one, so that all agree on what is a spike. Only the first one writes."""
+
+    def __init__(self, parts_every: Optional[int], saved: Optional[LogState] = None) -> None:
+        self._parts_every = parts_every
+        self._lease = Lease()
+        self._has_ended = False
+        self._log: Optional[StepLog] = None
+        self._examples: Optional[ExampleLog] = None
+        self._block: Optional[Dict[str, Any]] = None
+        self.start_again(saved or LogState())
+
+    def start_again(self, saved: LogState) -> None:
+        """From what `save` returned, or from nothing."""
+        self._close_files()
+        self._lease.renew()
+        self._saved = saved
+        self._marks: identity.Marks = dict(saved.marks)
+        self._recent: History = saved.recent or History(_RECENT)
+        self._lister = lines.PartLister(self._parts_every, saved.overspent)
+
+    def __reduce__(self) -> Any:
+        """A copy carries the log on in a folder of its own."""
+        return Recorder, (self._parts_every, self.save()), {"_lease": Lease.for_a_copy()}
+
+    @property
+    def is_open(self) -> bool:
+        return self._log is not None and not self._lease.is_lost
+
+    def reserve(self, folder: Path) -> None:
+        self._lease.reserve(folder)
+
+    def take_folder(self, wanted: Path, rank: int) -> Path:
+        """Returns where the files go, which is a subfolder if another run has the `wanted` one."""
+        if self._lease.is_lost:  # The log that is there is no longer this run's.
+            self._close_files()
+            self._lease, self._saved, self._marks = Lease.for_a_copy(), LogState(), {}
+        return self._lease.take(wanted, self._earlier_folder(wanted), rank)
+
+    def open(self, folder: Path, after: int, block: Dict[str, Any]) -> None:
+        """Carries on the files of a run that has done `after` steps."""
+        log, earlier = folder.absolute() / files.LOG_NAME, self._earlier_folder(folder)
+        elsewhere = identity.steps_elsewhere(log, earlier / files.LOG_NAME, self._marks)
+        self._log = StepLog(log, after, elsewhere, self._saved.backlog)
+        with suppress(OSError):
+            if not (folder / files.EXAMPLES_NAME).exists():
+                (folder / files.RELEASED_EXAMPLES_NAME).rename(folder / files.EXAMPLES_NAME)
+        kept: Any = None
+        with suppress(OSError):
+            if elsewhere is not None:  # Any that are here are then another run's too.
+                source = files.find_examples(earlier) if earlier != folder.absolute() else None
+                kept = partial(examples.copied, source, block) if source else None
+                kept = kept or (list if files.find_examples(folder) else None)
+        self._examples = ExampleLog(folder / files.EXAMPLES_NAME, after, kept)
+        self._block = json.loads(json.dumps(block, default=repr, skipkeys=True), parse_constant=str)
+        self._has_ended = False
+        self._log.flush()
+        self._examples.flush()
+        for name in (files.ERROR_NAME, files.SUMMARY_NAME):
+            with suppress(OSError):
+                (folder / name).unlink()
+
+    def compare_with_usual(self, result: ClipResult) -> Tuple[float, bool]:
+        """How many times the usual norm a step's is, and whether to log it as a spike."""
+        if not (math.isfinite(result.norm) and math.isfinite(result.loss or 0)):
+            return math.inf, True
+        ratio = result.norm / self._recent.percentile(50) if self._recent else 1.0
+        if result.norm > 0:
+            self._recent.add(result.norm)
+        if result.nonfinite_batches:
+            return math.inf, True
+        return ratio, result.skipped or ratio > SPIKE
+
+    def write(self, record: StepRecord) -> None:
+        parts = self._lister.entries(record.step, record.result.parts, record.is_spike)
+        self._marks = identity.with_mark(self._marks, record.step, lines.finite(record.result.norm))
+        if self._log is None:
+            return
+        line = lines.line(record)
+        line.update(parts)
+        if self._block is not None:
+            line["clipper"], self._block = self._block, None
+        self._log.write(line)
+        self._lease.note_write()
+
+    def write_examples(self, spike: Dict[str, Any], found: Sequence[Tuple[int, Any]]) -> None:
+        """`found` has each rank with its examples, of which each is its text and its id."""
+        if self._examples is None or not found:
+            return
+        everything = [pair for _, own in found for pair in own]
+        if any(text is not None for text, _ in everything):
+            self._examples.add(spike, *zip(*everything))
+            return
+        for rank, own in found:
+            self._examples.add({**spike, "rank": rank}, [], [key for _, key in own])
+
+    def readable_run(self, folder: Path) -> Optional[Run]:
+        """The log so far, from `folder` or from where it was before a resume."""
+        for each in (folder, self._earlier_folder(folder)):
+            log = each / files.LOG_NAME
+            with suppress(files.ReportError):
+                if identity.steps_elsewhere(log, log, self._marks) is None:
+                    return read_run(str(each))
+        return None
+
+    def write_ending(
+        self, folder: Path, error: Optional[BaseException], summary: Dict[str, Any]
+    ) -> None:
+        """Leaves beside the log how the run ended, for `clip-report`."""
+        is_news = error is not None or not self._has_ended
+        if not is_news or self._lease.is_lost or not self._lease.reserve(folder):
+            return
+        self._has_ended = True
+        with suppress(OSError):
+            if error is not None:
+                reason = f"{type(error).__name__}: {error}".rstrip(": ") + "\n"
+                (folder / files.ERROR_NAME).write_text(redact_text(reason), "utf-8", "replace")
+            else:
+                (folder / files.SUMMARY_NAME).write_text(_as_json(summary), "utf-8")
+
+    def close(self) -> None:
+        """`open` may follow, and carries the same files on."""
+        self.start_again(self.save())
+        self._lease.release()
+
+    def _close_files(self) -> None:
+        if self._log is not None and self._examples is not None:
+            self._log.flush()
+            if self._log.backlog:
+                logger.warning(
+                    "%s lacks its last steps, which could not be written.", self._log.path
+                )
+            self._log.close()
+            self._examples.close()
+        self._log = self._examples = None
+
+    def save(self) -> LogState:
+        folder, backlog = self._saved.folder, self._saved.backlog
+        if self._log is not None:
+            self._log.flush()
+            folder, backlog = str(self._log.path.parent.absolute()), self._log.backlog
+        return LogState(self._recent, self._lister.overspent, folder, list(backlog), self._marks)
+
+    def _earlier_folder(self, folder: Path) -> Path:
+        return Path(self._saved.folder or folder.absolute())
+
+
+def _as_json(summary: Dict[str, Any]) -> str:
+    """The settings are the user's own, and may hold anything."""
+    try:
+        return json.dumps(redact(json.loads(json.dumps(summary, default=str, skipkeys=True))))
+    except Exception as error:
+        logger.warning("The report will lack this run's settings, which are not JSON (%r).", error)
+        return json.dumps({**summary, "settings": {}}, default=str)

@@ -1,0 +1,353 @@
+"""Reads a step log back, as columns."""
+
+import json
+import math
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Deque, Dict, Iterable, Iterator, List, Optional, Tuple
+
+import numpy as np
+
+from allennlp_clip.storage.log import files
+from allennlp_clip.storage.log.files import LOG_NAME, LOG_VERSION, ReportError
+from allennlp_clip.storage.log.outcome import Outcome, Series, read_outcome
+
+_NUMBERS = (
+    "norm",
+    "raw_norm",
+    "norm_after",
+    "threshold",
+    "part_threshold",
+    "loss",
+    "learning_rate",
+)
+_COLUMNS = {
+    **dict.fromkeys(_NUMBERS, "d"),
+    **dict.fromkeys(["update_ratio", "learning_rate_factor", "median_norm"], "f"),
+    **{"step": "q", "epoch": "i", "largest": "i", "reason": "i", "clipped": "b", "skipped": "b"},
+}
+
+_OPTIONAL_SIZES = (
+    *("threshold", "norm_after", "median_norm"),
+    *("learning_rate", "learning_rate_factor", "update_ratio"),
+)
+_LONGEST_COURSE = 256
+_EVENTS = {
+    "framework",
+    "optimizer_kind",
+    "finds_its_own_rate",
+    "rollback",
+    "metric",
+    "nonfinite_batches",
+    "diverged_since",
+    "layers",
+    *("nonfinite_module", "nonfinite_pass", "nonfinite_cause"),
+}
+
+
+class NoStepsError(ReportError):
+    """There is nothing to read, at least not yet."""
+
+
+@dataclass
+class PartTotals:
+    steps: int = 0
+    clipped: int = 0
+    norm_max: float = 0.0
+    threshold: Optional[float] = None
+    moved: bool = False
+    """Whether the threshold has ever changed."""
+    recent_ratios: Deque[float] = field(default_factory=lambda: deque(maxlen=50))
+    """Norm over threshold, on the last steps that had both."""
+    course: List[Tuple[int, float]] = field(default_factory=list)
+    """The norm on evenly spaced steps, for the figure."""
+    spacing: int = 1
+
+    def note(self, step: int, norm: float) -> None:
+        if norm > 0 and (self.steps - 1) % self.spacing == 0:
+            self.course.append((step, norm))
+            if len(self.course) == _LONGEST_COURSE:
+                self.course, self.spacing = self.course[::2], 2 * self.spacing
+
+
+@dataclass
+class Run:
+    """One entry per step in each array. A missing number is NaN."""
+
+    name: str
+    folder: Path
+    step: np.ndarray
+    epoch: np.ndarray
+    norm: np.ndarray
+    raw_norm: np.ndarray
+    """The norm before the trainer's `grad_norm`, where that acted first."""
+    norm_after: np.ndarray
+    threshold: np.ndarray
+    part_threshold: np.ndarray
+    """The highest threshold of any part."""
+    loss: np.ndarray
+    """Infinite where it was not finite."""
+    learning_rate: np.ndarray
+    learning_rate_factor: np.ndarray
+    update_ratio: np.ndarray
+    median_norm: np.ndarray
+    clipped: np.ndarray
+    skipped: np.ndarray
+    largest: np.ndarray
+    reason: np.ndarray
+    """These two hold indices into `words`."""
+    words: List[Optional[str]]
+    parts: Dict[str, PartTotals]
+    blocks: Dict[int, Dict[str, Any]]
+    """Each block, by the step at which a process began to use it."""
+    holes: List[int]
+    """The lines on which a crash left NUL bytes."""
+    outcome: Outcome
+    events: Dict[int, Dict[str, Any]] = field(default_factory=dict)
+    """The rare keys of a line, by step: its optimizer, roll-back, metric or non-finite batches."""
+    unit: str = "step"
+    """`"epoch"` where the run's own files know no steps."""
+    is_ours: bool = True
+    """False where the figures are the framework's, which are sparse and know of no clipping."""
+
+    @classmethod
+    def of_series(
+        cls, name: str, folder: Path, outcome: Outcome, unit: str, **given: Series
+    ) -> "Run":
+        steps = np.unique(np.concatenate([series.steps for series in given.values()]))
+        columns: Dict[str, Any] = {
+            key: np.full(len(steps), math.nan) if code in "df" else np.zeros(len(steps), code)
+            for key, code in _COLUMNS.items()
+        }
+        for key in columns.keys() & given.keys():
+            columns[key][steps.searchsorted(given[key].steps)] = given[key].values
+        skipped = columns["norm"] == math.inf
+        columns["norm"][skipped | (columns["norm"] < 0)] = math.nan
+        columns.update(step=steps, raw_norm=columns["norm"], skipped=skipped, clipped=steps < -1)
+        nothing: Any = {"words": [None], "parts": {}, "blocks": {}, "holes": []}
+        return cls(name, folder, outcome=outcome, unit=unit, is_ours=False, **columns, **nothing)
+
+    def series(self, values: np.ndarray) -> Series:
+        """One of the columns, without the steps that lack it."""
+        known = ~np.isnan(values)
+        return Series(self.step, values) if known.all() else Series(self.step[known], values[known])
+
+    @property
+    def rate_in_force(self) -> Series:
+        factors = np.where(np.isnan(self.learning_rate_factor), 1, self.learning_rate_factor)
+        return self.series(self.learning_rate * factors)
+
+    def noted(self, key: str) -> Dict[int, Any]:
+        return {step: event[key] for step, event in self.events.items() if key in event}
+
+    @property
+    def rollbacks(self) -> Dict[int, Dict[str, Any]]:
+        """The roll-backs that were not undone, by their step."""
+        moves = {step: move for step, move in self.noted("rollback").items() if type(move) is dict}
+        kept: Dict[int, Dict[str, Any]] = {}
+        for step, move in moves.items():
+            if isinstance(move.get("steps_lost"), int) and move["steps_lost"] < 0:
+                kept.pop(move.get("to_step", step), None)
+            else:
+                kept[step] = move
+        return kept
+
+    @property
+    def optimizer_kind(self) -> Optional[str]:
+        """As in a rule's `parameter_groups()`, where the log or the run's config tells."""
+        kinds = list(self.noted("optimizer_kind").values())
+        named = self.outcome.settings.get("trainer.optimizer.type")
+        return kinds[-1] if kinds else "sgd" if named == "sgd" else None
+
+    @property
+    def block(self) -> Dict[str, Any]:
+        return self.blocks[max(self.blocks)] if self.blocks else {}
+
+    @property
+    def rule(self) -> Optional[str]:
+        return str(self.block["type"]) if "type" in self.block else None
+
+    def because(self, *reasons: str) -> np.ndarray:
+        return np.isin(self.reason, [i for i, word in enumerate(self.words) if word in reasons])
+
+
+def rules_in(block: Any) -> Iterator[Dict[str, Any]]:
+    """A block, and all that are nested in it."""
+    if isinstance(block, dict) and "type" in block:
+        yield block
+    if isinstance(block, (dict, list)):
+        for inner in block.values() if isinstance(block, dict) else block:
+            yield from rules_in(inner)
+
+
+def read_run(given: str) -> Run:
+    return RunReader(given).read()
+
+
+class RunReader:
+    """Reads a run again and again, and parses only the lines that are new."""
+
+    def __init__(self, given: str) -> None:
+        self._given = given
+        self._start_over()
+
+    def read(self) -> Run:
+        path = Path(self._given)
+        try:
+            log = _find_log(path)
+            if files.is_as_written(log):
+                self._add(log, files.lines(log, self._new_lines(log), self._lines + 1))
+            else:
+                self._start_over()
+                self._add(log, files.entries(log))
+            outcome = read_outcome(log.parent)
+        except OSError as failure:
+            self._start_over()
+            raise ReportError(
+                f"Cannot read {failure.filename or path}: {failure.strerror}."
+            ) from None
+        except ReportError:
+            self._start_over()
+            raise
+        if not self._columns["step"]:
+            raise NoStepsError(f"{log} is empty: the run has not finished a step.")
+        columns: Dict[str, Any] = {
+            key: np.array(values, dtype=bool if values.typecode == "b" else None)
+            for key, values in self._columns.items()
+        }
+        found: Any = {
+            "words": list(self._words),
+            "parts": self._parts,
+            "blocks": self._blocks,
+            "events": self._events,
+        }
+        return Run(self._given, log.parent, holes=self._holes, outcome=outcome, **columns, **found)
+
+    def _start_over(self) -> None:
+        self._columns: Dict[str, Any] = {key: array(code) for key, code in _COLUMNS.items()}
+        self._words: Dict[Optional[str], int] = {}
+        self._parts: Dict[str, PartTotals] = {}
+        self._blocks: Dict[int, Dict[str, Any]] = {}
+        self._holes: List[int] = []
+        self._events: Dict[int, Dict[str, Any]] = {}
+        self._offset, self._lines, self._last_line = 0, 0, b""
+
+    def _new_lines(self, log: Path) -> Iterator[str]:
+        with open(log, "rb") as file:
+            file.seek(self._offset - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:  # A resume has cut the file.
+                self._start_over()
+                file.seek(0)
+            for line in file:
+                if not line.endswith(b"\n") and not files.is_record(line.rpartition(b"\0")[2]):
+                    return  # Still being written.
+                self._offset += len(line)
+                self._lines += 1
+                self._last_line = line
+                yield line.decode("utf-8", "replace")
+
+    def _add(self, log: Path, entries: Iterable[files.Entry]) -> None:
+        for number, record in entries:
+            if record is files.HOLE:
+                self._holes.append(number)
+                continue
+            try:
+                if not isinstance(record, dict):
+                    raise ValueError("it is not a JSON object. For an array, run `jq -c '.[]'`")
+                version = _whole(record, "format_version", 1)
+                if version > LOG_VERSION:
+                    raise ReportError(
+                        f"{log} has format_version {version} on line {number}, which is newer than "
+                        f"the {LOG_VERSION} that this allennlp_clip reads. Upgrade allennlp_clip."
+                    )
+                self._add_record(record)
+            except KeyError as key:
+                raise ReportError(f"{log} is damaged: line {number} has no {key}.") from None
+            except (ValueError, OverflowError) as error:
+                raise ReportError(f"{log} is damaged at line {number}: {error}.") from None
+
+    def _add_record(self, record: Dict[str, Any]) -> None:
+        columns, step = self._columns, _whole(record, "step")
+        if columns["step"] and step <= columns["step"][-1]:
+            raise ValueError(f"step {step} comes after step {columns['step'][-1]}")
+        columns["step"].append(step)
+        columns["epoch"].append(_whole(record, "epoch", 0))
+        norm = _size(record["norm"], "norm")
+        before = _size(record.get("norm_before_grad_norm"), "norm_before_grad_norm")
+        columns["norm"].append(norm)
+        columns["raw_norm"].append(norm if math.isnan(before) else before)
+        for key in _OPTIONAL_SIZES:
+            columns[key].append(_size(record.get(key), key))
+        for key in ("clipped", "skipped"):
+            columns[key].append(_typed(record[key], key, bool))
+        for key in ("largest", "reason"):
+            word = None if record.get(key) is None else _typed(record[key], key, str)
+            columns[key].append(self._words.setdefault(word, len(self._words)))
+        loss = record.get("loss")
+        unknown = math.inf if record.get("reason") == "nonfinite_loss" else math.nan
+        columns["loss"].append(unknown if loss is None else _typed(loss, "loss", float, int))
+        if not _EVENTS.isdisjoint(record):
+            self._events[step] = {k: record[k] for k in _EVENTS if _is_given(record.get(k))}
+        if _is_given(record.get("clipper")):
+            self._blocks[step] = _typed(record["clipper"], "clipper", dict)
+        parts = _typed(record["parts"], "parts", dict) if _is_given(record.get("parts")) else {}
+        columns["part_threshold"].append(self._add_parts(step, parts) if parts else math.nan)
+
+    def _add_parts(self, step: int, parts: Dict[str, Any]) -> float:
+        thresholds = []
+        for name, figures in parts.items():
+            _typed(figures, name, dict)
+            totals = self._parts.get(name) or self._parts.setdefault(name, PartTotals())
+            totals.steps += 1
+            totals.clipped += _typed(figures["clipped"], "clipped", bool)
+            norm, threshold = (_size(figures.get(key), key) for key in ("norm", "threshold"))
+            totals.norm_max = max(totals.norm_max, norm)
+            totals.note(step, norm)
+            if threshold > 0:
+                totals.moved |= totals.threshold not in (None, threshold)
+                totals.threshold = threshold
+                thresholds.append(threshold)
+                if norm > 0:
+                    totals.recent_ratios.append(norm / threshold)
+        return max(thresholds, default=math.nan)
+
+
+def _find_log(path: Path) -> Path:
+    if not path.exists():
+        raise NoStepsError(f"{path} does not exist. Give the folder that a run wrote to.")
+    log = files.find(path / LOG_NAME) if path.is_dir() else path
+    if log is None:
+        raise NoStepsError(
+            f"{path} has no {LOG_NAME}, and no files of Hugging Face, Lightning, TensorBoard, W&B, "
+            "MLflow or AllenNLP. Give the folder that a run wrote to."
+        )
+    return log
+
+
+def _is_given(value: Any) -> bool:
+    """pandas fills the keys that a line lacks with null or NaN."""
+    return value is not None and value == value
+
+
+def _typed(value: Any, key: str, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        shown = json.dumps(value)[:40]
+        raise ValueError(f"'{key}' is {shown}, which is not of type {kinds[0].__name__}")
+    return value
+
+
+def _whole(record: Dict[str, Any], key: str, default: Optional[int] = None) -> int:
+    value = record[key] if default is None else record.get(key)
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return default if default is not None and not _is_given(value) else _typed(value, key, int)
+
+
+def _size(value: Any, key: str) -> float:
+    if value is None:
+        return math.nan
+    if type(value) not in (float, int) or value < 0:
+        raise ValueError(f"'{key}' is {json.dumps(value)[:40]}, and not a number ≥ 0 or null")
+    return float(value) if value < math.inf else math.nan

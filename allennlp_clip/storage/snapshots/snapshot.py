@@ -1,0 +1,65 @@
+"""A copy of a run's whole state in host memory, which can be put back in place."""
+
+from typing import Any, List, Sequence
+
+from torch import Tensor
+
+from allennlp_clip.gradients.optim import amp
+from allennlp_clip.storage.snapshots.averages import tensors_of
+from allennlp_clip.storage.snapshots.copies import (
+    OptimizerCopy,
+    StateDictCopy,
+    TensorsCopy,
+    plain_parts,
+    state_of,
+)
+from allennlp_clip.storage.snapshots.trained import Named, Trained, distinct
+
+
+class Snapshot:
+    """Weights, buffers, optimizers, scalers and rules. Rates and counts of steps are left out."""
+
+    def __init__(self, trained: Sequence[Trained], clippers: Sequence[Any]) -> None:
+        self._trained, self._clippers = trained, clippers
+        self.tensors = TensorsCopy(lambda: _tensors(trained))
+        scalers = [own.scaler for own in trained if amp.has_scaled(own.scaler)]
+        self._parts: List[Any] = [
+            *map(OptimizerCopy, _optimizers(trained)),
+            *map(StateDictCopy, [*scalers, *clippers]),
+            *(
+                own.engine.loss_scale_copy()
+                for own in trained
+                if hasattr(own.engine, "loss_scale_copy")
+            ),
+        ]
+
+    def restore(self) -> None:
+        counts = [clipper.completed_steps for clipper in self._clippers]
+        for part in (self.tensors, *self._parts):
+            part.restore()
+        for own in self._trained:
+            own.weights_written()
+        for clipper, steps in zip(self._clippers, counts):
+            clipper.completed_steps = steps
+
+
+def size_in_bytes(trained: Sequence[Trained]) -> int:
+    """Of a snapshot that is taken now."""
+    return _bytes([_tensors(trained), *map(state_of, _optimizers(trained))])
+
+
+def _bytes(value: Any) -> int:
+    if isinstance(value, (dict, list, tuple)):
+        return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
+    parts = plain_parts(value) if isinstance(value, Tensor) else ()
+    return sum(each.numel() * each.element_size() for each in parts)
+
+
+def _optimizers(trained: Sequence[Trained]) -> List[Any]:
+    return list({id(each): each for own in trained for each in own.optimizers.everything}.values())
+
+
+def _tensors(trained: Sequence[Trained]) -> Named:
+    found = [tensors for own in trained for tensors in (own.weights(), own.buffers())]
+    found += [tensors_of(own.averages) for own in trained]
+    return distinct({key: tensor for tensors in found for key, tensor in tensors.items()})

@@ -1,1 +1,0 @@
-"""All that imports AllenNLP: the trainer, the subcommands, and patches to AllenNLP itself."""

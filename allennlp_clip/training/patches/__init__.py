@@ -1,1 +1,0 @@
-"""The changes that this package makes to AllenNLP itself."""
