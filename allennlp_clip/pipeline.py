@@ -1,40 +1,39 @@
-"""The life of a run. Each framework translates its own hooks into the ones here."""
+"""Runs a clipper and its callbacks through a run. Each framework's adapter calls the hooks here."""
 
-import math
+import copy
 import os
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Dict, Generator, Iterator, List, Mapping, Optional, Union
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Union
 
 import torch
 
-from allennlp_clip.callbacks.batch_norm import RunningStatistics
-from allennlp_clip.callbacks.batches import Batches, Describe
+from allennlp_clip.callbacks.base import Callback
+from allennlp_clip.callbacks.batch_norm import BatchNormRepair
+from allennlp_clip.callbacks.batches import Describe
 from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
 from allennlp_clip.callbacks.guard.guard import Guard
-from allennlp_clip.callbacks.hooks import Hooks
-from allennlp_clip.callbacks.inside.probes import Probes
-from allennlp_clip.callbacks.metrics import Tally
+from allennlp_clip.callbacks.inside.layers import LayerStatistics
+from allennlp_clip.callbacks.inside.nonfinite import NanTracer
+from allennlp_clip.callbacks.inside.qk_clip import QkClip
+from allennlp_clip.callbacks.metrics import Metrics
 from allennlp_clip.callbacks.rate_control import RateControl
-from allennlp_clip.diagnosis.verdict import healthy_norms
+from allennlp_clip.callbacks.step_logger import StepLogger
+from allennlp_clip.callbacks.watchdog import Watchdog
+from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
-from allennlp_clip.gradients.optim.rates import Rates, finds_its_own_rate
-from allennlp_clip.gradients.ranks import peers
+from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.gradients.setup import ModelSetup
+from allennlp_clip.gradients.step import PreparedParameters, Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.patching import Patches
-from allennlp_clip.record import SAT_OUT, StepRecord
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.results import ClipResult
+from allennlp_clip.results import ClipResult, StepRecord
 from allennlp_clip.rules.base import GradientClipper
-from allennlp_clip.rules.config.run_settings import RunSettings
-from allennlp_clip.rules.running import ranks, resuming, runner
-from allennlp_clip.rules.running.callers import CLIP_LOOP, RATE_SEARCH, Caller
+from allennlp_clip.rules.running import refusals, resuming
 from allennlp_clip.rules.running.skips import NonFiniteGradientError
 from allennlp_clip.storage import schema
-from allennlp_clip.storage.log.lines import finite, loggable
-from allennlp_clip.storage.log.recorder import Recorder
 from allennlp_clip.storage.snapshots.averages import check_averages
 from allennlp_clip.storage.snapshots.snapshot import Snapshot
 from allennlp_clip.storage.snapshots.trained import Trained
@@ -59,8 +58,6 @@ class Pipeline:
         after a spike or a skip, under `log_examples`. A list of strings describes itself.
     """
 
-    _caller = CLIP_LOOP
-
     def __init__(
         self, block: Block, log_dir: Folder = None, describe_batch: Optional[Describe] = None
     ) -> None:
@@ -71,55 +68,101 @@ class Pipeline:
         """An adapter adds its changes to the framework here, and `close` removes them."""
         self.framework: Optional[str] = None
         """An adapter names its own here, so that the report can advise in its terms."""
-        self._unused_state = self.clipper.state_dict()
-        self._rules_without_history: List[GradientClipper] = []
-        self._batches, self._statistics = Batches(describe_batch), RunningStatistics()
-        self._recorder = Recorder(self.clipper.run_settings.log_parts_every)
-        self._rate, self._guard, self._metrics = RateControl(), self._new_guard(None), Tally()
-        self._ranks, self._probes, self._rates = peers.Ranks(), Probes(), Rates()
-        self._setup: Optional[ModelSetup] = None
-        self._hooks: Optional[Hooks] = None
-        self._open_step: Optional[Generator[None, None, None]] = None
+        self.module: Optional[torch.nn.Module] = None
+        self.setup: Optional[ModelSetup] = None
+        self.training: Optional[Trained] = None
+        """The model, the optimizers and the scaler, between `start` and `finish`."""
+        self.ranks = Ranks()
+        self.logger = StepLogger(self, describe_batch)
+        self._metrics, self._watchdog, self._batch_norm = (
+            Metrics(),
+            Watchdog(),
+            BatchNormRepair(self),
+        )
+        self._rate, self._guard = RateControl(self), Guard(self)
+        self.callbacks = self._list_callbacks()
+        self._initial_rule_state = self.clipper.state_dict()
+        self._initial_states = copy.deepcopy(self._callback_states())
+        self._losses = BatchLosses()
+        self._open_step: Optional[StepRecord] = None
+        self._is_running = False
+
+    def _list_callbacks(self) -> Dict[str, Callback]:
+        """Lists the block's callbacks in their order, by the names that they are saved under."""
+        settings = self.clipper.run_settings
+        callbacks: Dict[str, Callback] = {
+            "log": self.logger,
+            "metrics": self._metrics,
+            "watchdog": self._watchdog,
+            "nan_tracer": NanTracer(self),
+            "batch_norm": self._batch_norm,
+            "rate": self._rate,
+        }
+        if settings.log_activations_every is not None:
+            callbacks["layers"] = LayerStatistics(self, settings.log_activations_every)
+        if settings.max_attention_logit is not None:
+            callbacks["qk_clip"] = QkClip(self, settings.max_attention_logit)
+        callbacks["guard"] = self._guard
+        return callbacks
+
+    @classmethod
+    def without_callbacks(cls, block: Block) -> "Pipeline":
+        """Returns a pipeline that only clips, as a search for the learning rate needs."""
+        pipeline = cls(block)
+        pipeline.callbacks = {}
+        return pipeline
 
     def __getstate__(self) -> Dict[str, Any]:
         """A copy has the history, and is tied to no model."""
-        self._rate.save(self._trained)
-        untied = dict.fromkeys(["_setup", "_hooks", "_open_step"])
-        return {**vars(self), **untied, "_ranks": peers.Ranks(), "_rates": Rates()}
+        self._rate.state_dict()  # That reads the rate from the optimizer, which is left behind.
+        untied = dict.fromkeys(["module", "setup", "training", "callbacks", "_open_step"])
+        return {**vars(self), **untied, "ranks": Ranks(), "_is_running": False}
 
-    def step(
-        self,
-        record: StepRecord,
-        model: Any,
-        clip: Callable[[], ClipResult],
-        trained: Optional[Trained] = None,
-    ) -> Generator[None, None, None]:
+    def __setstate__(self, state: Dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.callbacks = self._list_callbacks()
+
+    # One whole step
+
+    def run_until_optimizer(self, record: StepRecord, clip: Callable[[], ClipResult]) -> None:
+        """Runs the first half of a step. The optimizer's own step and `after_step` follow."""
+        self._is_running = True
+        for callback in self.callbacks.values():
+            callback.before_clipping(record)
+        failure = self._clip_into(record, clip)
+        for callback in self.callbacks.values():
+            callback.before_optimizer_step(record)
+        self._open_step = record
+        if failure is not None:
+            self._end_step()
+            raise failure
+
+    @outside_compile
+    def after_step(self) -> Optional[ClipResult]:
         """
-        The whole order of a step, which pauses for the optimizer. An adapter runs the first half
-        through `before_step`, and the second through `after_step`. A loop that never says when a
-        step has ended runs both at once, without `trained`. A bare call is `clip` alone.
+        Ends the step, taken or skipped, and returns its result. A second call does nothing.
+        Here the run may be rolled back, or stopped with `DivergenceError`.
         """
-        self.open_files()
-        self._probes.before_clipping()
-        self._clip_into(record, clip)
+        record, self._open_step = self._open_step, None
+        if record is None:
+            return None
         try:
-            self._probes.after_clipping(record, self._ranks)
-            self._statistics.check(model, record)
-            self._note_batches(record)
-            if trained is not None:
-                ceiling = self.clipper.run_settings.max_learning_rate or math.inf
-                self._rate.lower(record, trained, self._rates, min(ceiling, self._guard.ceiling))
-            yield  # The optimizer steps.
-            if trained is not None:
-                self._rate.measure(record, trained)
-                self._probes.after_the_optimizer(record, self._ranks)
-            self._guard.judge(record, self._ranks, self._has_finite_weights)
-            if record.result.rollback is not None:
-                self._rate.forget_update()
+            for callback in self.callbacks.values():
+                callback.after_optimizer_step(record)
         finally:
-            self._write(record)
+            self._open_step = record
+            self._end_step()
+        return record.result
 
-    # The hooks, in their order
+    def _end_step(self) -> None:
+        """Logs the open step, if there is one, as far as it is known."""
+        record, self._open_step = self._open_step, None
+        if record is not None:
+            self.last_result = record.result
+            for callback in self.callbacks.values():
+                callback.on_step_end(record)
+
+    # The hooks that an adapter calls, in their order
 
     def start(
         self,
@@ -142,51 +185,45 @@ class Pipeline:
         averages of the weights that a roll-back takes back too, such as an `AveragedModel`.
         """
         check_averages(averages)
-        self._detach()
+        self._stop(None)
         self.log_dir = self.log_dir if log_dir is None else Path(log_dir)
         setup = self.bind(model, optimizer, process_group)
-        module = model if isinstance(model, torch.nn.Module) else module
-        trained = Trained(module, setup.optimizers, scaler, engine, averages)
-        self._hooks = Hooks(trained, self._rate.rate)
-        self._guard.watch(self._hooks.trained, self.clipper)
-        self._look_inside()
-        self._batches.clear()
-        if setup.ranks.has_unknown_peers and peers.rank() == 0 and self.log_dir is not None:
-            self._recorder.reserve(self.log_dir)  # Every rank logs. The others go to subfolders.
+        self.module = model if isinstance(model, torch.nn.Module) else module
+        self.training = Trained(self.module, setup.optimizers, scaler, engine, averages)
+        self._losses, self._is_running = BatchLosses(), True
+        self._start_callbacks(list(self.callbacks.values()))
 
     def resume(self, state: Optional[Dict[str, Any]], steps: Optional[int] = None) -> None:
         """
         Goes on from a checkpoint. `state` is our `state_dict()` in it, from any block, or `None`
         if it has none. `steps` is the framework's own count, where 0 means a new run.
         """
-        saved = schema.RunState(place=schema.PlaceState(0, 0 if steps == 0 else None))
-        saved = saved if state is None else schema.read_run(state)
-        self._end_open_step()
-        is_taken, self._rules_without_history = self.clipper.bookkeeping.is_taken, []
+        saved = schema.run_without_state(steps) if state is None else schema.read_run(state)
+        self._end_step()
+        is_in_use, new_rules = self.clipper.runner.is_in_use, []
         if state is None:
-            resuming.resume_without_state(self.clipper, self._unused_state, steps)
+            resuming.resume_without_state(self.clipper, self._initial_rule_state, steps)
         else:
-            new = resuming.resume(self.clipper, state["clipper"], saved.block, steps)
-            self._rules_without_history = new
-        self.clipper.bookkeeping.is_taken = is_taken
-        self._batches.place = saved.place
-        self._rate.load(saved.rate, self._trained)
-        self._replace_guard(saved.guard)
-        self._recorder.start_again(saved.log)
+            new_rules = resuming.resume(self.clipper, state["clipper"], saved.block, steps)
+        self.clipper.runner.is_in_use, self.logger.rules_without_history = is_in_use, new_rules
+        states = {**copy.deepcopy(self._initial_states), **saved.callbacks}
+        for name, callback in self.callbacks.items():
+            if name in states:
+                callback.load_state_dict(states[name])
 
     def observe(self, loss: Any = None, batch: Any = None, metric: Any = None) -> None:
         """
         Takes a batch, or its unscaled loss as it is backpropagated. The losses are added up.
-        `metric` is the figure that `divergence_metric` names, whenever there is a new one.
+        `metric` is the value that `divergence_metric` names, whenever there is a new one.
         """
         if metric is not None:
             self._guard.note_metric(metric)
         if loss is not None:
-            self._batches.add_loss(loss)
-            if self._hooks is not None:
-                self._hooks.watchdog.note_batch()
+            self._losses.add(loss)
+            self.logger.batches.loss_count += 1
+            self._watchdog.note_batch()
         if batch is not None:
-            self._batches.add_batch(batch, with_text=self.clipper.run_settings.log_examples)
+            self.logger.batches.add(batch, with_text=self.clipper.run_settings.log_examples)
 
     @outside_compile
     def before_step(
@@ -203,81 +240,48 @@ class Pipeline:
         """Clips. The optimizer's step and `after_step` must follow. `log` has more keys to log."""
         self.after_step()
         setup = self.bind(model, optimizer, process_group)
-        if self._hooks is None or not self._hooks.are_on(setup.optimizers):
+        if self.training is None or not self.training.has_optimizers(setup.optimizers):
             self.start(model, optimizer, scaler, process_group=process_group)
             setup = self.bind(model, optimizer, process_group)
-        assert self._hooks is not None
-        trained, watchdog = self._hooks.trained, self._hooks.watchdog
-        was_written = watchdog.note_step(scaler)
         record = self._new_record(setup, scaler, loss_scale, log)
-        if not self._recorder.is_open:  # The report's advice depends on it.
-            record.more.update(optimizer_kind=setup.optimizers.kind(), framework=self.framework)
-            if any(finds_its_own_rate(group) for _, group in setup.optimizers.groups()):
-                record.more["finds_its_own_rate"] = True
-        sits_out = self._guard.before_step(record, setup.ranks, self._rate.rate.highest)
-        caller = Caller(
-            "a pipeline", meter=self._rate.meter, setup=setup, rates=self._rates, sits_out=sits_out
-        )
-        clip = partial(self._call_clipper, caller, setup, optimizer, scaler, loss, loss_scale)
-        step = self.step(record, trained.module, clip, trained)
-        next(step)
-        self._open_step = step
-        if was_written and "norm_before_grad_norm" not in record.more:
-            watchdog.note_written_norm(record.result.norm)
+        record.is_measured = True
+        clip = partial(self._call_clipper, record, setup, optimizer, scaler, loss, loss_scale)
+        self.run_until_optimizer(record, clip)
         return record.result
-
-    @outside_compile
-    def after_step(self) -> Optional[ClipResult]:
-        """
-        Ends the step, taken or skipped, and returns its result. A second call does nothing.
-        Here the run may be rolled back, or stopped with `DivergenceError`.
-        """
-        step, self._open_step = self._open_step, None
-        if step is None:
-            return None
-        next(step, None)
-        return self.last_result
 
     def finish(self, error: Optional[BaseException] = None, summary: Optional[dict] = None) -> None:
         """Tells `clip-report` that the run is over, and why, and lets go of the optimizer."""
-        self._end_files(error, summary)
-        self._detach()
+        self._end_step()
+        self.logger.close(error, summary)
+        self._stop(error)
 
     def close(self, error: Optional[BaseException] = None, summary: Optional[dict] = None) -> None:
-        """`finish`, for good: the framework is left as it was before the adapter."""
+        """Calls `finish`, and leaves the framework as it was before the adapter."""
         self.finish(error, summary)
         self.patches.remove()
 
     # At any time between steps
 
     def state_dict(self) -> Dict[str, Any]:
-        self._end_open_step()
-        run = schema.RunState(
-            repr(self.clipper),
-            self._recorder.save(),
-            self._batches.place,
-            self._rate.save(self._trained),
-            self._guard.save(),
-        )
+        """Returns the state of the clipper and of every callback, for a checkpoint."""
+        self._end_step()
+        run = schema.RunState(repr(self.clipper), self._callback_states())
         return schema.write_run(run, self.clipper.state_dict())
 
     def snapshot(self) -> Snapshot:
         """Copies the weights, the buffers and the state of optimizer, scaler and rules."""
-        if self._trained is None:
-            raise RuntimeError("Pipeline.snapshot() needs a run. Call start() first.")
-        return Snapshot([self._trained], [self.clipper])
+        return Snapshot([self.require_training()], [self.clipper])
 
     def restore(self, snapshot: Snapshot) -> None:
         """Puts a snapshot back in place. The rates, the count of steps and the log go on."""
         snapshot.restore()
 
     def take_metrics(self) -> Dict[str, float]:
-        """The figures of the steps since the last call, for a framework's loggers."""
-        interval, self._metrics = self._metrics, Tally()
-        return {f"gradient_clipping/{key}": value for key, value in interval.metrics().items()}
+        """Returns the metrics of the steps since the last call, for a framework's loggers."""
+        return self._metrics.take()
 
     def observe_figures(self, figures: Mapping[str, Any], are_all: bool = False) -> None:
-        """Takes a framework's figures by name. `are_all` says that it has no others to give."""
+        """Takes a framework's metrics by name. `are_all` says that it has no others to give."""
         self._guard.note_figures(figures, are_all)
 
     def note_checkpoint(self, path: Any, keep_a_copy: Optional[Callable[[], None]] = None) -> None:
@@ -287,17 +291,7 @@ class Pipeline:
         If the good one is at `path`, it is about to be overwritten. Then `keep_a_copy` is called,
         and may copy it and tell `good_checkpoints.note_copy`.
         """
-        if self.clipper.run_settings.on_divergence == "ignore":
-            return
-        step, skips = self.clipper.completed_steps, self.clipper.bookkeeping.skips
-        is_finite = self._setup is None or self._setup.has_finite_weights_here()
-        self._guard.judge_latest_checkpoint(step, skips.nonfinite_in_a_row, is_finite)
-        if keep_a_copy is not None and self.good_checkpoints.step_of(path) is not None:
-            keep_a_copy()
-        if is_finite:
-            self.good_checkpoints.add(step, path)
-        else:  # The last step was the fatal one.
-            self.good_checkpoints.forget(path)
+        self._guard.note_checkpoint(path, keep_a_copy)
 
     @property
     def good_checkpoints(self) -> GoodCheckpoints:
@@ -306,12 +300,48 @@ class Pipeline:
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
-        """Leaves any error for `clip-report`. The caller may catch it, and train on."""
+        """Writes down any error for `clip-report`. The caller may catch it, and train on."""
         try:
             yield
         except BaseException as error:
-            self._end_files(error, None)
+            self._end_step()
+            self.logger.close(error, None)
             raise
+
+    def require_training(self) -> Trained:
+        """Returns `training`, or raises if the pipeline has not been started."""
+        if self.training is None:
+            raise RuntimeError("This needs a run. Call the pipeline's start() first.")
+        return self.training
+
+    def bind(self, model: Any, optimizer: Any, process_group: Any = None) -> ModelSetup:
+        """Checks the block against a module or its named parameters, whenever they change."""
+        if self.setup is None or not self.setup.fits(model, optimizer, process_group):
+            setup = ModelSetup(model, optimizer, process_group)
+            self.clipper.runner.prepare(setup.layout)
+            refusals.check_peers(self.clipper, setup)
+            self.setup, self.ranks = setup, setup.ranks
+        return self.setup
+
+    def replace_clipper(self, clipper: GradientClipper) -> None:
+        """Lets another block take over from the next step. The log and the guard go on."""
+        if clipper is self.clipper:
+            return
+        self.clipper, self.setup = clipper, None
+        guard_state, old = self._guard.state_dict(), list(self.callbacks.values())
+        self._guard = Guard(self)
+        self.callbacks = self._list_callbacks()
+        for callback in old:
+            if callback not in self.callbacks.values():
+                callback.on_finish(None)
+        if self.training is not None:
+            self._start_callbacks([new for new in self.callbacks.values() if new not in old])
+        self._guard.load_state_dict(guard_state)
+
+    def join_run(self, steps: int) -> None:
+        """Calls `resume(None, steps)`, unless the pipeline has a count of its own."""
+        if steps and not self.clipper.completed_steps:
+            self.resume(None, steps)
 
     # For a loop that does not say when a step has ended
 
@@ -329,176 +359,97 @@ class Pipeline:
     ) -> ClipResult:
         """Clips, and logs the step at once. It can neither lower the rate nor roll back."""
         setup = self.bind(model, optimizer, process_group)
-        if self._hooks is not None:
-            self._hooks.watchdog.note_step(scaler)
+        refusals.refuse_rate_keys(self.clipper, "Pipeline.clip")
+        if self.training is None and isinstance(model, torch.nn.Module):
+            self.module = model
         record = self._new_record(setup, scaler, loss_scale, log)
-        caller = self._caller._replace(setup=setup, rates=self._rates)
-        clip = partial(self._call_clipper, caller, setup, optimizer, scaler, loss, loss_scale)
-        list(self.step(record, self._trained.module if self._trained else model, clip))
+        clip = partial(self._call_clipper, record, setup, optimizer, scaler, loss, loss_scale)
+        self.run_until_optimizer(record, clip)
+        self.after_step()
+        refusals.refuse_lowered_rate(record.result, "Pipeline.clip")
         return record.result
 
-    def bind(self, model: Any, optimizer: Any, process_group: Any = None) -> ModelSetup:
-        """Checks the block against a module or its named parameters, whenever they change."""
-        if self._setup is None or not self._setup.fits(model, optimizer, process_group):
-            setup = ModelSetup(model, optimizer, process_group)
-            runner.prepare(self.clipper, setup.layout)
-            ranks.check_peers(self.clipper, setup)
-            self._setup, self._ranks = setup, setup.ranks
-        return self._setup
-
-    def replace_clipper(self, clipper: GradientClipper) -> None:
-        """Another rule takes over from the next step."""
-        if clipper is not self.clipper:
-            self.clipper, self._setup = clipper, None
-            self._replace_guard(self._guard.save())
-            self._look_inside()
-
-    def join_run(self, steps: int) -> None:
-        """`resume(None, steps)`, unless the pipeline has a count of its own."""
-        if steps and not self.clipper.completed_steps:
-            self.resume(None, steps)
-
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
+        """Resumes from the result of `state_dict()`."""
         self.resume(state_dict or {})
 
     def mend_after_skip(self, model: Any) -> None:
         """Repairs batch-norm statistics. A pipeline that was given the module does so itself."""
-        self._statistics.repair(model, self.clipper.completed_steps)
+        self._batch_norm.repair(model, self.clipper.completed_steps)
 
-    # The parts of a step
+    # Helpers
 
-    def open_files(self) -> None:
-        """Does what must wait for the first step, when all processes are known to be there."""
-        recorder, steps = self._recorder, self.clipper.completed_steps
-        folder = self.log_dir if self._ranks.is_first else None
-        if folder is not None and not recorder.is_open:
-            self.log_dir = folder = recorder.take_folder(folder, peers.rank())
-        if self._rules_without_history:
-            run = recorder.readable_run(folder) if folder else None
-            norms = max(self._ranks.from_each(healthy_norms(run, steps) if run else []), key=len)
-            resuming.start_from_norms(self._rules_without_history, norms)
-            self._rules_without_history = []
-        if folder is not None and not recorder.is_open:
-            recorder.open(folder, steps, self.clipper.to_config())
-
-    def _new_record(self, setup: ModelSetup, scaler: Any, scale: float, log: Any) -> StepRecord:
-        self._rates = setup.optimizers.rates()
-        is_scaled = amp.is_enabled(scaler) or scale != 1
-        return StepRecord(self._rates.highest, is_scaled, dict(log or {}))
+    def _new_record(
+        self, setup: ModelSetup, scaler: Any, loss_scale: float, log: Optional[Dict[str, Any]]
+    ) -> StepRecord:
+        self._watchdog.scaler = scaler
+        rates = setup.optimizers.rates()
+        return StepRecord(
+            step=self.clipper.completed_steps + 1,
+            learning_rate=rates.highest,
+            is_scaled=amp.is_enabled(scaler) or loss_scale != 1,
+            is_main_process=self.ranks.is_first,
+            log=dict(log or {}),
+            rates=rates,
+        )
 
     def _call_clipper(
         self,
-        caller: Caller,
+        record: StepRecord,
         setup: ModelSetup,
         optimizer: Any,
         scaler: Any,
         loss: Any,
-        scale: float,
+        loss_scale: float,
     ) -> ClipResult:
-        observed = self._batches.take_losses()
-        result = runner.call_for(
-            caller,
-            self.clipper,
-            setup.parameters,
+        """Goes through the clipper's `__call__`, which a subclass may have extended."""
+        observed, self._losses = self._losses, BatchLosses()
+        loss = observed if loss is None else loss
+        parameters = PreparedParameters(Step(setup, scaler, loss, loss_scale, record))
+        result = self.clipper(
+            parameters,
             optimizer,
             scaler,
-            loss=observed if loss is None else loss,
-            loss_scale=scale,
+            loss=loss,
+            loss_scale=loss_scale,
             process_group=setup.process_group,
         )
-        ranks.check_replicas_stay_alike(self.clipper, setup)
+        if setup.is_joining:
+            refusals.refuse_history_under_join(self.clipper)
         return result
 
-    def _clip_into(self, record: StepRecord, clip: Callable[[], ClipResult]) -> None:
-        """A step that ends the run is logged too."""
+    def _clip_into(
+        self, record: StepRecord, clip: Callable[[], ClipResult]
+    ) -> Optional[NonFiniteGradientError]:
+        """Fills in the step's result. Returns any error that must end the run once it is logged."""
+        failure = None
         try:
-            record.result, record.step = clip(), self.clipper.completed_steps
+            record.result = clip()
         except NonFiniteGradientError as error:
-            if error.result is not None:
-                record.result, record.step = error.result, self.clipper.completed_steps
-                self._note_batches(record)
-                self._write(record)
-            raise
-        record.nonfinite_in_a_row = self.clipper.bookkeeping.skips.nonfinite_in_a_row
+            if error.result is None:
+                raise
+            record.result, failure = error.result, error
+        record.nonfinite_in_a_row = self.clipper.runner.skips.nonfinite_in_a_row
         self.last_result = record.result
+        return failure
 
-    def _note_batches(self, record: StepRecord) -> None:
-        ratio, record.is_spike = self._recorder.compare_with_usual(record.result)
-        found = []
-        if record.is_spike and record.result.reason != SAT_OUT:
-            own = self._batches.examples(with_text=self.clipper.run_settings.log_examples)
-            found = self._ranks.from_each((peers.rank(), own))
-        place = self._batches.end_step(loggable(record.more.get("epoch", 0)))
-        self._recorder.write_examples({"step": record.step, "ratio": finite(ratio), **place}, found)
+    def _callback_states(self) -> Dict[str, Any]:
+        return {name: callback.state_dict() for name, callback in self.callbacks.items()}
 
-    def _has_finite_weights(self) -> bool:
-        return not self._setup or all(self._ranks.from_each(self._setup.has_finite_weights_here()))
-
-    def _write(self, record: StepRecord) -> None:
-        self.last_result = record.result
-        self._metrics.add(record.result)
-        self._recorder.write(record)
-
-    def _end_open_step(self) -> None:
-        """Logs a step whose end has not been announced, as far as it is known."""
-        step, self._open_step = self._open_step, None
-        if step is not None:
-            step.close()
-
-    @property
-    def _trained(self) -> Optional[Trained]:
-        return self._hooks.trained if self._hooks else None
-
-    def _look_inside(self) -> None:
-        self._probes.close()
-        self._probes, clipper = Probes(), self.clipper
+    def _start_callbacks(self, callbacks: List[Callback]) -> None:
         try:
-            if self._trained is not None:
-                steps = partial(getattr, clipper, "completed_steps")
-                self._probes.watch(self._trained, self._ranks, clipper.run_settings, steps)
-        except ConfigurationError:
-            self._detach()  # So that another block can be attached.
+            for callback in callbacks:
+                callback.on_start(self)
+        except ConfigurationError as error:
+            self._stop(error)  # So that another block can be attached.
             raise
 
-    def _new_guard(self, saved: Optional[schema.GuardState]) -> Guard:
-        return Guard(self.clipper.run_settings, saved)
-
-    def _replace_guard(self, saved: Optional[schema.GuardState]) -> None:
-        self._guard.let_go()
-        self._guard = self._new_guard(saved)
-        if self._trained is not None:
-            self._guard.watch(self._trained, self.clipper)
-
-    def _end_files(self, error: Optional[BaseException], summary: Optional[dict]) -> None:
-        """Another step would open them again."""
-        self._end_open_step()
-        if self.log_dir is not None and self._ranks.is_first:
-            self._recorder.write_ending(self.log_dir, error, summary or {"finished": True})
-        self._recorder.close()
-
-    def _detach(self) -> None:
-        self._end_open_step()
-        self._rate.let_go(self._trained)
-        self._guard.let_go()
-        self._statistics.watch(None)
-        self._probes.close()
-        self._probes = Probes()
-        if self._hooks is not None:
-            self._hooks.patches.remove()
-        self._hooks, self._setup, self._rates = None, None, Rates()
-        self._ranks = peers.Ranks(is_first=self._ranks.is_first)
-
-
-class RateSearch(Pipeline):
-    """For a sweep of the rate, which must see what each rate does. So it only clips."""
-
-    _caller = RATE_SEARCH
-
-    def before_step(self, *args: Any, **kwargs: Any) -> ClipResult:
-        return self.clip(*args, **kwargs)
-
-    def _look_inside(self) -> None:
-        pass
-
-    def _new_guard(self, saved: Optional[schema.GuardState]) -> Guard:
-        return Guard(RunSettings(on_divergence="ignore"))  # It is meant to diverge.
+    def _stop(self, error: Optional[BaseException]) -> None:
+        """Takes everything of ours off the model and the optimizer, and forgets them."""
+        self._end_step()
+        if self._is_running:
+            self._is_running = False
+            for callback in self.callbacks.values():
+                callback.on_finish(error)
+        self.module, self.setup, self.training = None, None, None
+        self.ranks = Ranks(is_first=self.ranks.is_first)

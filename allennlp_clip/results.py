@@ -1,7 +1,12 @@
-"""What a rule decides, and what a call to a clipper returns."""
+"""What a rule decides, what a clipper returns, and the record of a whole step."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any, Dict, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Tuple
+
+if TYPE_CHECKING:
+    from allennlp_clip.gradients.optim.rates import Rates
+    from allennlp_clip.gradients.update import UpdateMeter
 
 
 class PartResult(NamedTuple):
@@ -83,8 +88,62 @@ class ClipResult:
     """What the loss was multiplied by for the backward pass, under mixed precision."""
 
 
-def amended(result: ClipResult, **changes: Any) -> ClipResult:
-    """As `dataclasses.replace`, which is too slow for every step."""
-    copy = object.__new__(ClipResult)
-    vars(copy).update(vars(result), **changes)
-    return copy
+NONFINITE_GRADIENT, NONFINITE_LOSS = "nonfinite_gradient", "nonfinite_loss"
+SAT_OUT = "sat_out"
+
+SPIKE = 3
+"""A step is a spike if its norm is over so many times the usual one."""
+
+
+@dataclass
+class StepRecord:
+    """All that is known of one step. Every callback sees it, as it is being filled in."""
+
+    # Known from the start of the step
+
+    step: int = 0
+    """Its number, from 1. Skipped steps count."""
+    learning_rate: Optional[float] = None
+    """The highest rate that the optimizer asks for."""
+    is_scaled: bool = False
+    """Whether the loss is scaled, so that the gradients may overflow now and then."""
+    is_measured: bool = False
+    """Whether the caller will say when the optimizer has stepped."""
+    is_main_process: bool = True
+    """Whether this is the rank that writes the step log."""
+    log: Dict[str, Any] = field(default_factory=dict)
+    """More keys for this step's line of the log."""
+    rates: "Optional[Rates]" = None
+    """The rate of each of the optimizer's groups."""
+
+    # Set by callbacks before clipping
+
+    skip_step: bool = False
+    """Set it, on every rank, to skip the step without asking the rule."""
+    rate_ceiling: float = math.inf
+    """Lower it to scale the rate's schedule down, as `max_learning_rate` does."""
+    highest_rate: float = 0.0
+    """The peak of the schedule that a ceiling scales down, or 0 if there is no ceiling."""
+    meter: "Optional[UpdateMeter]" = None
+
+    # Known after clipping
+
+    result: ClipResult = field(default=ClipResult(math.nan, None, False, False))
+    nonfinite_in_a_row: int = 0
+    is_spike: bool = False
+
+    # Known after the optimizer's step
+
+    rate_in_force: Optional[float] = None
+    update: Optional[Update] = None
+    """On a GPU, that of the step before, which saves waiting for this one's."""
+    metric: Optional[float] = None
+    """A new value of `divergence_metric`."""
+    alarm: Optional[str] = None
+    """What the guard has said on this step, when it warns, rolls back or stops the run."""
+    diverged_since: Optional[int] = None
+    """The first bad step, if the guard stops the run on this one."""
+    device_values: Dict[Tuple[str, str], Any] = field(default_factory=dict)
+    """Tensors from inside the model, by kind and layer, which are read together."""
+    values_by_rank: Optional[List[Dict[Tuple[str, str], Any]]] = None
+    """Each rank's `device_values` as arrays, once they have been read."""

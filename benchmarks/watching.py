@@ -61,8 +61,8 @@ def shares(model: nn.Module, shape: Tuple[int, int], steps: int) -> Dict[str, fl
 
     step()
     for name in ("begin", "end"):
-        pipeline.patches.add(pipeline._rate.meter, name, timing("update"))
-    pipeline.patches.add(pipeline._guard, "judge", timing("guard"))
+        pipeline.patches.add(pipeline.callbacks["rate"].meter, name, timing("update"))
+    pipeline.patches.add(pipeline.callbacks["guard"], "after_optimizer_step", timing("guard"))
     for _ in range(steps):
         timing("step")(step)
     start = time.perf_counter()

@@ -3,46 +3,54 @@
 import logging
 import math
 from functools import partial
-from typing import Any, Dict, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.gradients.tensors.dtensors import local_part
-from allennlp_clip.record import StepRecord
+from allennlp_clip.results import StepRecord
 from allennlp_clip.storage.snapshots.copies import TensorsCopy
 from allennlp_clip.storage.snapshots.trained import Named
+from allennlp_clip.warn_once import WarnOnce
+
+if TYPE_CHECKING:
+    from allennlp_clip.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
 
-class RunningStatistics:
+class BatchNormRepair(Callback):
     """
     A running mean that has met a NaN stays NaN. Training would not show it, and the model would
     be useless in evaluation. So those of the last sound step are kept.
     """
 
-    def __init__(self) -> None:
-        self._has_warned = False
-        self.watch(None)
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._pipeline, self._warn_once = pipeline, WarnOnce(logger)
+        self._watch(None)
 
     def __reduce__(self) -> Any:
-        return RunningStatistics, ()
+        return BatchNormRepair, (self._pipeline,)
 
-    def watch(self, model: Any) -> None:
+    def on_finish(self, error: Optional[BaseException]) -> None:
+        self._watch(None)
+
+    def _watch(self, model: Any) -> None:
         self._model = model
         modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
         self._layers = {name: m for name, m in modules if hasattr(m, "reset_running_stats")}
         self._sound: Optional[TensorsCopy] = None
 
-    def check(self, model: Any, record: StepRecord) -> None:
-        result = record.result
+    def before_optimizer_step(self, record: StepRecord) -> None:
+        model, result = self._pipeline.module, record.result
         if result.skipped or result.nonfinite_batches or not math.isfinite(result.loss or 0):
             self.repair(model, record.step)
             return
         if model is not self._model:
-            self.watch(model)
+            self._watch(model)
         if self._layers:
             find = partial(_statistics, self._layers)
             self._sound = self._sound or TensorsCopy(find, device=None)
@@ -50,16 +58,16 @@ class RunningStatistics:
 
     def repair(self, model: Any, step: int) -> None:
         if model is not self._model:
-            self.watch(model)
+            self._watch(model)
         found, kept = _statistics(self._layers), self._sound.saved if self._sound else {}
         spoilt = _spoilt(found)
         for name in {name for name, part in found if name in spoilt and (name, part) not in kept}:
             self._layers[name].reset_running_stats()
         if self._sound is not None:
             self._sound.restore({key for key in found if key[0] in spoilt})
-        if spoilt and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
+        if spoilt:
+            self._warn_once(
+                "repair",
                 "Step %d: a batch left the running statistics of %r not finite, so they go back "
                 "to %s.",
                 step,

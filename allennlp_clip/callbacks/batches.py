@@ -1,4 +1,4 @@
-"""What the loop has shown of the step that is under way: its losses and its batches."""
+"""Keeps a step's batches, so that the examples behind a spike can be logged."""
 
 import logging
 import random
@@ -9,9 +9,10 @@ from typing import Any, Callable, Deque, Dict, Iterable, Iterator, List, Mapping
 import numpy as np
 import torch
 
-from allennlp_clip.gradients.losses import BatchLosses
+from allennlp_clip.gradients.losses import MOST_BATCHES
 from allennlp_clip.storage.log.examples import MOST_EXAMPLES, shortened
 from allennlp_clip.storage.schema import PlaceState
+from allennlp_clip.warn_once import WarnOnce
 
 logger = logging.getLogger(__name__)
 
@@ -19,48 +20,38 @@ Describe = Callable[[Any], Iterable[str]]
 
 _ID_KEYS = "id", "ids", "idx", "index", "example_id", "sample_id", "sent_id", "uid"
 _LONGEST_ID = 64
-MOST_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
 
 
 class Batches:
+    """The batches of the step that is under way, and where they stand in their epoch."""
+
     def __init__(self, describe_batch: Optional[Describe]) -> None:
-        self.describe_batch = describe_batch or _strings
-        self._losses = BatchLosses()
+        self._describe_batch = describe_batch or _strings
         self._batches: Deque[Any] = deque(maxlen=MOST_BATCHES)
-        self._describe_has_failed = False
-        self._loss_count = 0
+        self._warn_once = WarnOnce(logger)
+        self.loss_count = 0
+        """How many losses the step has had, which counts the batches where none is shown."""
         self.place = PlaceState()
 
-    def add_loss(self, loss: Any) -> None:
-        if len(self._losses) == MOST_BATCHES:
-            self._losses = BatchLosses([sum(self._losses)])
-        if isinstance(loss, torch.Tensor):  # A CUDA graph refills one tensor for every batch.
-            loss = loss.detach().to(torch.float32, copy=True)
-        self._losses.append(loss)
-        self._loss_count += 1
-
-    def add_batch(self, batch: Any, with_text: bool) -> None:
+    def add(self, batch: Any, with_text: bool) -> None:
+        """Keeps a batch until the step ends, or only its ids if its text is not wanted."""
         self._batches.append(batch if with_text else only_ids(batch))
 
-    def take_losses(self) -> BatchLosses:
-        losses, self._losses = self._losses, BatchLosses()
-        return losses
-
     def clear(self) -> None:
-        self.take_losses()
+        """Forgets the batches so far."""
         self._batches.clear()
-        self._loss_count = 0
+        self.loss_count = 0
 
     def end_step(self, epoch: Any) -> Dict[str, Any]:
         """Returns where the step's batches stood: their epoch, the first one, and how many."""
         first = self.place.batches if epoch == self.place.epoch else 0
-        count = max(len(self._batches), self._loss_count, 1)
+        count = max(len(self._batches), self.loss_count, 1)
         self.place = PlaceState(epoch, None if first is None else first + count)
         self.clear()
         return {"epoch": epoch, "batch": first, "batches": count}
 
     def examples(self, with_text: bool) -> List[Tuple[Optional[str], Any]]:
-        """Each one's text and id. That is never worth a run, nor a change to its random numbers."""
+        """Returns each example's text and id. Never raises, and leaves the random state alone."""
         try:
             if not with_text:
                 return [(None, key) for batch in self._batches for key in _ids(batch, None)]
@@ -68,13 +59,11 @@ class Batches:
                 found = [pair for batch in self._batches for pair in self._described(batch)]
                 return [(shortened(str(text)), key) for text, key in found[:MOST_EXAMPLES]]
         except Exception as error:
-            if not self._describe_has_failed:
-                logger.warning("Cannot turn a batch into text (%r), so it is not kept.", error)
-            self._describe_has_failed = True
+            self._warn_once("text", "Cannot turn a batch into text (%r), so it is not kept.", error)
             return []
 
     def _described(self, batch: Any) -> Iterable[Tuple[Any, Any]]:
-        found = self.describe_batch(batch)
+        found = self._describe_batch(batch)
         texts = [found] if isinstance(found, str) else list(found)
         return zip(texts, _ids(batch, len(texts)) or [None] * len(texts))
 

@@ -2,10 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Dict, Optional
+from typing import TYPE_CHECKING, Dict, Optional
 
+from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.history import History
-from allennlp_clip.results import ClipResult
+from allennlp_clip.results import ClipResult, StepRecord
+
+if TYPE_CHECKING:
+    pass
 
 EPOCH_KEYS = ("grad_norm_median", "grad_norm_max", "clip_rate", "clip_threshold", "skipped_steps")
 
@@ -89,3 +93,18 @@ class EpochTally(Tally):
         if not self.nonfinite_losses:
             return {}
         return {"loss": self.loss_sum / self.finite_losses if self.finite_losses else math.nan}
+
+
+class Metrics(Callback):
+    """Adds up the steps since a framework's logger last asked."""
+
+    def __init__(self) -> None:
+        self._tally = Tally()
+
+    def on_step_end(self, record: StepRecord) -> None:
+        self._tally.add(record.result)
+
+    def take(self) -> Dict[str, float]:
+        """Returns the metrics of those steps, and starts again."""
+        tally, self._tally = self._tally, Tally()
+        return {f"gradient_clipping/{key}": value for key, value in tally.metrics().items()}

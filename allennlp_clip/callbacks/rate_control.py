@@ -1,92 +1,121 @@
 """What happens around the optimizer's own step: its rate is lowered, and its update measured."""
 
 import math
-from typing import Optional
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Dict, Optional
 
 import torch
 
+from allennlp_clip.callbacks.base import Callback
+from allennlp_clip.gradients.optim import amp, skipping
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
-from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.gradients.update import UpdateMeter
-from allennlp_clip.record import StepRecord
-from allennlp_clip.results import Update, amended
+from allennlp_clip.patching import Patches
+from allennlp_clip.results import StepRecord, Update
+from allennlp_clip.storage import schema
 from allennlp_clip.storage.schema import RateState
 from allennlp_clip.storage.snapshots.copies import TensorsCopy
 from allennlp_clip.storage.snapshots.trained import Trained
 
+if TYPE_CHECKING:
+    from allennlp_clip.pipeline import Pipeline
+
 _MOST_BYTES_TO_REVIEW = 2 << 30
 
 
-class RateControl:
-    def __init__(self) -> None:
+class RateControl(Callback):
+    """Applies a rule's `learning_rate_factor` and any ceiling, and measures each update."""
+
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._pipeline, self._patches = pipeline, Patches()
         self.rate = RateFactor()
         self.meter = UpdateMeter(self.rate)
-        self._weights: Optional[TensorsCopy] = None
+        self._weights_before: Optional[TensorsCopy] = None
         self._reported_step = 0
-        self._asked: Optional[float] = None
+        self._asked_rate: Optional[float] = None
 
-    def lower(self, record: StepRecord, trained: Trained, rates: Rates, ceiling: float) -> None:
-        if record.result.skipped:
+    def on_start(self, pipeline: "Pipeline") -> None:
+        trained = pipeline.require_training()
+        skipping.attach_gates(trained.optimizers, self.rate, self._patches)
+        if amp.is_enabled(trained.scaler):
+            self._patches.add(trained.scaler, "step", skipping.through_the_gate)
+
+    def before_clipping(self, record: StepRecord) -> None:
+        if record.is_measured:
+            record.meter, record.highest_rate = self.meter, self.rate.highest
+            record.rate_ceiling = self._pipeline.clipper.run_settings.max_learning_rate or math.inf
+
+    def before_optimizer_step(self, record: StepRecord) -> None:
+        if not record.is_measured or record.result.skipped:
             self.meter.cancel()
             return
-        wanted = record.result.learning_rate_factor
-        self.rate.plan(trained.optimizers.name, rates, wanted, ceiling)
+        trained, factor = self._pipeline.require_training(), record.result.learning_rate_factor
+        assert record.rates is not None
+        self.rate.plan(trained.optimizers.name, record.rates, factor, record.rate_ceiling)
         if self.meter.reviews:
-            size = sum(each.numel() * each.element_size() for each in trained.weights().values())
-            self._weights = TensorsCopy(trained.weights) if size <= _MOST_BYTES_TO_REVIEW else None
+            size = sum(
+                tensor.numel() * tensor.element_size() for tensor in trained.weights().values()
+            )
+            if size <= _MOST_BYTES_TO_REVIEW:
+                self._weights_before = TensorsCopy(trained.weights)
 
-    def measure(self, record: StepRecord, trained: Trained) -> None:
+    def after_optimizer_step(self, record: StepRecord) -> None:
+        if not record.is_measured:
+            return
         self.rate.end_step()
         self.meter.end()
-        weights, self._weights = self._weights, None
-        kept = self._review(weights, trained) if weights else 1.0
+        weights, self._weights_before = self._weights_before, None
+        kept = self._review(weights, self._pipeline.require_training()) if weights else 1.0
         update, is_taken = self.meter.last, not record.result.skipped
         if update is not None and update.step != self._reported_step:
             self._reported_step, record.update = update.step, update
-        record.is_measured = True
         record.rate_in_force = _times(self.rate.in_force, kept) if is_taken else None
-        record.result = amended(
+        record.result = replace(
             record.result,
             learning_rate_factor=self.rate.factor * kept if is_taken else 1.0,
             update_ratio=record.update.ratio if record.update else None,
         )
 
-    def save(self, trained: Optional[Trained]) -> RateState:
+    def on_step_end(self, record: StepRecord) -> None:
+        if record.result.rollback is not None:  # The update says nothing of the restored weights.
+            self.meter.read_now()
+            self.meter.last = self.meter.direction = None
+
+    def on_finish(self, error: Optional[BaseException]) -> None:
+        self.rate.end_step()
+        self.meter.let_go()
+        self._read_asked_rate()
+        self._weights_before = None
+        self._patches.remove()
+
+    def state_dict(self) -> Dict[str, Any]:
         self.meter.read_now()
-        self._note_asked(trained)
+        self._read_asked_rate()
         last, direction = self.meter.last, self.meter.direction
-        return RateState(
+        state = RateState(
             self.rate.highest,
-            self._asked,
+            self._asked_rate,
             None if last is None else list(last),
             None if direction is None else torch.tensor(direction, device="cpu"),
         )
+        return schema.to_dict(state)
 
-    def load(self, saved: RateState, trained: Optional[Trained]) -> None:
+    def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
+        saved = schema.from_dict(RateState, state_dict)
         self.meter.let_go()
-        self._note_asked(trained)
-        self._asked = self._asked if saved.asked_rate is None else saved.asked_rate
-        self.rate.resume(saved.highest_rate, self._asked)
+        self._read_asked_rate()
+        if saved.asked_rate is not None:
+            self._asked_rate = saved.asked_rate
+        self.rate.resume(saved.highest_rate, self._asked_rate)
         self.meter.last = Update(*saved.update) if saved.update else None
         self.meter.direction = None if saved.direction is None else saved.direction.numpy()
         self._reported_step = self.meter.last.step if self.meter.last else 0
 
-    def forget_update(self) -> None:
-        """After a roll-back, it says nothing of the weights as they now are."""
-        self.meter.read_now()
-        self.meter.last = self.meter.direction = None
-
-    def let_go(self, trained: Optional[Trained]) -> None:
-        self.rate.end_step()
-        self.meter.let_go()
-        self._note_asked(trained)
-        self._weights = None
-
-    def _note_asked(self, trained: Optional[Trained]) -> None:
-        """The optimizer's as it now is, which a scheduler may have changed since the last step."""
-        if trained is not None:
-            self._asked = trained.optimizers.rates().highest
+    def _read_asked_rate(self) -> None:
+        """Reads the optimizer's rate, which a scheduler may have changed since the last step."""
+        if self._pipeline.training is not None:
+            self._asked_rate = self._pipeline.training.optimizers.rates().highest
 
     @torch.no_grad()
     def _review(self, weights: TensorsCopy, trained: Trained) -> float:

@@ -10,16 +10,22 @@ import math
 import weakref
 from collections import Counter, deque
 from functools import partial
-from typing import Any, Deque, List, Optional, Sequence
+from typing import TYPE_CHECKING, Any, Deque, List, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients.optim import amp
+from allennlp_clip.callbacks.base import Callback
+from allennlp_clip.gradients.optim import amp, optimizers
 from allennlp_clip.gradients.ranks.sharding import is_distributed
 from allennlp_clip.gradients.tensors.compat import is_capturing_a_graph, outside_compile
 from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.patching import Patches
+from allennlp_clip.results import StepRecord
+from allennlp_clip.warn_once import WarnOnce
+
+if TYPE_CHECKING:
+    from allennlp_clip.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -31,36 +37,62 @@ _SAME_NORMS = 3
 _watchdogs: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
 
 
-class Watchdog:
-    def __init__(
-        self, parameters: Sequence[Tensor], chain: Sequence[Any], patches: Patches
-    ) -> None:
-        """`chain` is the optimizer, with those that it wraps."""
-        trained = [p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
-        self._watched = trained[:: -max(1, math.ceil(len(trained) / _WATCHED))]
-        self._chain = chain
+class Watchdog(Callback):
+    """Warns if the weights change while no step is clipped, or if something else clips first."""
+
+    def __init__(self) -> None:
+        self._patches, self._warn_once = Patches(), WarnOnce(logger)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._watched: List[Tensor] = []
+        self._chain: Sequence[Any] = ()
+        """The optimizer, with those that it wraps."""
         self.scaler: Any = None
         self._passes: Counter = Counter()
         self._steps = self._usual_passes = self._changes = self._steps_of_others = 0
         self._sums: Optional[List[float]] = None
-        self._version: Any = None
+        self._version: Optional[Tuple[int, int]] = None
         self._round_norms: Deque[float] = deque(maxlen=_SAME_NORMS)
-        self._has_warned = self._has_warned_of_norms = self._was_unscaled_early = False
+        self._was_unscaled_early = self._was_written = False
+
+    def __reduce__(self) -> Any:
+        return Watchdog, ()
+
+    def on_start(self, pipeline: "Pipeline") -> None:
+        trained = pipeline.require_training()
+        self.watch(optimizers.owned(trained.optimizers.given))
+        self._chain, self.scaler = next(iter(trained.optimizers.chains), []), trained.scaler
+
+    def before_clipping(self, record: StepRecord) -> None:
+        self._was_written = self.note_step()
+
+    def before_optimizer_step(self, record: StepRecord) -> None:
+        # AllenNLP's own grad_norm may act first.
+        if self._was_written and "norm_before_grad_norm" not in record.log:
+            self._note_written_norm(record.result.norm)
+
+    def on_finish(self, error: Optional[BaseException]) -> None:
+        self._patches.remove()
+        _watchdogs.discard(self)
+        amp.forget(self.scaler)
+        self._forget()
+
+    def watch(self, parameters: Sequence[Tensor]) -> None:
+        """Hooks a few of the parameters, evenly spaced, to count their backward passes."""
+        trained = [p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
+        self._watched = trained[:: -max(1, math.ceil(len(trained) / _WATCHED))]
         for i, parameter in enumerate(self._watched):
             after = getattr(parameter, "register_post_accumulate_grad_hook", None)  # torch 2.1
             hook = partial(_on_backward, weakref.ref(self), i, after is not None)
             if parameter.is_leaf:
-                patches.on_removal((after or parameter.register_hook)(hook).remove)
+                self._patches.on_removal((after or parameter.register_hook)(hook).remove)
         _watchdogs.add(self)
-        patches.on_removal(lambda: _watchdogs.discard(self))
-
-    def __reduce__(self) -> Any:
-        return Watchdog, ((), (), Patches())
 
     def note_batch(self) -> None:
         """For engines whose gradients never reach the parameters' hooks."""
         self._passes["observed"] += 1
-        if len(self._passes) == 1:
+        if len(self._passes) == 1 and self._watched:
             self._check(self._passes["observed"])
 
     def note_backward(self, index: int, has_gradient: bool) -> None:
@@ -73,12 +105,12 @@ class Watchdog:
         if passes > self._usual_passes and passes == max(others):
             self._check(passes)
 
-    def note_step(self, scaler: Any) -> bool:
+    def note_step(self) -> bool:
         """Returns whether the caller has written to the gradients since the backward pass."""
         self._usual_passes = max(self._usual_passes, *self._passes.values(), 1)
         self._passes.clear()
         self._steps += 1
-        self._sums, self._changes, self.scaler = None, 0, scaler
+        self._sums, self._changes, scaler = None, 0, self.scaler
         was_unscaled_early, self._was_unscaled_early = self._was_unscaled_early, False
         if was_unscaled_early and amp.is_unscaled(scaler, self._chain):
             raise RuntimeError(
@@ -92,15 +124,15 @@ class Watchdog:
         gradient = self._watched[index].grad
         return gradient is not None and gradient._version != version
 
-    def note_written_norm(self, norm: float) -> None:
+    def _note_written_norm(self, norm: float) -> None:
         """A norm that keeps landing on one round number has been clipped to it."""
         rounded = float(f"{norm:.2g}")
-        if self._has_warned_of_norms or not 0 < norm < math.inf or abs(norm / rounded - 1) > 1e-5:
+        if not 0 < norm < math.inf or abs(norm / rounded - 1) > 1e-5:
             return
         self._round_norms.append(rounded)
         if self._round_norms.count(rounded) == min(_SAME_NORMS, self._steps):
-            self._has_warned_of_norms = True
-            logger.warning(
+            self._warn_once(
+                "norms",
                 "The gradients seem to be clipped to a norm of %g before the gradient clipper sees "
                 "them, which hides their spikes from it. Remove clip_grad_norm_, or set your "
                 "trainer's max_grad_norm to 0, or use its adapter in allennlp_clip.frameworks.",
@@ -108,7 +140,11 @@ class Watchdog:
             )
 
     def _check(self, passes: int) -> None:
-        if self._has_warned or passes <= self._usual_passes or is_capturing_a_graph():
+        if (
+            "unclipped" in self._warn_once.topics
+            or passes <= self._usual_passes
+            or is_capturing_a_graph()
+        ):
             return
         try:
             weights = (local_part(each).detach() for each in self._watched)
@@ -124,8 +160,8 @@ class Watchdog:
             self._passes.clear()
             self._changes = 0
             return
-        self._has_warned = True
-        logger.warning(
+        self._warn_once(
+            "unclipped",
             "%s, but the gradient clipper has seen no step, so nothing is being clipped. The "
             "likely cause is that another optimizer is stepped than the one that it was given: one "
             "inside a wrapper, a new one, or Lightning's with use_pl_optimizer=False. Attach to "

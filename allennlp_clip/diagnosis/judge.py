@@ -9,7 +9,7 @@ import numpy as np
 from allennlp_clip.diagnosis import criteria, evidence
 from allennlp_clip.diagnosis.norms import start_of_ending
 from allennlp_clip.diagnosis.trend import Trend, window_of
-from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, StepRecord
+from allennlp_clip.results import NONFINITE_GRADIENT, NONFINITE_LOSS, StepRecord
 from allennlp_clip.storage.schema import JudgeState, Window
 
 NONFINITE_STEPS = 10

@@ -6,8 +6,7 @@ from typing import Iterator, Tuple
 import numpy as np
 
 from allennlp_clip.diagnosis.judge import Judge
-from allennlp_clip.record import StepRecord
-from allennlp_clip.results import ClipResult
+from allennlp_clip.results import ClipResult, StepRecord
 from allennlp_clip.storage.log.outcome import Series
 from allennlp_clip.storage.log.run import Run
 from allennlp_clip.storage.schema import JudgeState
@@ -37,7 +36,7 @@ def records(run: Run, figure: Series) -> Iterator[Tuple[StepRecord, float]]:
     rows = zip(*(np.ascontiguousarray(each).data for each in (*figure, *columns)))
     for step, value, rate, norm, median, ratio in rows:
         result = ClipResult(norm, None, False, False, update_ratio=ratio, median_norm=median)
-        yield StepRecord(rate, step=step, result=result), value
+        yield StepRecord(step, rate, result=result), value
 
 
 def nonfinite_in_a_row(run: Run) -> np.ndarray:

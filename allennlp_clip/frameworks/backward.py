@@ -16,19 +16,13 @@ from allennlp_clip.gradients.setup import Layout, Setup
 from allennlp_clip.gradients.step import Step
 from allennlp_clip.gradients.tensors.norms import combine
 from allennlp_clip.pipeline import Block, Folder, Pipeline
-from allennlp_clip.record import StepRecord
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.results import ClipResult, PartResult
-from allennlp_clip.rules.base import type_name
-from allennlp_clip.rules.running.callers import FUSED_BACK_PASS
+from allennlp_clip.results import ClipResult, PartResult, StepRecord
+from allennlp_clip.rules.running import refusals
 from allennlp_clip.rules.running.ownership import unshared
-from allennlp_clip.rules.running.runner import (
-    every_rule,
-    judge,
-    prepare,
-    refuse_keys,
-    with_norm_after,
-)
+from allennlp_clip.rules.running.runner import every_rule
+
+_CALLER = "a fused back pass"
 
 
 class BackwardClipping(Pipeline):
@@ -48,7 +42,7 @@ class BackwardClipping(Pipeline):
         for rule in every_rule(self.clipper):
             if rule.get_needs().other_parameters:
                 raise ConfigurationError(
-                    f"'{type_name(rule)}' needs a norm over several parameters, which a fused back "
+                    f"'{rule.type_name}' needs a norm over several parameters, which a fused back "
                     "pass never has at once. Use 'value', 'agc', or a norm rule with scope "
                     "'parameter'."
                 )
@@ -57,14 +51,16 @@ class BackwardClipping(Pipeline):
                 "A fused back pass cannot be clipped under DistributedDataParallel, whose "
                 "gradients are not yet averaged when a parameter's hook runs."
             )
-        refuse_keys(self.clipper, FUSED_BACK_PASS)
+        refusals.refuse_rate_keys(self.clipper, _CALLER)
         found = collect(model)
         self._name_of = dict(zip(map(id, found.tensors), found.names))
-        prepare(self.clipper, Layout(found.names, True, None, False))
+        self.clipper.runner.prepare(Layout(found.names, True, None, False))
         self._results: Dict[str, ClipResult] = {}
         self._learning_rate: Optional[float] = None
-        self._model = model
-        self._watchdog = Watchdog(found.tensors, (), self.patches)
+        self.module = model
+        self._bypass_watchdog = Watchdog()
+        self._bypass_watchdog.watch(found.tensors)
+        self.patches.on_removal(partial(self._bypass_watchdog.on_finish, None))
 
     def clip_parameter(self, parameter: Tensor, optimizer: Any = None) -> bool:
         """Returns whether to step it. If not, its gradient has been dropped."""
@@ -75,20 +71,17 @@ class BackwardClipping(Pipeline):
             self.end_step()
         setup = Setup(FinalNames([(name, parameter)]), optimizer)
         if not self._results:
-            self.open_files()
+            self.logger.open()
             self._learning_rate = setup.optimizers.rates().highest
-        self._watchdog.note_step(None)
-        step = Step(setup)
+        self._bypass_watchdog.note_step()
+        step = Step(setup, record=StepRecord())
         if step.sharding is not None:
             raise ConfigurationError("A fused back pass cannot be clipped on sharded parameters.")
-        step.number = self.clipper.completed_steps + 1
         with torch.no_grad():
-            step.measure([float(self.clipper.norm_type)])
-            result = judge(self.clipper, step)
+            self.clipper.runner.measure(step)
+            result = self._results[name] = self.clipper.runner.decide(step)
             step.write()
-            self._results[name] = with_norm_after(result, step, self.clipper.norm_type)
-        if result.learning_rate_factor < 1:
-            FUSED_BACK_PASS.refuse(["A rule's learning_rate_factor"])
+        refusals.refuse_lowered_rate(result, _CALLER)
         if result.skipped:
             parameter.grad = None
         return not result.skipped
@@ -98,16 +91,17 @@ class BackwardClipping(Pipeline):
         results, self._results = self._results, {}
         if not results:
             return None
-        record = StepRecord(self._learning_rate)
+        record = StepRecord(self.clipper.completed_steps + 1, self._learning_rate)
         with self.closing_on_error():
-            list(self.step(record, self._model, partial(self._whole_step, results, loss)))
+            self.run_until_optimizer(record, partial(self._whole_step, results, loss))
+            self.after_step()
         return record.result
 
     def _whole_step(self, results: Dict[str, ClipResult], loss: Any) -> ClipResult:
         clipper, loss = self.clipper, None if loss is None else float(*as_scalars(loss))
         clipper.completed_steps += 1
         result = replace(_merged(results, clipper.norm_type), loss=loss)
-        skips, settings = clipper.bookkeeping.skips, clipper.run_settings
+        skips, settings = clipper.runner.skips, clipper.run_settings
         skips.count(clipper.completed_steps, result, settings, amp=False)
         return result
 

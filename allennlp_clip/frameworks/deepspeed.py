@@ -15,7 +15,7 @@ from allennlp_clip.frameworks.shared import (
 from allennlp_clip.frameworks.zero import optimizer_for
 from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
-from allennlp_clip.record import NONFINITE_GRADIENT
+from allennlp_clip.results import NONFINITE_GRADIENT
 from allennlp_clip.rules.running.ownership import unshared
 
 

@@ -10,7 +10,6 @@ from typing import Any, Callable, Dict, List, Optional
 from transformers import TrainerCallback
 
 from allennlp_clip.callbacks.batches import Describe
-from allennlp_clip.callbacks.hooks import refuse_if_attached
 from allennlp_clip.frameworks import deepspeed, token_text
 from allennlp_clip.frameworks.shared import (
     STATE_KEY,
@@ -21,6 +20,7 @@ from allennlp_clip.frameworks.shared import (
     state_as_text,
     state_from_text,
 )
+from allennlp_clip.gradients.optim.skipping import refuse_if_attached
 from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline

@@ -7,14 +7,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Deque, Dict, List, Optional, Union
 
-from allennlp_clip.callbacks.batches import MOST_BATCHES, only_ids
+from allennlp_clip.callbacks.batches import only_ids
 from allennlp_clip.frameworks.lightning_checkpoints import SparedCheckpoints
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require_hooks
+from allennlp_clip.gradients.losses import MOST_BATCHES
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
 from allennlp_clip.gradients.ranks.sharding import Replicas
 from allennlp_clip.patching import Patches
-from allennlp_clip.pipeline import Pipeline, RateSearch
+from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.rules.running.ownership import unshared, unused_copy
@@ -166,7 +167,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         where: Any = {"process_group": _processes(trainer), "log": {"epoch": trainer.current_epoch}}
         if self not in trainer.callbacks:  # The tuner has put every callback aside.
             if index not in self._searches:
-                self._searches[index] = RateSearch(unused_copy(self.clipper))
+                self._searches[index] = Pipeline.without_callbacks(unused_copy(self.clipper))
             return self._searches[index].before_step(module, optimizer, scaler, **where)
         pipeline = self.pipelines[index]
         for batch in self._batches:

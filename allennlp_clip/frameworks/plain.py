@@ -3,11 +3,11 @@
 from typing import Any, Callable, Iterator, Optional
 
 from allennlp_clip.callbacks.batches import Describe
-from allennlp_clip.callbacks.hooks import refuse_if_attached
 from allennlp_clip.frameworks import distributed_checkpoint
 from allennlp_clip.frameworks.optimizer_state import StateInOptimizer
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import layers, only_delegates
+from allennlp_clip.gradients.optim.skipping import refuse_if_attached
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.rules.running.ownership import unshared
 

@@ -9,7 +9,7 @@ import logging
 from typing import Any, Dict, NoReturn, Optional
 
 from allennlp_clip import checks
-from allennlp_clip.callbacks.hooks import already_attached
+from allennlp_clip.gradients.optim.skipping import already_attached
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import ConfigurationError

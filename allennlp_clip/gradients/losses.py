@@ -10,10 +10,19 @@ from torch import Tensor
 from allennlp_clip.gradients.ranks.exchange import Exchange, Row
 
 TALLY_SIZE = 5
+MOST_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
 
 
 class BatchLosses(List[Any]):
     """The losses of one step's batches, which add up to the step's own."""
+
+    def add(self, loss: Any) -> None:
+        """Keeps a copy of a batch's loss, since a CUDA graph refills one tensor for every batch."""
+        if len(self) == MOST_BATCHES:
+            self[:] = [sum(self)]
+        self.append(
+            loss.detach().to(torch.float32, copy=True) if isinstance(loss, Tensor) else loss
+        )
 
 
 class Loss(NamedTuple):

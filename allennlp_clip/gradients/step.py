@@ -8,11 +8,13 @@ from typing import Any, Iterable, List, Optional, Sequence
 import numpy as np
 import torch
 
+from allennlp_clip import checks
 from allennlp_clip.gradients import losses
 from allennlp_clip.gradients.agreement import Facts
 from allennlp_clip.gradients.measurements import Measurements
 from allennlp_clip.gradients.optim import skipping
 from allennlp_clip.gradients.optim.amp import Scaling
+from allennlp_clip.gradients.optim.parameters import FinalNames
 from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.ranks.exchange import Exchange
 from allennlp_clip.gradients.ranks.sharding import place_like_their_weights
@@ -26,7 +28,7 @@ from allennlp_clip.gradients.tensors.products import with_own_gradient
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.units import Units
 from allennlp_clip.gradients.tensors.views import Views
-from allennlp_clip.gradients.update import UpdateMeter
+from allennlp_clip.results import StepRecord
 
 
 class Step:
@@ -38,18 +40,25 @@ class Step:
     """
 
     def __init__(
-        self, setup: Setup, scaler: Any = None, loss: Any = None, loss_scale: float = 1.0
+        self,
+        setup: Setup,
+        scaler: Any = None,
+        loss: Any = None,
+        loss_scale: float = 1.0,
+        record: Optional[StepRecord] = None,
     ) -> None:
+        if loss_scale != 1:
+            loss_scale = checks.positive("loss_scale", loss_scale)
         self.setup, self.sharding = setup, setup.ranks.sharding
         self.names, self.parameters = setup.found.names, setup.found.tensors
         self.everything = range(len(self.names))
         self.scaling = Scaling(scaler, setup.optimizers, setup.found)
         self.is_scaled = self.scaling.active or loss_scale != 1
         self.number = 0
-        self.meter: Optional[UpdateMeter] = None
-        """Only where the caller will say when the step has ended."""
-        self.known_rates: Optional[Rates] = None
-        """Where the caller has read them already."""
+        self.record = record
+        """A pipeline's record of this step. A bare call to a clipper has none."""
+        self.meter = record.meter if record else None
+        self._rates = record.rates if record else None
         self.loss_scale = None if loss_scale == 1 else loss_scale
         """What the loss was multiplied by, if anything. A scaler's is known after `measure`."""
         self._losses, self._loss_scale = losses.as_scalars(loss), loss_scale
@@ -98,8 +107,8 @@ class Step:
             )
 
     def rates(self) -> Rates:
-        self.known_rates = self.known_rates or self.setup.optimizers.rates()
-        return self.known_rates
+        self._rates = self._rates or self.setup.optimizers.rates()
+        return self._rates
 
     def weight_norms(self, positions: Sequence[int]) -> List[float]:
         holders: List[Any] = [SimpleNamespace(grad=None) for _ in self.everything]
@@ -256,3 +265,11 @@ class Step:
                 return over + suspects[start + count :]
             start, count = start + count, count * 4
         return []
+
+
+class PreparedParameters(FinalNames):
+    """The named parameters that a pipeline calls its clipper with, and the `Step` made of them."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__(step.setup.parameters)
+        self.step = step

@@ -7,10 +7,10 @@ import numpy as np
 
 from allennlp_clip.diagnosis.norms import lower_median
 from allennlp_clip.diagnosis.verdict import Trouble, Verdict, final_loss
-from allennlp_clip.record import SPIKE
 from allennlp_clip.reporting import advice, suspects
 from allennlp_clip.reporting.clipping_findings import never_clips
 from allennlp_clip.reporting.findings import conclusion, findings
+from allennlp_clip.results import SPIKE
 from allennlp_clip.storage.log import examples, files
 from allennlp_clip.storage.log.lines import finite
 from allennlp_clip.storage.log.outcome import flattened

@@ -7,7 +7,8 @@ from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.history import History
 from allennlp_clip.results import Decision
 from allennlp_clip.rules.base import GradientClipper
-from allennlp_clip.rules.update_bound import UpdateBound, migrate
+from allennlp_clip.rules.update_bound import UpdateBound
+from allennlp_clip.storage.migrations import upgrade_update_bound
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ class AdaptiveStepClipper(GradientClipper):
         return True
 
     def after_load(self) -> None:
-        migrate(self.state.get("update", {}))
+        upgrade_update_bound(self.state.get("update", {}))
 
     def _wants_to_bound(self, groups: List[ParameterGroup]) -> bool:
         """Under SGD, the limits on the gradient bound the update already."""

@@ -2,20 +2,22 @@
 
 from typing import Any, Dict, List, Optional, Sequence
 
-from allennlp_clip import checks
 from allennlp_clip.gradients import needs
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.gradients.setup import Layout, Setup
-from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.step import PreparedParameters, Step
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
 from allennlp_clip.rules.config import blocks
 from allennlp_clip.rules.config.run_settings import RunSettings
-from allennlp_clip.rules.running import runner
+from allennlp_clip.rules.running import refusals
 from allennlp_clip.rules.running import saving as saving
+from allennlp_clip.rules.running.runner import RuleRunner, every_rule
 from allennlp_clip.storage import schema
+
+_BARE_CALL = "a bare call to the clipper"
 
 
 class GradientClipper(Registrable):
@@ -99,9 +101,18 @@ class GradientClipper(Registrable):
         """The one count of steps. Only the outermost clipper keeps it."""
         if not hasattr(self, "state"):
             self.state: Dict[str, Any] = {}
-        saves_itself = type(self).state_dict is not GradientClipper.state_dict
-        self.bookkeeping = runner.Bookkeeping(type_name(self), saves_itself)
-        """Belongs to the runner. A rule has no use for it."""
+        self.runner = RuleRunner(self)
+        """Runs the rule on each step. The rule itself has no use for it."""
+
+    @property
+    def type_name(self) -> str:
+        """The `type` that names this rule in a block."""
+        return blocks.type_name(GradientClipper, type(self))
+
+    @property
+    def saves_itself(self) -> bool:
+        """Whether the rule extends `state_dict`, and so may keep its history outside `state`."""
+        return type(self).state_dict is not GradientClipper.state_dict
 
     @classmethod
     def from_config(cls, block: Any, **extras: Any) -> "GradientClipper":
@@ -153,12 +164,14 @@ class GradientClipper(Registrable):
             A group over which each gradient is sharded, or `Shards` or `Replicas`. FSDP and
             DTensor parameters are recognised without it.
         """
-        if loss_scale != 1:
-            loss_scale = checks.positive("loss_scale", loss_scale)
-        setup = self.bookkeeping.caller.setup
-        if setup is None or parameters is not setup.parameters:
-            setup = Setup(parameters, optimizer, process_group)
-        return runner.run(self, Step(setup, scaler, loss, loss_scale))
+        if isinstance(parameters, PreparedParameters):  # A pipeline is calling.
+            return self.runner.run(parameters.step)
+        refusals.refuse_rate_keys(self, _BARE_CALL)
+        refusals.refuse_pipeline_keys(self, _BARE_CALL)
+        setup = Setup(parameters, optimizer, process_group)
+        result = self.runner.run(Step(setup, scaler, loss, loss_scale))
+        refusals.refuse_lowered_rate(result, _BARE_CALL)
+        return result
 
     # What a rule implements. Only `clip` is required.
 
@@ -171,7 +184,7 @@ class GradientClipper(Registrable):
 
     def check_layout(self, layout: Layout) -> None:
         """Raises a `ConfigurationError` if the rule cannot be right on these parameters."""
-        needs.check(self.get_needs(), layout, f"'{type_name(self)}'")
+        needs.check(self.get_needs(), layout, f"'{self.type_name}'")
 
     def rate_keys(self) -> List[str]:
         """The keys that are set, and that can work only where the rate can be lowered."""
@@ -197,7 +210,7 @@ class GradientClipper(Registrable):
 
     def only_watches(self) -> bool:
         """Whether no rule in the block ever clips. A framework's own limit then stays on."""
-        return not any(rule.may_clip for rule in runner.every_rule(self))
+        return not any(rule.may_clip for rule in every_rule(self))
 
     def inner_rules(self) -> Dict[str, "GradientClipper"]:
         return {}
@@ -222,7 +235,7 @@ class GradientClipper(Registrable):
             if isinstance(error, ConfigurationError):
                 raise
             raise schema.damaged(error) from error
-        self.bookkeeping.is_taken = False  # The history is now the one that the caller chose.
+        self.runner.is_in_use = False  # The history is now the one that the caller chose.
 
     def to_config(self) -> Dict[str, Any]:
         """The block that builds this clipper, with its defaults filled in."""
@@ -232,12 +245,8 @@ class GradientClipper(Registrable):
         return Params(self._to_params())
 
     def _to_params(self) -> Dict[str, Any]:  # AllenNLP's name for `to_config`.
-        return {"type": type_name(self), **self.block_settings(), **self.run_settings.changed()}
+        return {"type": self.type_name, **self.block_settings(), **self.run_settings.changed()}
 
     def __repr__(self) -> str:
         settings = (f"{key}={value!r}" for key, value in self.to_config().items() if key != "type")
-        return f"{type_name(self)}({', '.join(settings)})"
-
-
-def type_name(rule: GradientClipper) -> str:
-    return blocks.type_name(GradientClipper, type(rule))
+        return f"{self.type_name}({', '.join(settings)})"

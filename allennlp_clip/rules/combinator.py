@@ -6,9 +6,9 @@ from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult
-from allennlp_clip.rules.base import GradientClipper, type_name
+from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.rules.config import blocks, run_settings
-from allennlp_clip.rules.running.runner import apply_rule, every_rule
+from allennlp_clip.rules.running.runner import every_rule
 
 
 class Combinator(GradientClipper):
@@ -34,7 +34,7 @@ class Combinator(GradientClipper):
         everything = list(map(id, every_rule(self)))
         if len(set(everything)) < len(everything):
             raise ConfigurationError(
-                f"One clipper object appears twice in this '{type_name(self)}', which would mix "
+                f"One clipper object appears twice in this '{self.type_name}', which would mix "
                 "its state. Build a separate one for each place."
             )
 
@@ -45,7 +45,7 @@ class Combinator(GradientClipper):
         for label, gradients in turns:
             rule = self._inner_rules[label]
             norm = gradients.norm(rule.norm_type)
-            decision = apply_rule(rule, gradients)
+            decision = rule.runner.apply(gradients)
             if decision.skipped:
                 return decision
             parts[label] = PartResult(norm, decision.threshold, decision.clipped)

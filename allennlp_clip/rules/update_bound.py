@@ -185,14 +185,3 @@ class UpdateBound:
         """Sizes go in as logarithms, whose mean one spike hardly moves."""
         weight = 1 / _SPAN / (1 - (1 - 1 / _SPAN) ** max(1, count))
         self._state[key] = (1 - weight) * self._state.get(key, value) + weight * value
-
-
-def migrate(state: Dict[str, Any]) -> None:
-    """Brings up to date what the release `a027601` saved, where a rate was lowered for good."""
-    losses, was_lowered = state.pop("losses", None), state.pop("held_since", None) is not None
-    if losses:
-        state.update(highest_loss=max(losses), loss=math.log(min(losses)))
-    if was_lowered:
-        state.update(bound=_SHORT, overpromises=True, announcements=1)
-        state.update(asked=state["highest"], factor=_NEW_SCHEDULE)  # Any that is below 1.
-    state.pop("is_warming_up", None)

@@ -1,20 +1,35 @@
 """
-Every key that a checkpoint holds, and how to read each format that a release has written.
+Every key that a checkpoint holds.
 
 The fields of the classes here are the keys. To change one, raise the format's number, and add a
 migration. `tests/storage/test_schema.py` fails if a key changes without that.
 """
 
-import copy
 import math
 from dataclasses import dataclass, field, is_dataclass
-from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
+from typing import (
+    Any,
+    Dict,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Type,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from torch import Tensor
 
 from allennlp_clip.history import History
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.storage import encoding
+from allennlp_clip.storage import encoding, migrations
+
+State = TypeVar("State")
 
 RULE_FORMAT = 2
 """Of a clipper's `state_dict()`, and of a scaler's state beside it."""
@@ -33,6 +48,12 @@ class RuleState(NamedTuple):
     """Their own `state_dict`s."""
 
 
+class PlaceState(NamedTuple):
+    epoch: Any = 0
+    batches: Optional[int] = 0
+    """So far in the epoch. `None` where that is not known."""
+
+
 class LogState(NamedTuple):
     recent: Optional[History] = None
     """The norms that tell what a spike is."""
@@ -43,12 +64,7 @@ class LogState(NamedTuple):
     """Lines that could not be written yet."""
     marks: Mapping[int, Optional[float]] = {}
     """The norms of a few steps, by which the run knows its log."""
-
-
-class PlaceState(NamedTuple):
-    epoch: Any = 0
-    batches: Optional[int] = 0
-    """So far in the epoch. `None` where that is not known."""
+    place: PlaceState = PlaceState()
 
 
 class RateState(NamedTuple):
@@ -162,11 +178,12 @@ class GuardState:
 
 
 class RunState(NamedTuple):
-    block: Optional[str] = None
-    log: LogState = LogState()
-    place: PlaceState = PlaceState()
-    rate: RateState = RateState()
-    guard: Optional[GuardState] = None
+    """What a pipeline saves beside its clipper's state."""
+
+    block: Optional[str]
+    """The `repr` of the clipper that saved it."""
+    callbacks: Dict[str, Any]
+    """Each one's `state_dict()`: a `LogState`, a `RateState`, a `GuardState`, and the user's."""
 
 
 EPOCH_KEYS = (
@@ -194,7 +211,7 @@ def read_rule(state_dict: Any) -> RuleState:
     try:
         counts = int(state_dict["steps"]), int(state_dict["consecutive_skips"])
         if version == 1:
-            return _rule_from_format_1(state_dict["rule"], *counts)
+            return RuleState(*counts, *migrations.rule_from_format_1(state_dict["rule"]))
         rule, inner = encoding.loads(state_dict["rule"]), dict(state_dict.get("inner_rules", {}))
         return RuleState(*counts, rule["type"], rule["identity"], rule["state"], inner)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -202,7 +219,7 @@ def read_rule(state_dict: Any) -> RuleState:
 
 
 def write_run(run: RunState, clipper: Dict[str, Any]) -> Dict[str, Any]:
-    text = encoding.dumps(_by_name(run), "The run's state")
+    text = encoding.dumps(run._asdict(), "The run's state")
     return {"format_version": RUN_FORMAT, "clipper": clipper, "recorder": text}
 
 
@@ -210,23 +227,21 @@ def read_run(state_dict: Mapping[str, Any]) -> RunState:
     version = check_version(state_dict, "gradient clipping", RUN_FORMAT)
     try:
         saved = encoding.loads(state_dict.get("recorder", "{}"))
-        if version < 3:
-            saved = _run_from_format_2(saved)
-        if version < 4 and saved["guard"]:
-            _guard_from_format_3(saved["guard"])
-        parts = LogState(**saved["log"]), PlaceState(**saved["place"]), RateState(**saved["rate"])
-        return RunState(saved["block"], *parts, saved["guard"] and _read_guard(**saved["guard"]))
+        return RunState(**migrations.upgrade_run(saved, version))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(error) from error
+
+
+def run_without_state(steps: Optional[int]) -> RunState:
+    """Stands in for a checkpoint that has no state of ours. With 0 `steps`, the run is new."""
+    place = PlaceState(epoch=0, batches=0 if steps == 0 else None)
+    return RunState(None, {"log": to_dict(LogState(place=place))})
 
 
 def read_epoch(saved: Any) -> Dict[str, Any]:
     if isinstance(saved, str):
         return {key: value for key, value in encoding.loads(saved).items() if key in EPOCH_KEYS}
-    norms = saved["norms"].tolist()  # Format 1.
-    kept = {key: saved[key] for key in ("clipped", "skipped", "threshold")}
-    steps, highest = len(norms) + saved["skipped"], max(norms, default=None)
-    return {**kept, "steps": steps, "norm_max": highest, "norms": History(None, norms)}
+    return migrations.epoch_from_format_1(saved)
 
 
 def check_version(state: Any, what: str, newest: int = RULE_FORMAT) -> int:
@@ -251,77 +266,29 @@ def damaged(error: Exception) -> ConfigurationError:
     )
 
 
-def _by_name(value: Any) -> Any:
-    if isinstance(value, list):
-        return [list(each) if isinstance(each, Window) else each for each in value]
-    if not (is_dataclass(value) or hasattr(value, "_asdict")):
-        return value
-    named = vars(value) if is_dataclass(value) else value._asdict()
-    return {key: _by_name(each) for key, each in named.items()}
+def to_dict(state: Any) -> Any:
+    """Turns one of the classes here into plain dicts and lists."""
+    if isinstance(state, list):
+        return [list(item) if isinstance(item, Window) else item for item in state]
+    if not (is_dataclass(state) or hasattr(state, "_asdict")):
+        return state
+    named = vars(state) if is_dataclass(state) else state._asdict()
+    return {key: to_dict(value) for key, value in named.items()}
 
 
-def _read_guard(
-    judge: Dict[str, Any], recovery: Dict[str, Any], checkpoints: Dict[str, Any], **rest: Any
-) -> GuardState:
-    judge["windows"] = [Window(*each) for each in judge["windows"]]
-    recovery["trial"] = recovery["trial"] and Trial(**recovery["trial"])
-    saved = {key: value and SavedCheckpoint(**value) for key, value in checkpoints.items()}
-    return GuardState(
-        JudgeState(**judge), RecoveryState(**recovery), CheckpointsState(**saved), **rest
-    )
+def from_dict(kind: Type[State], saved: Mapping[str, Any]) -> State:
+    """Turns the result of `to_dict` back into a `kind`. A key that is missing gets its default."""
+    try:
+        hints = get_type_hints(kind)
+        return kind(**{key: _as_field(hints[key], value) for key, value in saved.items()})
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise damaged(error) from error
 
 
-def _rule_from_format_1(rule: Dict[str, Any], steps: int, consecutive_skips: int) -> RuleState:
-    """Format 1 has nested dicts, and a state only for subclasses of `ThresholdClipper`."""
-    identity: Dict[str, Any] = {
-        key: rule[key] for key in ("scope", "norm_type", "regexes") if key in rule
-    }
-    own = {"parts": copy.deepcopy(dict(rule["parts"]))} if "parts" in rule else None
-    return RuleState(
-        steps, consecutive_skips, rule["type"], identity, own, rule.get("children", {})
-    )
-
-
-def _run_from_format_2(saved: Dict[str, Any]) -> Dict[str, Any]:
-    """Format 1 has none of these keys, and the release cb47054 only the log's."""
-    rate, guard, block = saved.get("stepping", {}), saved.get("guard"), saved.get("block")
-    was_lowered = guard is not None and guard["recovery"]["ceiling"] < math.inf
-    if not (was_lowered or "max_learning_rate=" in (block or "")):
-        rate.pop("highest_rate", None)
-    guard = guard and _guard_from_format_2(guard["watch"], guard["recovery"], guard)
-    log = {key: saved[key] for key in LogState._fields if key in saved}
-    return {"block": block, "log": log, "place": {"batches": None}, "rate": rate, "guard": guard}
-
-
-def _guard_from_format_2(watch: Any, recovery: Any, guard: Any) -> Dict[str, Any]:
-    levels, unknown = watch["judge"], [0.0] * 4
-    judge = {
-        **{key: levels[key] for key in ("window", "windows", "is_positive")},
-        **{key: watch[key] for key in ("is_calm", "says_nothing", "healthy_step")},
-        "figure": ("-" if watch["_sign"] > 0 else "+") + watch["name"],
-        "opening": None if levels["opening"] is None else [0, levels["opening"], *unknown],
-        "points": [[*each, *unknown] for each in watch["_recent"]],
-        "is_sized": len(watch["_recent"]) > 1 or bool(levels["windows"]),
-        "filled": len(levels["_values"]),
-    }
-    rates = {"lowered_to": recovery["_held_rate"], "last_asked": recovery["_last_rate"]}
-    return {
-        "judge": judge,
-        "recovery": {"ceiling": recovery["ceiling"], **rates},
-        **{key: guard[key] for key in ("checkpoints", "metrics")},
-        **dict(zip(["has_had_a_figure", "has_moved"], guard["flags"])),
-    }
-
-
-def _guard_from_format_3(guard: Dict[str, Any]) -> None:
-    """Format 3 has a phase in which the old weights were in place, and steps were sat out."""
-    recovery = guard["recovery"]
-    recovery["trial"] = None
-    if recovery.get("phase") == "testing":
-        recovery["phase"] = "retrying"
-    # It lists the checkpoint that had proved healthy, if any, and all those since.
-    listed = [{"step": step, "path": path} for step, path in guard["checkpoints"]]
-    guard["checkpoints"] = {
-        "good": listed[0] if len(listed) > 1 else None,
-        "latest": listed[-1] if listed else None,
-    }
+def _as_field(hint: Any, value: Any) -> Any:
+    if hint == List[Window]:
+        return [Window(*item) for item in value]
+    kind = get_args(hint)[0] if get_origin(hint) is Union else hint
+    if value is not None and (is_dataclass(kind) or hasattr(kind, "_asdict")):
+        return from_dict(kind, value)
+    return value

@@ -123,7 +123,7 @@ def test_looking_changes_nothing_and_leaves_nothing(tmp_path):
     hooks, others = [], len(global_hooks)
     state, chance = run()
     assert hooks == [0, 0, 1, 1, 1, 0, 0]
-    with mock.patch("allennlp_clip.callbacks.inside.nonfinite.Tracer.check"):
+    with mock.patch("allennlp_clip.callbacks.inside.nonfinite.NanTracer.before_optimizer_step"):
         expected, expected_chance = run()
     assert all(torch.equal(state[key], expected[key]) for key in state)
     assert torch.equal(chance, expected_chance)

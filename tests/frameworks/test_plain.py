@@ -52,7 +52,7 @@ def test_matches_float64_across_a_resume(tmp_path, rule, way):
 
     model, optimizer, clipping, scaler = start()
     loop(model, optimizer, clipping, [each[:3] for each in DATA], scaler)
-    assert scaler is None or scaler.get_scale() == 32
+    assert scaler is None or scaler.get_scale() == 64  # A NaN loss is no overflow.
     file = io.BytesIO()
     torch.save([model.state_dict(), optimizer.state_dict()], file)
     loop(model, optimizer, clipping, [each[3:5] for each in DATA], scaler)  # Lost to a crash.

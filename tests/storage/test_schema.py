@@ -9,11 +9,11 @@ from tests.support.loops import train
 
 KEYS = {
     4: {
-        "block": None,
-        "log": ["backlog", "folder", "marks", "overspent", "recent"],
+        "log": ["backlog", "folder", "marks", "overspent", "place", "recent"],
         "place": ["batches", "epoch"],
         "rate": ["asked_rate", "direction", "highest_rate", "update"],
         "guard": ["checkpoints", "has_had_a_figure", "has_moved", "judge", "metrics", "recovery"],
+        "checkpoints": ["good", "latest"],
         "judge": [
             *("figure", "filled", "healthy_step", "is_calm", "is_positive", "is_sized"),
             *("opening", "points", "says_nothing", "window", "windows"),
@@ -30,8 +30,11 @@ def test_the_keys_are_those_of_their_format(tmp_path):
     saved = train([[3, 4]] * 3, "auto", tmp_path).state_dict()
     assert saved.keys() == Pipeline("auto").state_dict().keys()
     run = json.loads(saved["recorder"])
-    parts = {**run, "judge": run["guard"]["judge"], "recovery": run["guard"]["recovery"]}.items()
-    found = {name: sorted(part) if isinstance(part, dict) else None for name, part in parts}
+    assert sorted(run) == ["block", "callbacks"]
+    parts = {name: state for name, state in run["callbacks"].items() if state}
+    parts["place"] = parts["log"]["place"]
+    parts.update({name: parts["guard"][name] for name in ("judge", "recovery", "checkpoints")})
+    found = {name: sorted(part) for name, part in parts.items()}
     assert found == KEYS[saved["format_version"]]
 
 

@@ -62,7 +62,7 @@ class Snapshot(TrainerCallback):
             "weights": weights,
             "clipper": clipper and clipper.state_dict(),
             "scale": trainer._scaler and trainer._scaler.get_scale(),
-            "writes_log": clipper and trainer.clipping_pipeline._recorder.is_open,
+            "writes_log": clipper and trainer.clipping_pipeline.logger.recorder.is_open,
         }
         torch.save(state, f"{self.serialization_dir}.rank{_rank()}")
 

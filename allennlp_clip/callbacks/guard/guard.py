@@ -3,20 +3,22 @@
 import copy
 import logging
 from dataclasses import replace
-from typing import Any, Callable, Mapping, NoReturn, Optional, Set, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, NoReturn, Optional, Tuple
 
 import torch
 
+from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
 from allennlp_clip.callbacks.guard.recovery import MOST_ROLLBACKS, Phase, Recovery
 from allennlp_clip.callbacks.guard.snapshots import Member
 from allennlp_clip.diagnosis.judge import NONFINITE_STEPS, Alarm, Judge, nonfinite
-from allennlp_clip.gradients.ranks.peers import Ranks
-from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, StepRecord
-from allennlp_clip.results import Rollback
-from allennlp_clip.rules.config.run_settings import RunSettings
+from allennlp_clip.results import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, Rollback, StepRecord
+from allennlp_clip.storage import schema
 from allennlp_clip.storage.schema import GuardState, JudgeState
-from allennlp_clip.storage.snapshots.trained import Trained
+from allennlp_clip.warn_once import WarnOnce
+
+if TYPE_CHECKING:
+    from allennlp_clip.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -35,38 +37,69 @@ class DivergenceError(RuntimeError):
     """The last one from before that, if the framework has written any."""
 
 
-class Guard:
-    def __init__(self, settings: RunSettings, saved: Optional[GuardState] = None) -> None:
-        self._settings, self._action = settings, settings.on_divergence
-        self._state = state = copy.deepcopy(saved) or GuardState()
-        if state.judge.figure != settings.divergence_metric:
-            state.judge = JudgeState(settings.divergence_metric)
-        self._judge = Judge(state.judge)
-        self._recovery = Recovery(state.recovery, self._judge)
+class Guard(Callback):
+    """Judges each step from what all ranks know, so that they all act alike."""
+
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._pipeline, self._settings = pipeline, pipeline.clipper.run_settings
+        self._action = self._settings.on_divergence
         self._can_act = self._action in ("stop", "rollback")
-        self.checkpoints = GoodCheckpoints(state.checkpoints, always_spares=self._can_act)
-        self._said: Set[str] = set()
-        self._idle_steps = self._steps = 0
+        self._begin_with(GuardState())
 
-    @property
-    def ceiling(self) -> float:
-        """On the rate, since a roll-back."""
-        return self._state.recovery.ceiling
-
-    def save(self) -> GuardState:
-        return self._state
-
-    def watch(self, trained: Trained, clipper: Any) -> None:
+    def on_start(self, pipeline: "Pipeline") -> None:
         if self._action == "rollback":
-            self._recovery.watch(Member(trained, clipper))
+            self._recovery.watch(Member(pipeline.require_training(), pipeline.clipper))
 
-    def let_go(self) -> None:
+    def before_clipping(self, record: StepRecord) -> None:
+        if self._action == "rollback":
+            self._recovery.before_step(record, self._pipeline.ranks)
+            record.skip_step |= self._recovery.take_stale_gradients()
+        record.rate_ceiling = min(record.rate_ceiling, self._state.recovery.ceiling)
+
+    def after_optimizer_step(self, record: StepRecord) -> None:
+        state = self._state
+        metrics, state.metrics = state.metrics, []
+        record.metric = None if self._judge.name == "loss" else self._pipeline.ranks.mean(metrics)
+        if self._action == "rollback" and state.recovery.trial is not None:
+            self._log_move(record, self._recovery.go_on_with_trial(record))
+            return
+        if self._action == "ignore" or record.result.reason == SAT_OUT:
+            return
+        alarm = self._look(record)
+        if self._action == "rollback":
+            self._recover(record, alarm)
+        elif alarm is not None and alarm.is_sure:
+            self._warn_or_stop(record, alarm)
+        if self._can_act and not (record.nonfinite_in_a_row or record.result.rollback):
+            healthy = state.judge.healthy_step
+            healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS
+            self._recovery.advance(record.step, healthy, state.judge.is_calm)
+
+    def on_finish(self, error: Optional[BaseException]) -> None:
         self._recovery.let_go()
+
+    def state_dict(self) -> Dict[str, Any]:
+        return schema.to_dict(self._state)
+
+    def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
+        self._recovery.let_go()
+        self._begin_with(schema.from_dict(GuardState, copy.deepcopy(state_dict)))
+        if self._pipeline.training is not None:
+            self.on_start(self._pipeline)
+
+    def _begin_with(self, state: GuardState) -> None:
+        if state.judge.figure != self._settings.divergence_metric:
+            state.judge = JudgeState(self._settings.divergence_metric)
+        self._state, self._judge = state, Judge(state.judge)
+        self._recovery = Recovery(state.recovery, self._judge)
+        self.checkpoints = GoodCheckpoints(state.checkpoints, always_spares=self._can_act)
+        self._warn_once = WarnOnce(logger)
+        self._idle_steps = self._steps = 0
 
     def note_metric(self, metric: Any) -> None:
         if self._judge.name == "loss":
             hint = "Name it in the block, as in divergence_metric: '+reward'."
-            self._say_once("metric", f"observe() got a metric, but the loss is judged. {hint}")
+            self._warn_once("metric", f"observe() got a metric, but the loss is judged. {hint}")
         else:
             self._state.metrics.append(float(torch.as_tensor(metric).detach().double().mean()))
 
@@ -80,66 +113,55 @@ class Guard:
         elif are_all and not self._state.metrics:
             self._miss_figure(f"the run has only {', '.join(map(repr, sorted(figures)))}")
 
-    def judge_latest_checkpoint(
-        self, step: int, nonfinite_in_a_row: int, has_finite_weights: bool
-    ) -> None:
+    def note_checkpoint(self, path: Any, keep_a_copy: Optional[Callable[[], None]]) -> None:
         """Decides which checkpoint to spare, just before the framework writes another."""
+        if self._action == "ignore":
+            return
+        clipper, checkpoints = self._pipeline.clipper, self.checkpoints
+        step = clipper.completed_steps
         if self._state.has_had_a_figure:
-            self.checkpoints.judge_latest(self._judge.last_healthy_step())
+            checkpoints.judge_latest(self._judge.last_healthy_step())
         else:
-            self.checkpoints.judge_latest(step - nonfinite_in_a_row - 1)
-        self.checkpoints.is_in_doubt |= not has_finite_weights
+            checkpoints.judge_latest(step - clipper.runner.skips.nonfinite_in_a_row - 1)
+        is_finite = self._has_finite_weights_here()
+        checkpoints.is_in_doubt |= not is_finite
+        if keep_a_copy is not None and checkpoints.step_of(path) is not None:
+            keep_a_copy()
+        if is_finite:
+            checkpoints.add(step, path)
+        else:  # The last step was the fatal one.
+            checkpoints.forget(path)
 
-    def before_step(self, record: StepRecord, ranks: Ranks, highest: float) -> bool:
-        """Returns whether to skip the step, whose gradients may be of weights that have gone."""
-        if self._action != "rollback":
-            return False
-        self._recovery.before_step(record, ranks, highest)
-        return self._recovery.take_stale_gradients()
+    def _has_finite_weights_here(self) -> bool:
+        return self._pipeline.setup is None or self._pipeline.setup.has_finite_weights_here()
 
-    def judge(self, record: StepRecord, ranks: Ranks, has_finite_weights: Callable) -> None:
-        """It decides from what all ranks know, so they all act alike."""
-        state = self._state
-        metrics, state.metrics = state.metrics, []
-        record.metric = None if self._judge.name == "loss" else ranks.mean(metrics)
-        if self._action == "rollback" and state.recovery.trial is not None:
-            self._log_move(record, self._recovery.go_on_with_trial(record))
-            return
-        if self._action == "ignore" or record.result.reason == SAT_OUT:
-            return
-        alarm = self._look(record, ranks, has_finite_weights)
-        if self._action == "rollback":
-            self._recover(record, alarm, has_finite_weights)
-        elif alarm is not None and alarm.is_sure:
-            self._warn_or_stop(record, alarm)
-        if self._can_act and not (record.nonfinite_in_a_row or record.result.rollback):
-            healthy = state.judge.healthy_step
-            healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS
-            self._recovery.advance(record.step, healthy, state.judge.is_calm)
+    def _has_finite_weights(self) -> bool:
+        return all(self._pipeline.ranks.from_each(self._has_finite_weights_here()))
 
-    def _look(self, record: StepRecord, ranks: Ranks, has_finite: Callable) -> Optional[Alarm]:
+    def _look(self, record: StepRecord) -> Optional[Alarm]:
         result, count, state = record.result, record.nonfinite_in_a_row, self._state
         self._steps += 1
         self._check_progress(record)
-        has_loss = not ranks.has_unknown_peers and result.reason != NONFINITE_LOSS
+        has_loss = not self._pipeline.ranks.has_unknown_peers and result.reason != NONFINITE_LOSS
         figure = record.metric if self._judge.name != "loss" else result.loss if has_loss else None
         state.has_had_a_figure |= figure is not None
         alarm = self._judge.add(record, figure)
         self._check_signal()
-        is_stuck = count > record.is_scaled  # One overflow is a scaler's routine.
+        routine_skips = 1 if record.is_scaled else 0  # A scaler overflows now and then.
+        is_stuck = count > routine_skips
         self.checkpoints.is_in_doubt = is_stuck or not state.judge.is_calm
         if not self.checkpoints.is_in_doubt and self._judge.alarm is None:
-            self._said.discard("trouble")  # It has passed, so the next is news again.
+            self._warn_once.topics.discard("trouble")  # It has passed, so the next is news again.
         if not (count and self._can_act):
             return alarm
         is_overflow = record.is_scaled and result.reason == NONFINITE_GRADIENT
-        if count == 1 and not is_overflow and not has_finite():
+        if count == 1 and not is_overflow and not self._has_finite_weights():
             return Alarm("nonfinite", record.step, "A weight is no longer finite.")
         if count >= max(1, self._settings.max_consecutive_skips):  # Before that limit ends the run.
             return nonfinite(record)
         return None if self._action == "stop" and alarm and alarm.code == "nonfinite" else alarm
 
-    def _recover(self, record: StepRecord, alarm: Optional[Alarm], has_finite: Callable) -> None:
+    def _recover(self, record: StepRecord, alarm: Optional[Alarm]) -> None:
         recovery = self._recovery
         if alarm is None or not recovery.wants(alarm, record.step):
             recovery.after_step(record)
@@ -148,7 +170,7 @@ class Guard:
             obstacle = f" {MOST_ROLLBACKS} roll-backs have not helped."
         elif recovery.can_go_before(alarm):
             self._log_move(record, recovery.go_back(record, alarm))
-            if not has_finite():
+            if not self._has_finite_weights():
                 self._stop_for_lack_of_a_snapshot(record, alarm)
             return
         elif recovery.has_a_proved_snapshot:
@@ -180,9 +202,10 @@ class Guard:
         if self._can_act and not alarm.is_recovering:
             self._stop(record, alarm.since, message)
         offer = "" if self._can_act else ", or set on_divergence to 'rollback' in the block"
-        self._say_once(
+        self._raise_alarm(
+            record,
             "trouble",
-            f"Step {record.step}: {message}{self._last_good(alarm.since)[1]} Run clip-report on "
+            f"{message}{self._last_good(alarm.since)[1]} Run clip-report on "
             f"its folder for the cause and a way back{offer}.",
         )
 
@@ -205,15 +228,15 @@ class Guard:
         message = f"The run is not learning: since step {since}, {cause}."
         if self._action == "stop" and self._idle_steps >= _IDLE_TO_STOP:
             self._stop(record, since, message)
-        if not (result.skipped and "trouble" in self._said):
-            self._say_once("idle", f"Step {record.step}: {message}")
+        if not (result.skipped and "trouble" in self._warn_once.topics):
+            self._raise_alarm(record, "idle", message)
 
     def _check_signal(self) -> None:
         if self._judge.name != "loss":
             if self._steps == _STEPS_TO_EXPECT_A_METRIC:
                 self._miss_figure("no such figure has been given to observe(metric=)")
         elif self._can_act and self._state.judge.says_nothing:
-            self._say_once(
+            self._warn_once(
                 "signal",
                 "The loss does not seem to measure progress, as in reinforcement learning. Name a "
                 f"figure that does in divergence_metric, such as '+reward'. {_ONLY_NAN}",
@@ -224,13 +247,14 @@ class Guard:
     def _miss_figure(self, offered: str) -> None:
         if not self._state.has_had_a_figure and self._action != "ignore":
             name = self._settings.divergence_metric
-            self._say_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")
+            self._warn_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")
 
     def _stop(self, record: StepRecord, since: int, message: str) -> NoReturn:
         self.checkpoints.forget_since(since - 1)
         checkpoint, where = self._last_good(since)
         error = DivergenceError(f"{message}{where}\nFor the cause and a way back, run clip-report.")
         error.step, error.checkpoint, record.diverged_since = since, checkpoint, since
+        record.alarm = f"Step {record.step}: {message}{where}"
         raise error
 
     def _last_good(self, since: int) -> Tuple[Optional[str], str]:
@@ -239,7 +263,8 @@ class Guard:
         path = self.checkpoints.last_before(since - 1)
         return path, f" The last good checkpoint is {path}." if path else ""
 
-    def _say_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            logger.warning(message)
+    def _raise_alarm(self, record: StepRecord, topic: str, message: str) -> None:
+        """Warns once of the run's trouble, and tells the user's callbacks."""
+        if topic not in self._warn_once.topics:
+            record.alarm = f"Step {record.step}: {message}"
+            self._warn_once(topic, record.alarm)

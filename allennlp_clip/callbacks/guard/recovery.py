@@ -20,8 +20,7 @@ from allennlp_clip.diagnosis.evidence import NEW_RATE
 from allennlp_clip.diagnosis.judge import Alarm, Judge
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.ranks.peers import Ranks
-from allennlp_clip.record import SAT_OUT, StepRecord
-from allennlp_clip.results import Rollback
+from allennlp_clip.results import SAT_OUT, Rollback, StepRecord
 from allennlp_clip.storage.schema import RecoveryState, Trial
 
 logger = logging.getLogger(__name__)
@@ -63,14 +62,14 @@ class Recovery:
             self._member.leave()
         self._member = None
 
-    def before_step(self, record: StepRecord, ranks: Ranks, highest: float) -> None:
-        """`highest` is the rate that a ceiling would scale down, if there is one."""
+    def before_step(self, record: StepRecord, ranks: Ranks) -> None:
+        """Makes sure that there is a snapshot, and follows the rate that the optimizer asks for."""
         assert self._member is not None
         state, asked = self.state, record.learning_rate or 0.0
         self._member.keep_snapshots(ranks, state.trial.to_step if state.trial else None)
         if asked < state.last_asked / NEW_RATE**3 and asked < NEW_RATE * state.lowered_to:
             state.ceiling, state.lowered_to = math.inf, 0.0  # The rate has come down by itself.
-        state.last_asked, self._asked, self._highest = asked, asked, max(highest, asked)
+        state.last_asked, self._asked, self._highest = asked, asked, max(record.highest_rate, asked)
 
     def take_stale_gradients(self) -> bool:
         """Whether this step's gradients are of weights that another optimizer has rolled back."""
@@ -111,12 +110,15 @@ class Recovery:
         can_be_undone, is_waiting = alarm.limit < math.inf, self.state.phase == Phase.WAITING
         self._in_force = record.rate_in_force or self._in_force
         self._snapshots.go_back(keeps_the_present=can_be_undone)
-        logger.log(
-            logging.INFO if is_waiting and can_be_undone else logging.WARNING,
-            "Step %d: The run has %s since step %d. %s It goes back to its state of step %d.",
-            *(step, "been dead" if alarm.code == "dead" else "diverged"),
-            *(alarm.since, alarm.evidence, to_step),
+        message = (
+            f"Step {step}: The run has {'been dead' if alarm.code == 'dead' else 'diverged'} since "
+            f"step {alarm.since}. {alarm.evidence} It goes back to its state of step {to_step}."
         )
+        if is_waiting and can_be_undone:  # It only tries whether bad data has passed.
+            logger.info(message)
+        else:
+            logger.warning(message)
+            record.alarm = message
         is_at_once = alarm.since <= self._judge.state.window
         is_the_rate = alarm.blames_the_steps or self.state.attempts > 0 or is_at_once
         limit = max(alarm.limit, self._judge.highest_usual_at(to_step))
@@ -262,7 +264,7 @@ class Recovery:
 
     def _forget_skips(self) -> None:
         assert self._member is not None
-        self._member.clipper.bookkeeping.skips.nonfinite_in_a_row = 0
+        self._member.clipper.runner.skips.nonfinite_in_a_row = 0
 
     def _note_new_weights(self) -> None:
         """The model's other optimizers may already have gradients of the weights that have gone."""

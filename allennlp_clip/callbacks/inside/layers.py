@@ -1,17 +1,24 @@
 """Measures each layer's activations, gradient and update, on the steps that record them."""
 
 import math
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from allennlp_clip.callbacks.inside import modules
+from allennlp_clip.callbacks.base import Callback
+from allennlp_clip.callbacks.inside import attention, modules
 from allennlp_clip.callbacks.inside.forward_hooks import ForwardHooks
+from allennlp_clip.callbacks.inside.gathering import gather, log_largest_logits
+from allennlp_clip.callbacks.inside.logits import Logits
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.results import StepRecord
+
+if TYPE_CHECKING:
+    from allennlp_clip.pipeline import Pipeline
 
 Figures = Dict[Tuple[str, str], Tensor]
 """By kind and layer. Each is a vector of terms whose squares add up, over ranks too."""
@@ -19,35 +26,65 @@ Figures = Dict[Tuple[str, str], Tensor]
 _SAMPLE = 4096  # Elements of each weight, for the update.
 
 
-class Layers:
-    def __init__(self, model: nn.Module, is_due: Callable[[], bool]) -> None:
-        self._model, self._is_due = model, is_due
-        named = modules.named(model)
+class LayerStatistics(Callback):
+    """Carries out `log_activations_every`."""
+
+    def __init__(self, pipeline: "Pipeline", every: int) -> None:
+        self._pipeline, self._every = pipeline, every
+        self._layers: Dict[str, nn.Module] = {}
+        self._hooks: Optional[ForwardHooks] = None
+        self._logits: Optional[Logits] = None
+
+    @property
+    def _model(self) -> nn.Module:
+        return modules.require_model(self._pipeline.module, "log_activations_every")
+
+    def on_start(self, pipeline: "Pipeline") -> None:
+        named = modules.named(self._model)
         names = {id(module): name for name, module in named.items()}
-        self.by_name = {names[id(m)]: m for m in _layers_in(named[""]) if id(m) in names}
+        self._layers = {names[id(m)]: m for m in _layers_in(named[""]) if id(m) in names}
         self._figures: Figures = {}
         self._before: Dict[str, List[Tensor]] = {}
-        self._activations: Dict[str, List[Tensor]] = {name: [] for name in self.by_name}
-        self._hooks = ForwardHooks(self.by_name, after=self._see)
+        self._activations: Dict[str, List[Tensor]] = {name: [] for name in self._layers}
+        self._hooks = ForwardHooks(self._layers, after=self._see)
+        if pipeline.clipper.run_settings.max_attention_logit is None:  # Or QK-clip reads them.
+            self._logits = Logits(attention.find(self._model), self._is_due, checks_scaling=False)
 
-    def close(self) -> None:
-        self._hooks.remove()
+    def on_finish(self, error: Optional[BaseException]) -> None:
+        if self._hooks is not None:
+            self._hooks.remove()
+        if self._logits is not None:
+            self._logits.close()
+        self._layers, self._hooks, self._logits = {}, None, None
 
-    def before_clipping(self) -> None:
+    def before_clipping(self, record: StepRecord) -> None:
         if not self._is_due():
             return
         gradients = ((p, p.grad) for p in self._model.parameters() if p.grad is not None)
         norms = {id(parameter): _norm(gradient) for parameter, gradient in gradients}
         self._add("whole gradient", "", list(norms.values()))
-        for name, layer in self.by_name.items():
+        for name, layer in self._layers.items():
             own = [each for each in layer.parameters() if id(each) in norms]
             self._add("gradient", name, [norms[id(each)] for each in own])
             self._before[name] = _samples(layer)
 
-    def take(self) -> Figures:
-        """After the optimizer's step."""
+    def after_optimizer_step(self, record: StepRecord) -> None:
+        if (record.step - 1) % self._every != 0:
+            return
+        record.device_values.update(self._take_figures())
+        if self._logits is not None:
+            record.device_values.update(self._logits.take())
+        log_largest_logits(record, self._pipeline.ranks)
+        values, norm = gather(record, self._pipeline.ranks), record.result.norm
+        record.log["layers"] = {name: as_logged(name, values, norm) for name in self._layers}
+
+    def _is_due(self) -> bool:
+        """Whether the step whose forward and backward passes are under way will be logged."""
+        return self._pipeline.clipper.completed_steps % self._every == 0
+
+    def _take_figures(self) -> Figures:
         for name, before in self._before.items():
-            pairs = list(zip(before, _samples(self.by_name[name])))
+            pairs = list(zip(before, _samples(self._layers[name])))
             self._add("weights", name, [_norm(old) for old, _ in pairs])
             self._add("update", name, [_norm(new - old) for old, new in pairs])
         for name, sizes in self._activations.items():

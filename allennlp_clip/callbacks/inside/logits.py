@@ -40,12 +40,12 @@ class Logits:
         watched = {name: layer.module for name, layer in layers.items()}
         self._hooks = ForwardHooks(watched, self._leave, self._enter)
 
-    def take(self) -> Dict[str, Tensor]:
-        """For each layer that has run since the last call, one figure for each head."""
+    def take(self) -> Dict[Tuple[str, str], Tensor]:
+        """Returns each head's largest logit, for the layers that have run since the last call."""
         found = {}
         for name, passes in self._largest.items():
             if passes:  # DataParallel's are on several devices.
-                found[name] = torch.stack(
+                found["logits", name] = torch.stack(
                     [each.float().to(passes[0].device) for each in passes]
                 ).amax(0)
                 passes.clear()

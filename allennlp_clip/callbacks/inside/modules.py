@@ -1,12 +1,13 @@
 """Names a model's modules, and finds the tensors that pass between them."""
 
-from typing import Any, Dict, Iterator, Mapping
+from typing import Any, Dict, Iterator, Mapping, Optional
 
 import torch
 from torch import Tensor, nn
 
 from allennlp_clip.gradients.optim.parameters import WRAPPERS
 from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.registry import ConfigurationError
 
 _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
 
@@ -17,6 +18,13 @@ def named(model: nn.Module) -> Dict[str, nn.Module]:
     for name, module in model.named_modules():
         found[WRAPPERS.sub("", f"{name}.")[:-1]] = module  # What is wrapped replaces its wrapper.
     return named(found[""].module) if isinstance(found[""], _PARALLEL) else found
+
+
+def require_model(model: Optional[nn.Module], key: str) -> nn.Module:
+    """Returns the model, or refuses the block's `key` if the pipeline was not given one."""
+    if model is None:
+        raise ConfigurationError(f"{key} needs the model, and not only its parameters.")
+    return model
 
 
 def is_within(name: str, outer: str) -> bool:

@@ -6,21 +6,24 @@ import threading
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.inside import modules
 from allennlp_clip.callbacks.inside.forward_hooks import SEES_KEYWORDS, ForwardHooks
 from allennlp_clip.diagnosis.judge import SEARCH_FOR_A_SCALE
 from allennlp_clip.diagnosis.origins import CAUSES, Origin
-from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.gradients.tensors.compat import TORCH, is_compiling
 from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.gradients.tensors.transfer import Transfer
-from allennlp_clip.record import StepRecord
+from allennlp_clip.results import StepRecord
+
+if TYPE_CHECKING:
+    from allennlp_clip.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -53,15 +56,15 @@ class _Call(NamedTuple):
     """How many it was handed as positional arguments."""
 
 
-class Tracer:
+class NanTracer(Callback):
     """
     It does nothing until a step is not finite. Then it watches every module for a few steps, or
     for twice as many as the fault last took to come again. It runs no batch twice, and reads from
     the device only after a bad step.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._pipeline = pipeline
         self._hooks: Optional[ForwardHooks] = None
         self._searches = self._search_ends_at = 0
         self._last_bad_step: Optional[int] = None
@@ -71,24 +74,34 @@ class Tracer:
         self._forward: List[_Sight] = []
         self._backward: List[_Sight] = []
 
-    def check(self, record: StepRecord, ranks: Ranks) -> None:
-        """Every rank calls it on every step, once the gradients have been measured."""
+    @property
+    def _model(self) -> nn.Module:
+        assert self._pipeline.module is not None
+        return self._pipeline.module
+
+    def before_optimizer_step(self, record: StepRecord) -> None:
+        if self._pipeline.training is None or self._pipeline.module is None:
+            return
         is_bad = _is_a_fault(record)
         if self._hooks is not None:
             if is_bad:
-                _tell(record, ranks.from_each(self._origin(record)))
+                _tell(record, self._pipeline.ranks.from_each(self._origin(record)))
             if is_bad or record.step >= self._search_ends_at:
-                self.close()
+                self._end_search()
             self._forward, self._backward, self._running = [], [], {}
         elif is_bad and self._searches < _MOST_SEARCHES:
             self._start_search(record.step)
         if is_bad:
             self._last_bad_step = record.step
 
-    def close(self) -> None:
+    def on_finish(self, error: Optional[BaseException]) -> None:
+        self._end_search()
+        self._searches, self._last_bad_step = 0, None
+
+    def _end_search(self) -> None:
         if self._hooks is not None:
             self._hooks.remove()
-        self._hooks = None
+        self._hooks, self._forward, self._backward = None, [], []
 
     def _start_search(self, step: int) -> None:
         if any(map(_is_compiled, self._model.modules())):
@@ -229,5 +242,5 @@ def _tell(record: StepRecord, found: Sequence[Optional[Origin]]) -> None:
     if known:
         order = list(CAUSES)
         origin = min(known, key=lambda each: (each.way != "forward", order.index(each.cause)))
-        record.more.update(origin.as_logged())
+        record.log.update(origin.as_logged())
         logger.warning("Step %d: %s", record.step, origin)

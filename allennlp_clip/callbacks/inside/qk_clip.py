@@ -1,37 +1,63 @@
 """QK-clip, from Kimi K2's report (arXiv:2507.20534): scales down heads with large logits."""
 
 import logging
-from typing import Dict, List, Mapping
+from typing import TYPE_CHECKING, Dict, List, Mapping, Optional
 from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import nn
 
+from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.inside import attention, modules
 from allennlp_clip.callbacks.inside.attention import Attention, Rows
+from allennlp_clip.callbacks.inside.gathering import log_largest_logits
+from allennlp_clip.callbacks.inside.logits import Logits
 from allennlp_clip.callbacks.inside.scaling_check import refuse
 from allennlp_clip.gradients.ranks.peers import Ranks
-from allennlp_clip.storage.snapshots.trained import Trained
+from allennlp_clip.results import StepRecord
+
+if TYPE_CHECKING:
+    from allennlp_clip.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
 _taken: "WeakSet[nn.Module]" = WeakSet()  # With several optimizers, one pipeline scales a layer.
 
 
-class QkClip:
-    def __init__(self, limit: float, model: nn.Module, trained: Trained, ranks: Ranks) -> None:
-        self._limit, self._trained, self._steps = limit, trained, 0
-        _check_setting(model, ranks)
+class QkClip(Callback):
+    """Carries out `max_attention_logit`."""
+
+    def __init__(self, pipeline: "Pipeline", limit: float) -> None:
+        self._pipeline, self._limit, self._steps = pipeline, limit, 0
+        self.layers: Dict[str, Attention] = {}
+        self._logits: Optional[Logits] = None
+
+    def on_start(self, pipeline: "Pipeline") -> None:
+        model = modules.require_model(pipeline.module, "max_attention_logit")
+        _check_setting(model, pipeline.ranks)
         layers = _trainable_layers(model)
-        self.layers = {name: each for name, each in layers.items() if each.module not in _taken}
-        _taken.update(each.module for each in self.layers.values())
+        self.layers = {name: layer for name, layer in layers.items() if layer.module not in _taken}
+        _taken.update(layer.module for layer in self.layers.values())
+        self._logits = Logits(self.layers, is_due=lambda: True, checks_scaling=True)
 
-    def close(self) -> None:
-        _taken.difference_update(each.module for each in self.layers.values())
+    def before_optimizer_step(self, record: StepRecord) -> None:
+        if self._logits is not None:
+            record.device_values.update(self._logits.take())
 
-    def apply(self, largest: Mapping[str, np.ndarray]) -> None:
-        """After a step, given each head's largest logit in it."""
+    def after_optimizer_step(self, record: StepRecord) -> None:
+        largest = log_largest_logits(record, self._pipeline.ranks)
+        if not record.result.skipped:
+            self._apply(largest)
+
+    def on_finish(self, error: Optional[BaseException]) -> None:
+        if self._logits is not None:
+            self._logits.close()
+        _taken.difference_update(layer.module for layer in self.layers.values())
+        self.layers, self._logits, self._steps = {}, None, 0
+
+    def _apply(self, largest: Mapping[str, np.ndarray]) -> None:
+        """Scales down each head whose largest logit in this step was over the limit."""
         self._steps += 1
         if self._steps == 2:  # The first forward pass may have come before our hooks.
             self._check_seen([name for name in self.layers if name not in largest])
@@ -46,7 +72,7 @@ class QkClip:
         sharing = sizes[0] // sizes[1]
         of_keys = np.sqrt(factors.reshape(-1, sharing).max(1))
         of_queries = factors / of_keys.repeat(sharing)
-        copies = self._trained.copies_of(layer.parameters)
+        copies = self._pipeline.require_training().copies_of(layer.parameters)
         for own, factor in ((layer.queries, of_queries), (layer.keys, of_keys)):
             for rows in own:
                 twins = [twin for twin, parameter in copies if parameter is rows.parameter]

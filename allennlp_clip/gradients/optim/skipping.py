@@ -5,10 +5,17 @@ others count steps in their parameter groups, or move the weights without a grad
 
 from typing import Any, Callable, Optional
 
-from allennlp_clip.gradients.optim.optimizers import Optimizers, owned
+from allennlp_clip.gradients.optim.optimizers import (
+    Optimizers,
+    layers,
+    only_delegates,
+    owned,
+    with_inner,
+)
 from allennlp_clip.gradients.optim.rate_factor import RateFactor
 from allennlp_clip.gradients.tensors.versions import GradientVersions
-from allennlp_clip.patching import Patch, patched
+from allennlp_clip.patching import Patch, Patches, patched
+from allennlp_clip.registry import ConfigurationError
 
 GATE = "_allennlp_clip_gate"
 
@@ -78,6 +85,35 @@ class Gate:
 
 def install_gate(optimizer: Any) -> Gate:
     return vars(optimizer).get(GATE) or Gate(optimizer)
+
+
+def attach_gates(optimizers: Optimizers, rate: RateFactor, patches: Patches) -> None:
+    """Installs the gates for a whole run, in advance, since a closure may clip inside the step."""
+    for optimizer in optimizers.given:
+        refuse_if_attached(optimizer)
+    for layer in optimizers.everything:
+        if hasattr(layer, "step") and not only_delegates(layer):
+            gate = install_gate(layer)
+            gate.is_attached = True
+            patches.on_removal(gate.remove)
+            if with_inner(layer) == [layer]:
+                gate.rate = rate
+
+
+def refuse_if_attached(optimizer: Any) -> None:
+    """Raises if a pipeline already clips this optimizer, or one that it wraps."""
+    gates = (vars(layer).get(GATE) for layer in layers(optimizer))
+    if any(gate and gate.is_attached for gate in gates):
+        raise already_attached(optimizer)
+
+
+def already_attached(owner: Any) -> ConfigurationError:
+    """Returns the error for a second attachment to an optimizer, a trainer or an engine."""
+    return ConfigurationError(
+        f"This {type(owner).__name__} already has gradient clipping attached, and would be clipped "
+        "twice. Call close() on the first, or attach one block with several rules: "
+        "{type: 'chain', clippers: [...]}."
+    )
 
 
 def open_gates(optimizers: Optimizers) -> None:

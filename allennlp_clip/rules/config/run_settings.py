@@ -60,7 +60,7 @@ class RunSettings:
         }
         return [*filter(is_set.__getitem__, is_set), *self.model_keys()]
 
-    def guard_keys(self) -> List[str]:
+    def pipeline_keys(self) -> List[str]:
         """Those that are set, and need a pipeline to follow the run."""
         is_set = {
             "on_divergence": self.on_divergence == "stop",

@@ -2,9 +2,13 @@
 
 import logging
 from collections import Counter
-from typing import Dict, Optional
+from typing import TYPE_CHECKING, Dict, Optional
 
-from allennlp_clip.results import PartResult
+from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.results import Decision, PartResult
+
+if TYPE_CHECKING:
+    from allennlp_clip.rules.base import GradientClipper
 
 logger = logging.getLogger(__name__)
 
@@ -18,13 +22,29 @@ _PARTS_EVERY = 3  # There may be thousands.
 
 class CollapseWatch:
     def __init__(self) -> None:
-        self.has_warned = False
+        self._has_warned = False
         self._calls = 0
         self._first_step = 0
         self._deep_cuts: Counter = Counter()
 
-    def note(self, step: int, kept: float, parts: Dict[str, PartResult]) -> Optional[str]:
-        """Takes the share of the norm that the rule left. Returns what has collapsed, once."""
+    def check(
+        self, rule: "GradientClipper", gradients: Gradients, norm: float, decision: Decision
+    ) -> None:
+        """Takes a step's `norm` from before the rule acted. Warns once of a collapse."""
+        if self._has_warned:
+            return
+        after = gradients.norm_if_known(rule.norm_type) if decision.clipped else None
+        what = self._count(gradients.step, 1.0 if after is None else after / norm, decision.parts)
+        if what is not None:
+            self._has_warned = True
+            logger.warning(
+                f"Step {gradients.step}: the threshold of '{rule.type_name}' has collapsed. On "
+                f"most of its last {_WINDOW} steps it kept under {1 / COLLAPSE_FACTOR:.0%} of "
+                f"{what}. {rule.collapse_advice}"
+            )
+
+    def _count(self, step: int, kept: float, parts: Dict[str, PartResult]) -> Optional[str]:
+        """Takes the share of the norm that the rule left. Returns what has collapsed, if any."""
         self._first_step = self._first_step or step
         self._calls += 1  # In a fused back pass, one step has a call for each parameter.
         if kept * COLLAPSE_FACTOR < 1:
@@ -42,13 +62,5 @@ class CollapseWatch:
         self._calls, self._first_step, self._deep_cuts = 0, 0, Counter()
         for name, count in deep_cuts.most_common():
             if count >= (_MOST if name else calls * _MOST / _WINDOW):
-                self.has_warned = True
                 return f"the gradient of {name!r}" if name else "the gradient"
         return None
-
-
-def warn(step: int, rule: str, what: str, advice: str) -> None:
-    logger.warning(
-        f"Step {step}: the threshold of '{rule}' has collapsed. On most of its last {_WINDOW} "
-        f"steps it kept under {1 / COLLAPSE_FACTOR:.0%} of {what}. {advice}"
-    )

@@ -12,21 +12,21 @@ logger = logging.getLogger(__name__)
 def unshared(block: Any) -> GradientClipper:
     """The block's clipper, or if another run has taken that object, a copy as it was before."""
     clipper = GradientClipper.from_config(block)
-    own = clipper.bookkeeping
-    if own.is_taken:
+    own = clipper.runner
+    if own.is_in_use:
         logger.warning(
             "This %s object already serves another optimizer or run. This one gets a copy of it, "
             "without that history.",
             type(clipper).__name__,
         )
         return unused_copy(clipper)
-    own.unused_state, own.is_taken = clipper.state_dict(), True
+    own.initial_state, own.is_in_use = clipper.state_dict(), True
     return clipper
 
 
 def unused_copy(clipper: GradientClipper) -> GradientClipper:
     """Of a clipper that `unshared` has returned."""
     copied = copy.deepcopy(clipper)
-    copied.load_state_dict(copied.bookkeeping.unused_state or {})
-    copied.bookkeeping.is_taken = True
+    copied.load_state_dict(copied.runner.initial_state or {})
+    copied.runner.is_in_use = True
     return copied

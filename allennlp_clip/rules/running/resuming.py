@@ -4,7 +4,7 @@ import json
 import logging
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
-from allennlp_clip.rules.base import GradientClipper, type_name
+from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.rules.running import saving as saving
 from allennlp_clip.rules.running.runner import every_rule
 from allennlp_clip.storage import schema
@@ -70,7 +70,7 @@ def start_from_norms(rules: List[GradientClipper], norms: List[float]) -> None:
         if norms and rule.start_from(norms):
             logger.warning(
                 "'%s' starts from the %d healthy norms in the step log, whose median is %.3g.",
-                rule.bookkeeping.type_name,
+                rule.type_name,
                 len(norms),
                 sorted(norms)[len(norms) // 2],
             )
@@ -79,7 +79,7 @@ def start_from_norms(rules: List[GradientClipper], norms: List[float]) -> None:
 def _adopt(clipper: GradientClipper, state_dict: Dict[str, Any]) -> Adopted:
     rules = [rule for rule in every_rule(clipper) if not rule.inner_rules()]
     if _loads(clipper, state_dict):
-        kept = [type_name(rule) for rule in rules if saving.has_history(rule.state)]
+        kept = [rule.type_name for rule in rules if saving.has_history(rule.state)]
         return Adopted(True, kept, [])
 
     earlier, current = list(_leaves(state_dict)), list(_leaves(clipper.state_dict()))
@@ -87,7 +87,7 @@ def _adopt(clipper: GradientClipper, state_dict: Dict[str, Any]) -> Adopted:
     for rule, (place, _) in zip(rules, current):
         for i, (earlier_place, own) in enumerate(earlier):
             saved = schema.read_rule(own)
-            fits = (earlier_place, saved.type) == (place, type_name(rule))
+            fits = (earlier_place, saved.type) == (place, rule.type_name)
             if fits and saving.has_history(saved.state) and _loads(rule, own):
                 adopted.kept.append(saved.type)
                 del earlier[i]

@@ -1,11 +1,12 @@
 """
-Runs a rule on one step's gradients: measures them, applies the non-finite policy, asks the rule,
-and writes what it decided. Every caller comes through here.
+Runs a rule on one step's gradients: measures them, skips a step that is not finite, asks the rule,
+and writes what it decided. A bare call to a clipper and every pipeline come through here.
 """
 
 import logging
 import math
-from typing import Any, Dict, Iterator, List, Optional, Union
+from dataclasses import replace
+from typing import TYPE_CHECKING, Dict, Iterator, List, Optional, Union
 
 import torch
 
@@ -16,206 +17,198 @@ from allennlp_clip.gradients.ranks.sharding import is_distributed
 from allennlp_clip.gradients.ranks.stages import refuse_a_stage
 from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.gradients.step import Step
-from allennlp_clip.record import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT
-from allennlp_clip.results import ClipResult, Decision, amended
+from allennlp_clip.results import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, ClipResult, Decision
 from allennlp_clip.rules.config import blocks
-from allennlp_clip.rules.running import callers, collapse
-from allennlp_clip.rules.running import saving as saving
+from allennlp_clip.rules.running import saving
+from allennlp_clip.rules.running.collapse import CollapseWatch
 from allennlp_clip.rules.running.skips import Skips
 from allennlp_clip.storage.snapshots.copies import RuleCopy, StateDictCopy
+from allennlp_clip.warn_once import WarnOnce
 
-Rule = Any
-"""A `GradientClipper`, whose class is built on this module."""
+if TYPE_CHECKING:
+    from allennlp_clip.rules.base import GradientClipper
 
 logger = logging.getLogger(__name__)
 
 
-class Bookkeeping:
-    """What the runner keeps about one rule from step to step."""
+class RuleRunner:
+    """Runs one rule: the outermost through `run`, and any inner one through `apply`."""
 
-    def __init__(self, type_name: str, saves_itself: bool) -> None:
-        self.type_name = type_name
-        self.saves_itself = saves_itself
-        """Whether the rule extends `state_dict`."""
-        self.caller = callers.BARE_CALL
+    def __init__(self, rule: "GradientClipper") -> None:
+        self._rule = rule
         self.skips = Skips()
-        self.absence = AbsenceWatch()
-        self.collapse = collapse.CollapseWatch()
-        self.checked_layout: Optional[Layout] = None
-        self.reads = needs.Needs()
-        self.undoable: List[Rule] = []
-        self.has_run = self.has_warned_of_peers = False
-        self.is_new = True
         self.skipped_at = 0
-        self.unused_state: Optional[dict] = None
-        """The clipper's state when an adapter was first given it."""
-        self.is_taken = False
+        """The last step that this rule itself chose to skip."""
+        self.initial_state: Optional[dict] = None
+        """The rule's state when an adapter was first given it."""
+        self.is_in_use = False
         """Whether its history is now that of an adapter's run."""
+        self._absence, self._collapse = AbsenceWatch(), CollapseWatch()
+        self._warn_once = WarnOnce(logger)
+        self._checked_layout: Optional[Layout] = None
+        self._reads = needs.Needs()
+        self._rules_to_undo: List[GradientClipper] = []
+        self._has_checked_stages = self._has_checked_state = False
 
-
-def run(clipper: Rule, step: Step) -> ClipResult:
-    """A whole optimizer step."""
-    own = clipper.bookkeeping
-    own.is_taken = own.unused_state is not None
-    prepare(clipper, step.setup.layout)
-    refuse_keys(clipper, own.caller)
-    if own.is_new and is_distributed():  # Only now, since a stage may be built after attach.
-        is_alone = not any(rule.get_needs().other_parameters for rule in every_rule(clipper))
-        if not (is_alone and step.setup.process_group is None):
-            refuse_a_stage(step.parameters)
-    own.is_new = False
-    step.meter, step.known_rates = own.caller.meter, own.caller.rates
-    step.scaling.check_order(clipper)
-    own.absence.put_back_refilled(step.parameters)
-    with torch.no_grad():
-        step.measure(own.reads.norm_types, own.reads.clamps, own.reads.units)
-        own.absence.note(step.setup.found, bool(step.measured.present), bool(step.setup.optimizers))
-        if step.setup.ranks.has_unknown_peers and step.measured.loss.total is not None:
-            warn_of_unknown_peers(clipper)
-        step.number = clipper.completed_steps = clipper.completed_steps + 1
-        try:
-            step.sample_weights(2.0 in own.reads.norm_types)
-            result = _sat_out(step) if own.caller.sits_out else judge(clipper, step)
-            if result.learning_rate_factor < 1:
-                own.caller.refuse(["A rule's learning_rate_factor"])
-            _tell_the_scaler(step, result)
-            if result.skipped:
-                own.absence.before_skip(step.parameters)
-                step.discard()
-        finally:
-            step.write()
-    if step.loss_scale is not None:
-        result = amended(result, loss_scale=step.loss_scale)
-    if own.caller.setup is not None:
-        result = with_norm_after(result, step, clipper.norm_type)
-    own.skips.count(step.number, result, clipper.run_settings, step.is_scaled)
-    step.scaling.record_visit(clipper, result.skipped)
-    return result
-
-
-def call_for(caller: callers.Caller, clipper: Rule, *args: Any, **kwargs: Any) -> ClipResult:
-    """The call's own arguments are public, and a subclass may override it, so this goes beside."""
-    clipper.bookkeeping.caller = caller
-    try:
-        return clipper(*args, **kwargs)
-    finally:
-        clipper.bookkeeping.caller = callers.BARE_CALL
-
-
-def refuse_keys(clipper: Rule, caller: callers.Caller) -> None:
-    if caller.meter is None:
-        keys = [key for rule in every_rule(clipper) for key in rule.rate_keys()]
-        keys += clipper.run_settings.guard_keys() if caller is callers.BARE_CALL else []
-        caller.refuse(f"'{key}'" for key in [*clipper.run_settings.rate_keys(), *keys])
-
-
-def prepare(clipper: Rule, layout: Layout) -> None:
-    """Checks a clipper against the parameters and plans its reads, once for each layout."""
-    own = clipper.bookkeeping
-    if layout == own.checked_layout:
-        return
-    with blocks.located("gradient_clipper"):
-        clipper.check_layout(layout)
-    rules = list(every_rule(clipper))
-    own.reads = needs.reads((rule.norm_type, rule.get_needs()) for rule in rules)
-    own.undoable = rules[1:] if any(rule.may_skip for rule in rules) else []
-    own.checked_layout = layout
-
-
-def judge(clipper: Rule, step: Step) -> ClipResult:
-    """Decides on gradients that have been measured. The caller writes or drops them."""
-    gradients, loss = Gradients(step, step.everything), step.measured.loss
-    norm = gradients.norm(clipper.norm_type)
-    position = step.measured.largest(float(clipper.norm_type))
-    largest = None if position is None else step.names[position]
-    if step.measured.overflow and math.isfinite(norm):  # Only the scaler saw it.
-        norm, largest = math.inf, None
-    # Gradients are the same on every replica, but losses are not.
-    has_no_finite_loss = loss.total is not None and loss.finite is None
-    if not math.isfinite(norm) or (has_no_finite_loss and not step.setup.ranks.has_unknown_peers):
-        reason = NONFINITE_GRADIENT if math.isfinite(loss.total or 0) else NONFINITE_LOSS
-        return ClipResult(norm, None, False, True, largest, reason=reason, loss=loss.total)
-
-    median = step.measured.median(float(clipper.norm_type))
-    copies = [(rule, _copy_of(rule)) for rule in clipper.bookkeeping.undoable]
-    made = apply_rule(clipper, gradients)
-    after = None if made.skipped else gradients.norm_if_known(clipper.norm_type)
-    result = ClipResult(
-        norm,
-        made.threshold,
-        made.clipped,
-        made.skipped,
-        largest,
-        made.parts,
-        made.reason,
-        loss.finite,
-        after,
-        loss.nonfinite_batches,
-        made.learning_rate_factor,
-        median_norm=median,
-    )
-    if not made.skipped:
+    def run(self, step: Step) -> ClipResult:
+        """Clips the gradients of one optimizer step, or drops them if the step is skipped."""
+        rule = self._rule
+        self.is_in_use = self.initial_state is not None
+        self.prepare(step.setup.layout)
+        self._refuse_a_pipeline_stage(step)
+        step.scaling.check_order(rule)
+        self._absence.put_back_refilled(step.parameters)
+        with torch.no_grad():
+            self.measure(step)
+            self._absence.note(
+                step.setup.found, bool(step.measured.present), bool(step.setup.optimizers)
+            )
+            if step.setup.ranks.has_unknown_peers and step.measured.loss.total is not None:
+                self.warn_of_unknown_peers()
+            rule.completed_steps = step.number
+            try:
+                step.sample_weights(2.0 in self._reads.norm_types)
+                result = self.decide(step)
+                _update_loss_scale(step, result)
+                if result.skipped:
+                    self._absence.before_skip(step.parameters)
+                    step.discard()
+            finally:
+                step.write()
+        self.skips.count(step.number, result, rule.run_settings, step.is_scaled)
+        step.scaling.record_visit(rule, result.skipped)
         return result
-    for rule, earlier in copies:
-        if rule.bookkeeping.skipped_at != step.number:
-            earlier.restore()
-    return amended(result, clipped=False, parts={})
 
+    def prepare(self, layout: Layout) -> None:
+        """Checks the rules against the parameters and plans their reads, once for each layout."""
+        if layout == self._checked_layout:
+            return
+        with blocks.located("gradient_clipper"):
+            self._rule.check_layout(layout)
+        rules = list(every_rule(self._rule))
+        self._reads = needs.reads((rule.norm_type, rule.get_needs()) for rule in rules)
+        self._rules_to_undo = rules[1:] if any(rule.may_skip for rule in rules) else []
+        self._checked_layout = layout
 
-def apply_rule(rule: Rule, gradients: Gradients) -> Decision:
-    """Runs a rule's `clip`, with the checks that every rule gets."""
-    own = rule.bookkeeping
-    before = gradients.norm(rule.norm_type) if rule.collapse_advice or not own.has_run else 0.0
-    is_first = not own.has_run and before > 0
-    attributes = _attributes(rule) if is_first else {}
-    decision = rule.clip(gradients)
-    if not isinstance(decision, Decision):
-        raise TypeError(f"{type(rule).__name__}.clip() returned {decision!r}, not a Decision.")
-    if not 0 <= decision.learning_rate_factor <= 1:
-        raise ValueError(
-            f"{type(rule).__name__}.clip() returned a learning_rate_factor of "
-            f"{decision.learning_rate_factor!r}, but it must be from 0 to 1."
+    def measure(self, step: Step) -> None:
+        """Reads all that the rules will need, in one transfer from the device."""
+        step.measure(self._reads.norm_types, self._reads.clamps, self._reads.units)
+        step.number = self._rule.completed_steps + 1
+
+    def decide(self, step: Step) -> ClipResult:
+        """Asks the rule about the measured gradients. The caller writes or drops them."""
+        gradients, measured = Gradients(step, step.everything), step.measured
+        norm_type = float(self._rule.norm_type)
+        norm, position = gradients.norm(norm_type), measured.largest(norm_type)
+        largest = None if position is None else step.names[position]
+        if measured.overflow and math.isfinite(norm):  # Only the scaler saw it.
+            norm, largest = math.inf, None
+        reason = _reason_to_skip(step, norm)
+        if reason is not None:
+            return ClipResult(
+                norm,
+                None,
+                clipped=False,
+                skipped=True,
+                largest=largest,
+                reason=reason,
+                loss=measured.loss.total,
+                loss_scale=step.loss_scale,
+            )
+
+        median = measured.median(norm_type)
+        decision = self._apply_or_undo(gradients)
+        if decision.skipped:
+            norm_after = None
+        elif step.record is None:  # After a clamp it costs a read, which a bare call is spared.
+            norm_after = gradients.norm_if_known(norm_type)
+        else:
+            norm_after = gradients.norm(norm_type)
+        return ClipResult(
+            norm=norm,
+            threshold=decision.threshold,
+            clipped=decision.clipped,
+            skipped=decision.skipped,
+            largest=largest,
+            parts=decision.parts,
+            reason=decision.reason,
+            loss=measured.loss.finite,
+            norm_after=norm_after,
+            nonfinite_batches=measured.loss.nonfinite_batches,
+            learning_rate_factor=decision.learning_rate_factor,
+            median_norm=median,
+            loss_scale=step.loss_scale,
         )
-    if is_first:
-        _check_that_state_is_saved(rule, attributes)
-        own.has_run = True
-    if decision.skipped:
-        own.skipped_at = gradients.step
-    elif rule.collapse_advice and before and not own.collapse.has_warned:
-        after = gradients.norm_if_known(rule.norm_type) if decision.clipped else None
-        kept = 1.0 if after is None else after / before
-        what = own.collapse.note(gradients.step, kept, decision.parts)
-        if what is not None:
-            collapse.warn(gradients.step, own.type_name, what, rule.collapse_advice)
-    return decision
 
+    def apply(self, gradients: Gradients) -> Decision:
+        """Calls the rule's `clip`, with the checks that every rule gets."""
+        rule = self._rule
+        needs_norm = rule.collapse_advice or not self._has_checked_state
+        norm = gradients.norm(rule.norm_type) if needs_norm else 0.0
+        is_first_call = not self._has_checked_state and norm > 0
+        attributes = _attributes(rule) if is_first_call else {}
+        decision = rule.clip(gradients)
+        _check_decision(rule, decision)
+        if is_first_call:
+            _check_that_state_is_saved(rule, attributes)
+            self._has_checked_state = True
+        if decision.skipped:
+            self.skipped_at = gradients.step
+        elif rule.collapse_advice and norm:
+            self._collapse.check(rule, gradients, norm, decision)
+        return decision
 
-def with_norm_after(result: ClipResult, step: Step, norm_type: float) -> ClipResult:
-    """Fills in the figure that a clamp leaves unknown, at the cost of one more read."""
-    if result.skipped or result.norm_after is not None:
-        return result
-    with torch.no_grad():
-        return amended(result, norm_after=step.measured.norm(step.everything, float(norm_type)))
-
-
-def warn_of_unknown_peers(clipper: Rule) -> None:
-    if not clipper.bookkeeping.has_warned_of_peers:
-        clipper.bookkeeping.has_warned_of_peers = True
-        logger.warning(
+    def warn_of_unknown_peers(self) -> None:
+        """Says that the loss is left out, because other ranks may have seen other losses."""
+        self._warn_once(
+            "peers",
             "The gradient clipper cannot tell whether other ranks hold copies of these weights, so "
             "it decides from the gradients alone, and not from the loss. If they do, pass the DDP "
-            "wrapper as the model, outside any join(), or process_group=Replicas(group)."
+            "wrapper as the model, outside any join(), or process_group=Replicas(group).",
         )
 
+    def _apply_or_undo(self, gradients: Gradients) -> Decision:
+        """Applies the rule. If an inner rule skips the step, the others forget that they saw it."""
+        copies = [(rule, _copy_of(rule)) for rule in self._rules_to_undo]
+        decision = self.apply(gradients)
+        if not decision.skipped:
+            return decision
+        for rule, copy in copies:
+            if rule.runner.skipped_at != gradients.step:
+                copy.restore()
+        return replace(decision, clipped=False, parts={})
 
-def every_rule(clipper: Rule) -> Iterator[Rule]:
+    def _refuse_a_pipeline_stage(self, step: Step) -> None:
+        """Checks on the first step, since a stage may be built after the clipper is attached."""
+        if not self._has_checked_stages and is_distributed():
+            rules = every_rule(self._rule)
+            needs_whole_norm = any(rule.get_needs().other_parameters for rule in rules)
+            if needs_whole_norm or step.setup.process_group is not None:
+                refuse_a_stage(step.parameters)
+        self._has_checked_stages = True
+
+
+def every_rule(clipper: "GradientClipper") -> Iterator["GradientClipper"]:
+    """Yields the clipper, and then every rule inside it."""
     yield clipper
     for inner in clipper.inner_rules().values():
         yield from every_rule(inner)
 
 
-def _tell_the_scaler(step: Step, result: ClipResult) -> None:
-    """Lowers the loss scale after an overflow. The scale cannot be what spoilt the loss."""
+def _reason_to_skip(step: Step, norm: float) -> Optional[str]:
+    """Why the step is skipped without asking the rule, or `None` if it is not."""
+    if step.record is not None and step.record.skip_step:
+        return SAT_OUT
+    loss = step.measured.loss
+    # Gradients are the same on every replica, but losses are not.
+    has_no_finite_loss = loss.total is not None and loss.finite is None
+    if not math.isfinite(norm) or (has_no_finite_loss and not step.setup.ranks.has_unknown_peers):
+        return NONFINITE_GRADIENT if math.isfinite(loss.total or 0) else NONFINITE_LOSS
+    return None
+
+
+def _update_loss_scale(step: Step, result: ClipResult) -> None:
+    """Lowers the loss scale after an overflow, but not after a bad loss, which it cannot cause."""
     # Ranks that cannot share their losses have only the gradients to agree on.
     is_bad_loss = result.reason == NONFINITE_LOSS and not step.setup.ranks.has_unknown_peers
     if is_bad_loss or result.reason == SAT_OUT:
@@ -224,28 +217,32 @@ def _tell_the_scaler(step: Step, result: ClipResult) -> None:
         step.scaling.record_overflow()
 
 
-def _sat_out(step: Step) -> ClipResult:
-    loss = step.measured.loss
-    value = loss.total if loss.finite is None else loss.finite
-    norm = math.inf if step.measured.overflow else step.measured.norm(step.everything, 2.0)
-    return ClipResult(norm, None, False, True, reason=SAT_OUT, loss=value)
+def _check_decision(rule: "GradientClipper", decision: Decision) -> None:
+    if not isinstance(decision, Decision):
+        raise TypeError(f"{type(rule).__name__}.clip() returned {decision!r}, not a Decision.")
+    if not 0 <= decision.learning_rate_factor <= 1:
+        raise ValueError(
+            f"{type(rule).__name__}.clip() returned a learning_rate_factor of "
+            f"{decision.learning_rate_factor!r}, but it must be from 0 to 1."
+        )
 
 
-def _copy_of(rule: Rule) -> Union[RuleCopy, StateDictCopy]:
-    """To go back to, if another rule skips the step."""
-    saves_itself = rule.bookkeeping.saves_itself and not rule.inner_rules()
-    return StateDictCopy(rule) if saves_itself else RuleCopy(rule)
+def _copy_of(rule: "GradientClipper") -> Union[RuleCopy, StateDictCopy]:
+    """Copies a rule's state, to go back to if another rule skips the step."""
+    if rule.saves_itself and not rule.inner_rules():
+        return StateDictCopy(rule)
+    return RuleCopy(rule)
 
 
-def _attributes(rule: Rule) -> Dict[str, str]:
+def _attributes(rule: "GradientClipper") -> Dict[str, str]:
     return {name: repr(value) for name, value in vars(rule).items() if name != "state"}
 
 
-def _check_that_state_is_saved(rule: Rule, before: Dict[str, str]) -> None:
-    """Finds out on the first step, and not hours later on resume."""
+def _check_that_state_is_saved(rule: "GradientClipper", before: Dict[str, str]) -> None:
+    """Finds a state that cannot be saved on the first step, and not hours later on a resume."""
     saving.dump(rule)
     changed = [name for name, value in _attributes(rule).items() if before.get(name) != value]
-    if changed and not rule.bookkeeping.saves_itself:
+    if changed and not rule.saves_itself:
         logger.warning(
             "%s changes self.%s, which no checkpoint holds. Keep it in `state`.",
             type(rule).__name__,

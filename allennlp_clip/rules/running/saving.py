@@ -1,10 +1,13 @@
 """Writes a rule's `state_dict`, and loads one into it."""
 
-from typing import Any, Dict
+from typing import TYPE_CHECKING, Any, Dict
 
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rules.config import blocks
 from allennlp_clip.storage import schema
+
+if TYPE_CHECKING:
+    from allennlp_clip.rules.base import GradientClipper
 
 
 class MismatchError(ConfigurationError):
@@ -19,12 +22,12 @@ def _check_same(key: str, saved: Any, current: Any) -> None:
         )
 
 
-def dump(rule: Any) -> Dict[str, Any]:
-    own, place = rule.bookkeeping, f"{type(rule).__name__}'s state"
+def dump(rule: "GradientClipper") -> Dict[str, Any]:
+    place = f"{type(rule).__name__}'s state"
     saved = schema.RuleState(
         rule.completed_steps,
-        own.skips.nonfinite_in_a_row,
-        own.type_name,
+        rule.runner.skips.nonfinite_in_a_row,
+        rule.type_name,
         rule.state_identity(),
         rule.state if type(rule.state) is dict else None,
         {label: inner.state_dict() for label, inner in rule.inner_rules().items()},
@@ -32,14 +35,14 @@ def dump(rule: Any) -> Dict[str, Any]:
     try:
         return schema.write_rule(saved, place)
     except TypeError:
-        if not own.saves_itself:
+        if not rule.saves_itself:
             raise
         return schema.write_rule(saved._replace(state=None), place)
 
 
-def load(rule: Any, state_dict: Any) -> None:
+def load(rule: "GradientClipper", state_dict: Any) -> None:
     saved = schema.read_rule(state_dict)
-    _check_same("type", saved.type, rule.bookkeeping.type_name)
+    _check_same("type", saved.type, rule.type_name)
     inner = rule.inner_rules()
     _check_same("list of parts", sorted(saved.inner_rules), sorted(inner))
     if inner or has_history(saved.state):
@@ -52,7 +55,7 @@ def load(rule: Any, state_dict: Any) -> None:
         with blocks.located(label):
             child.load_state_dict(saved.inner_rules[label])
     rule.completed_steps = saved.steps
-    rule.bookkeeping.skips.nonfinite_in_a_row = saved.consecutive_skips
+    rule.runner.skips.nonfinite_in_a_row = saved.consecutive_skips
 
 
 def has_history(value: Any) -> bool:

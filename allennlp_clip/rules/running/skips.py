@@ -5,8 +5,7 @@ import math
 from collections import Counter
 from typing import NoReturn, Optional
 
-from allennlp_clip.record import NONFINITE_LOSS, SAT_OUT
-from allennlp_clip.results import ClipResult
+from allennlp_clip.results import NONFINITE_LOSS, SAT_OUT, ClipResult
 from allennlp_clip.rules.config.run_settings import RunSettings
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,7 @@ import heapq
 import math
 from typing import Any, Dict, Optional
 
-from allennlp_clip.record import StepRecord
-from allennlp_clip.results import PartResult
+from allennlp_clip.results import PartResult, StepRecord
 from allennlp_clip.storage.log import files
 
 _FEW_PARTS = 64  # Up to this many are listed on every step.
@@ -34,7 +33,7 @@ def line(record: StepRecord) -> Dict[str, Any]:
         found["learning_rate_in_force"] = finite(record.rate_in_force)
         found["update_ratio"] = finite(result.update_ratio)
         found["median_norm"] = finite(result.median_norm and float(f"{result.median_norm:.3g}"))
-    more = dict(record.more)
+    more = dict(record.log)
     if result.loss_scale is not None:
         more["loss_scale"] = result.loss_scale
     if result.nonfinite_batches:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, Dict, Optional, Sequence, Tuple
 
 from allennlp_clip.history import History
-from allennlp_clip.record import SPIKE, StepRecord
-from allennlp_clip.results import ClipResult
+from allennlp_clip.results import SPIKE, ClipResult, StepRecord
 from allennlp_clip.storage.log import examples, files, identity, lines
 from allennlp_clip.storage.log.examples import ExampleLog
 from allennlp_clip.storage.log.folders import Lease

@@ -26,6 +26,11 @@ class Trained(NamedTuple):
     averages: Any = None
     """Averages of the weights, as the user or the framework gave them."""
 
+    def has_optimizers(self, given: Optimizers) -> bool:
+        """Whether these are its optimizers. A wrapper and what it wraps count as the same one."""
+        own = self.optimizers
+        return [chain[-1] for chain in given.chains] == [chain[-1] for chain in own.chains]
+
     def weights(self) -> Named:
         """All that an optimizer's step writes."""
         parameters = self.module.parameters() if self.module is not None else ()

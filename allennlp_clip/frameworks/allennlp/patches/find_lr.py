@@ -4,7 +4,7 @@ from typing import Any, Callable
 
 from allennlp_clip.frameworks.allennlp.trainer import ClippingGradientDescentTrainer
 from allennlp_clip.patching import patched
-from allennlp_clip.pipeline import RateSearch
+from allennlp_clip.pipeline import Pipeline
 
 
 def search_learning_rate(stock: Callable, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -23,7 +23,7 @@ def search_learning_rate(stock: Callable, trainer: Any, *args: Any, **kwargs: An
         return norm
 
     logged = trainer.clipping_pipeline
-    trainer.clipping_pipeline = RateSearch(trainer.gradient_clipper)
+    trainer.clipping_pipeline = Pipeline.without_callbacks(trainer.gradient_clipper)
     try:
         with patched(trainer, "batch_outputs", batch_outputs), patched(
             trainer, "rescale_gradients", rescale_and_clip

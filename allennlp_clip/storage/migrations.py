@@ -1,0 +1,107 @@
+"""
+Brings what each earlier release saved up to today's format.
+
+Format 1 is the release `dcb4af6`. Format 2 is `cb47054`, and `a027601` with more keys. Format 3 is
+`49a87c7`. Everything here works on plain dicts, so it stays as it is when `schema.py` changes.
+"""
+
+import copy
+import math
+from typing import Any, Dict, Sequence
+
+from allennlp_clip.history import History
+
+
+def upgrade_run(saved: Dict[str, Any], version: int) -> Dict[str, Any]:
+    """Returns a pipeline's state in today's format."""
+    if version < 3:
+        saved = _run_from_format_2(saved)
+    if version < 4:
+        saved = _run_from_format_3(saved)
+    return saved
+
+
+def epoch_from_format_1(saved: Dict[str, Any]) -> Dict[str, Any]:
+    """Returns AllenNLP's metrics for the epoch so far."""
+    norms = saved["norms"].tolist()
+    kept = {key: saved[key] for key in ("clipped", "skipped", "threshold")}
+    steps, highest = len(norms) + saved["skipped"], max(norms, default=None)
+    return {**kept, "steps": steps, "norm_max": highest, "norms": History(None, norms)}
+
+
+def upgrade_update_bound(state: Dict[str, Any]) -> None:
+    """Updates in place what `auto` saved in `a027601`, which never gave a rate back."""
+    losses, was_lowered = state.pop("losses", None), state.pop("held_since", None) is not None
+    if losses:
+        state.update(highest_loss=max(losses), loss=math.log(min(losses)))
+    if was_lowered:  # It goes on at the lowest bound, and with a factor below 1.
+        state.update(bound=0.07, overpromises=True, announcements=1)
+        state.update(asked=state["highest"], factor=0.4)
+    state.pop("is_warming_up", None)
+
+
+def rule_from_format_1(rule: Dict[str, Any]) -> Sequence[Any]:
+    """Returns a rule's type, identity, state and inner rules, which were nested dicts."""
+    identity: Dict[str, Any] = {
+        key: rule[key] for key in ("scope", "norm_type", "regexes") if key in rule
+    }
+    own = {"parts": copy.deepcopy(dict(rule["parts"]))} if "parts" in rule else None
+    return rule["type"], identity, own, rule.get("children", {})
+
+
+def _run_from_format_2(saved: Dict[str, Any]) -> Dict[str, Any]:
+    """Format 1 has none of these keys, and the release cb47054 only the log's."""
+    rate, guard, block = saved.get("stepping", {}), saved.get("guard"), saved.get("block")
+    was_lowered = guard is not None and guard["recovery"]["ceiling"] < math.inf
+    if not (was_lowered or "max_learning_rate=" in (block or "")):
+        rate.pop("highest_rate", None)
+    guard = guard and _guard_from_format_2(guard["watch"], guard["recovery"], guard)
+    log = {
+        key: saved[key]
+        for key in ("recent", "overspent", "folder", "backlog", "marks")
+        if key in saved
+    }
+    return {"block": block, "log": log, "place": {"batches": None}, "rate": rate, "guard": guard}
+
+
+def _guard_from_format_2(watch: Any, recovery: Any, guard: Any) -> Dict[str, Any]:
+    levels, unknown = watch["judge"], [0.0] * 4
+    judge = {
+        **{key: levels[key] for key in ("window", "windows", "is_positive")},
+        **{key: watch[key] for key in ("is_calm", "says_nothing", "healthy_step")},
+        "figure": ("-" if watch["_sign"] > 0 else "+") + watch["name"],
+        "opening": None if levels["opening"] is None else [0, levels["opening"], *unknown],
+        "points": [[*each, *unknown] for each in watch["_recent"]],
+        "is_sized": len(watch["_recent"]) > 1 or bool(levels["windows"]),
+        "filled": len(levels["_values"]),
+    }
+    rates = {"lowered_to": recovery["_held_rate"], "last_asked": recovery["_last_rate"]}
+    return {
+        "judge": judge,
+        "recovery": {"ceiling": recovery["ceiling"], **rates},
+        **{key: guard[key] for key in ("checkpoints", "metrics")},
+        **dict(zip(["has_had_a_figure", "has_moved"], guard["flags"])),
+    }
+
+
+def _guard_from_format_3(guard: Dict[str, Any]) -> None:
+    """Format 3 has a phase in which the old weights were in place, and steps were sat out."""
+    recovery = guard["recovery"]
+    recovery["trial"] = None
+    if recovery.get("phase") == "testing":
+        recovery["phase"] = "retrying"
+    # It lists the checkpoint that had proved healthy, if any, and all those since.
+    listed = [{"step": step, "path": path} for step, path in guard["checkpoints"]]
+    guard["checkpoints"] = {
+        "good": listed[0] if len(listed) > 1 else None,
+        "latest": listed[-1] if listed else None,
+    }
+
+
+def _run_from_format_3(saved: Dict[str, Any]) -> Dict[str, Any]:
+    """Format 3 has the states side by side, and not under the names of callbacks."""
+    callbacks = {"log": {**saved["log"], "place": saved["place"]}, "rate": saved["rate"]}
+    if saved["guard"]:
+        _guard_from_format_3(saved["guard"])
+        callbacks["guard"] = saved["guard"]
+    return {"block": saved["block"], "callbacks": callbacks}
