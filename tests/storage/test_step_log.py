@@ -5,8 +5,6 @@ import pickle
 import random
 import resource
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -21,8 +19,9 @@ from allennlp_clip.reporting.suspects import ranked
 from allennlp_clip.storage.log import examples, step_log
 from allennlp_clip.storage.log.files import EXAMPLES_NAME, LOG_NAME
 from allennlp_clip.storage.log.step_log import StepLog
-from tests.support.logs import ROOT, column, steps
+from tests.support.logs import column, steps
 from tests.support.loops import train
+from tests.support.processes import SERVER
 from tests.support.tensors import NORM
 
 WITH_TEXT = {**NORM, "log_examples": True}
@@ -200,10 +199,9 @@ def test_a_culprit_comes_before_a_batch_mate_that_is_in_more_spikes_than_the_nex
 
 def test_a_second_process_leaves_a_live_log_whole(tmp_path):
     first = train([[3, 4]] * 3, NORM, tmp_path, closes=False)
-    program = (
-        "import sys; from tests.support.loops import *; train([[1, 0]], 'monitor', sys.argv[1])"
-    )
-    subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT, check=True)
+    second = SERVER.Process(target=train, args=([[1, 0]], "monitor", tmp_path))
+    second.start()
+    second.join()
     assert not (tmp_path / "gradient_clipping_summary.json").exists()
     train([[3, 4]], NORM, tmp_path, pipeline=first)
     assert column(tmp_path, "norm") == [5] * 4 and column(tmp_path / "process_1", "norm") == [1]

@@ -2,9 +2,14 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+import threading
+from contextlib import contextmanager
+from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
 from tests.support.logs import ROOT
+from tests.support.processes import run_module
 
 
 def fenced(language, page):
@@ -16,13 +21,53 @@ def shell(script, folder):
     for name in ("training_config", "examples"):
         if not (folder / name).exists():
             (folder / name).symlink_to(ROOT / name)
-    environment = {
-        **os.environ,
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    }
-    return subprocess.run(
-        ["sh", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True
-    )
+    with forked_allennlp() as commands:
+        path = os.pathsep.join([commands, str(Path(sys.executable).parent), os.environ["PATH"]])
+        environment = {**os.environ, "PATH": path}
+        return subprocess.run(
+            ["sh", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True
+        )
+
+
+CLIENT = """
+import os, sys
+from multiprocessing.connection import Client
+
+server = Client(os.path.join(os.path.dirname(sys.argv[0]), "socket"))
+server.send((sys.argv[1:], os.getcwd(), dict(os.environ)))
+code, stdout, stderr = server.recv()
+sys.stdout.write(stdout)
+sys.stderr.write(stderr)
+sys.exit(code)
+"""
+
+
+@contextmanager
+def forked_allennlp():
+    """Yields a folder with an `allennlp` command that runs the real one through `run_module`."""
+
+    def serve():
+        while True:
+            with listener.accept() as client:
+                request = client.recv()
+                if request is None:
+                    return
+                arguments, cwd, environment = request
+                done = run_module("allennlp", arguments, cwd, **environment)
+                client.send((done.returncode, done.stdout, done.stderr))
+
+    with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket") as listener:
+        command = Path(folder, "allennlp")
+        command.write_text(f"#!{sys.executable}{CLIENT}")
+        command.chmod(0o755)
+        server = threading.Thread(target=serve)
+        server.start()
+        try:
+            yield folder
+        finally:
+            with Client(listener.address) as client:
+                client.send(None)
+            server.join()
 
 
 def words(text):

@@ -21,7 +21,18 @@ import torch.distributed as dist
 
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(  # Any that is not installed is passed over.
-    ["allennlp_clip", "torch._dynamo", "pytest", "hypothesis", "matplotlib.figure"]
+    [
+        "allennlp_clip",
+        "torch._dynamo",
+        "pytest",
+        "hypothesis",
+        "matplotlib.figure",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor",
+        "torch.distributed.checkpoint.state_dict",
+        "transformers.trainer",
+        "lightning.pytorch",
+    ]
 )
 
 
@@ -78,7 +89,11 @@ def _run_as_main(command, cwd, environment, outputs):
         torch.multiprocessing.start_processes, start_method="fork"
     )
     sys.argv = command
-    runpy.run_module(command[0], run_name="__main__")
+    try:
+        runpy.run_module(command[0], run_name="__main__")
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # As the interpreter would. AllenNLP logs the error there.
+        sys.exit(1)
 
 
 def _worker(rank, function, arguments, store, ranks, port, environment):

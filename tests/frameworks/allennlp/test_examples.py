@@ -8,6 +8,7 @@ import sys
 import pytest
 from allennlp.common import Params
 
+from tests.support.processes import run_module
 from tests.support.runs import CONFIGS, ROOT, allennlp, column, metrics, needs_torch_2
 from tests.support.tensors import EVERY_TYPE
 
@@ -51,11 +52,21 @@ def test_the_data_is_what_its_script_generates():
         assert path.read_text() == text
 
 
-def test_the_demo(tmp_path):
-    command = [sys.executable, ROOT / "examples" / "demo.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Diverged" in done.stdout and "Recommendation" in done.stdout
+def test_the_demo(tmp_path, monkeypatch, capsys):
+    def run_forked(command, **options):
+        done = run_module("allennlp", command[command.index("allennlp") + 1 :])
+        if options.get("stderr") == subprocess.STDOUT:
+            done.stdout += done.stderr
+        else:
+            print(done.stdout)
+        return done
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["demo.py"])
+    monkeypatch.setattr(subprocess, "run", run_forked)
+    runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "Diverged" in printed and "Recommendation" in printed
     for rule in ("autoclip", "auto", "adam-auto"):
         assert metrics(tmp_path / "runs" / "demo" / rule)["validation_accuracy"] > 0.9
     assert (tmp_path / "runs" / "demo" / "report.png").exists()
