@@ -3,6 +3,7 @@
 from typing import Any as _Any
 
 from allennlp_clip import checks
+from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.guard.guard import DivergenceError
 from allennlp_clip.frameworks.backward import BackwardClipping
 from allennlp_clip.frameworks.plain import attach
@@ -15,7 +16,7 @@ from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.registry import HAS_ALLENNLP as _HAS_ALLENNLP
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.reporting.report import Report, report
-from allennlp_clip.results import ClipResult, Decision, PartResult, Rollback, Update
+from allennlp_clip.results import ClipResult, Decision, PartResult, Rollback, StepRecord, Update
 from allennlp_clip.rules.adagc import AdaGCClipper
 from allennlp_clip.rules.agc import AGCClipper
 from allennlp_clip.rules.auto import AdaptiveStepClipper
@@ -41,6 +42,7 @@ __all__ = [
     "AdaptiveStepClipper",
     "AutoClipper",
     "BackwardClipping",
+    "Callback",
     "ChainClipper",
     "ClipResult",
     "Combinator",
@@ -66,6 +68,7 @@ __all__ = [
     "ScheduleClipper",
     "Shards",
     "SkipSpikesClipper",
+    "StepRecord",
     "ThresholdClipper",
     "Update",
     "ValueClipper",

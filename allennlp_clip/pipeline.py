@@ -31,6 +31,7 @@ from allennlp_clip.patching import Patches
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, StepRecord
 from allennlp_clip.rules.base import GradientClipper
+from allennlp_clip.rules.config import blocks
 from allennlp_clip.rules.running import refusals, resuming
 from allennlp_clip.rules.running.skips import NonFiniteGradientError
 from allennlp_clip.storage import schema
@@ -103,6 +104,11 @@ class Pipeline:
         if settings.max_attention_logit is not None:
             callbacks["qk_clip"] = QkClip(self, settings.max_attention_logit)
         callbacks["guard"] = self._guard
+        for callback in settings.callbacks:
+            name = f"callbacks.{blocks.block_of(callback)['type']}"
+            while name in callbacks:  # The block lists one type twice.
+                name += "+"
+            callbacks[name] = callback
         return callbacks
 
     @classmethod
@@ -152,6 +158,8 @@ class Pipeline:
         finally:
             self._open_step = record
             self._end_step()
+        if record.step == 1 and self.clipper.run_settings.callbacks:
+            self.state_dict()  # A state that cannot be saved must not come to light hours later.
         return record.result
 
     def _end_step(self) -> None:

@@ -18,9 +18,12 @@ class Callback(Registrable):
     arguments are its keys. Whatever it keeps in the dict `state` is checkpointed.
 
     ```jsonnet
-    gradient_clipper: { type: 'auto', callbacks: [{ type: 'send_alarms', address: 'alarms.txt' }] }
+    gradient_clipper: { type: 'auto', callbacks: [{ type: 'my_callback', my_key: 3 }] }
     ```
     """
+
+    config_block: Optional[Dict[str, Any]] = None
+    """The block that it was built from, if it was."""
 
     @cached_property
     def state(self) -> Dict[str, Any]:

@@ -73,7 +73,9 @@ class StepLogger(Callback):
             resuming.start_from_norms(self.rules_without_history, norms)
             self.rules_without_history = []
         if folder is not None and not recorder.is_open:
-            recorder.open(folder, steps, pipeline.clipper.to_config())
+            block = pipeline.clipper.to_config()
+            block.pop("callbacks", None)  # Their keys may hold a secret.
+            recorder.open(folder, steps, block)
 
     def close(self, error: Optional[BaseException], summary: Optional[dict]) -> None:
         """Writes how the run ended, and closes the log. Another step would open it again."""

@@ -95,6 +95,8 @@ class BackwardClipping(Pipeline):
         with self.closing_on_error():
             self.run_until_optimizer(record, partial(self._whole_step, results, loss))
             self.after_step()
+        if record.skip_step:
+            raise ConfigurationError(f"A callback cannot skip a step of {_CALLER}, which is over.")
         return record.result
 
     def _whole_step(self, results: Dict[str, ClipResult], loss: Any) -> ClipResult:

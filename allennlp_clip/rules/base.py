@@ -47,6 +47,8 @@ class GradientClipper(Registrable):
         How often the step log records each layer's activations, logits, gradient and update.
     max_attention_logit : `float`, optional (default = `None`)
         A head whose logits pass this has its query and key weights scaled down after the step.
+    callbacks : `Sequence[Any]`, optional (default = `()`)
+        Your own callbacks, each as a block or as a `Callback`. They run after the built-in ones.
     """
 
     norm_type: float = 2.0
@@ -85,6 +87,7 @@ class GradientClipper(Registrable):
         divergence_metric: str = "-loss",
         log_activations_every: Optional[int] = None,
         max_attention_logit: Optional[float] = None,
+        callbacks: Sequence[Any] = (),
     ) -> None:
         self.run_settings = RunSettings(
             on_nonfinite,
@@ -96,6 +99,7 @@ class GradientClipper(Registrable):
             divergence_metric,
             log_activations_every,
             max_attention_logit,
+            blocks.build_callbacks(callbacks),
         )
         self.completed_steps = 0
         """The one count of steps. Only the outermost clipper keeps it."""
@@ -245,8 +249,14 @@ class GradientClipper(Registrable):
         return Params(self._to_params())
 
     def _to_params(self) -> Dict[str, Any]:  # AllenNLP's name for `to_config`.
-        return {"type": self.type_name, **self.block_settings(), **self.run_settings.changed()}
+        block = {"type": self.type_name, **self.block_settings(), **self.run_settings.changed()}
+        if "callbacks" in block:
+            block["callbacks"] = [blocks.block_of(callback) for callback in block["callbacks"]]
+        return block
 
     def __repr__(self) -> str:
-        settings = (f"{key}={value!r}" for key, value in self.to_config().items() if key != "type")
+        block = self.to_config()
+        if "callbacks" in block:  # Their keys may hold a secret, such as a web hook's address.
+            block["callbacks"] = [callback["type"] for callback in block["callbacks"]]
+        settings = (f"{key}={value!r}" for key, value in block.items() if key != "type")
         return f"{self.type_name}({', '.join(settings)})"

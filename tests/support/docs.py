@@ -8,12 +8,19 @@ from contextlib import contextmanager
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
+from allennlp_clip import Callback
 from tests.support.logs import ROOT
 from tests.support.processes import run_module
 
 
 def fenced(language, page):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def register_the_manuals_callback():
+    if "send_alarms" not in Callback.list_available():
+        snippets = fenced("python", ROOT / "docs" / "extending.md")
+        exec(next(text for text in snippets if "send_alarms" in text), {"__name__": "snippet"})
 
 
 def shell(script, folder):

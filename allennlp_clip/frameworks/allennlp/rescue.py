@@ -156,8 +156,9 @@ def _new_config(source: Path, block: Any, overrides: str) -> Dict[str, Any]:
         )
     trainer = config["trainer"]
     earlier = trainer.get("gradient_clipper")
-    if isinstance(earlier, dict) and isinstance(block, dict) and "log_examples" in earlier:
-        block = {"log_examples": earlier["log_examples"], **block}
+    if isinstance(earlier, dict) and isinstance(block, dict):
+        kept = {key: earlier[key] for key in ("log_examples", "callbacks") if key in earlier}
+        block = {**kept, **block}
     if trainer.get("grad_clipping") is not None:  # It may not stand beside a block.
         block = after_grad_clipping(trainer.pop("grad_clipping"), block)
     trainer["gradient_clipper"] = block

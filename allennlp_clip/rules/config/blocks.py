@@ -6,9 +6,10 @@ import math
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from allennlp_clip import checks
+from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.registry import ConfigurationError, Params
 from allennlp_clip.rules.config import arguments, run_settings
 
@@ -69,17 +70,54 @@ def parse(base: Any, requested: type, block: Any, extras: Dict[str, Any]) -> Any
 
 
 def build(base: Any, requested: type, block: Any) -> Any:
-    settings, extras = as_settings(block), _extras.get() or {}
+    """Builds a rule of the class `requested`, whose registry is that of `base`."""
+    settings = as_settings(block)
+    outermost = {key: settings.pop(key) for key in run_settings.KEYS if key in settings}
+    clipper = _construct(base, requested, settings, run_settings.KEYS)
+    if not hasattr(clipper, "run_settings"):
+        name = type(clipper).__name__
+        raise ConfigurationError(f"{name}.__init__ must call super().__init__(**kwargs).")
+    if "callbacks" in outermost:
+        outermost["callbacks"] = build_callbacks(outermost["callbacks"])
+    clipper.run_settings = replace(clipper.run_settings, **outermost)
+    return clipper
+
+
+def build_callbacks(blocks: Any) -> Tuple[Callback, ...]:
+    """Builds the value of `callbacks`, each of whose items is a block or else a `Callback`."""
+    if not isinstance(blocks, (list, tuple)):
+        checks.refuse("callbacks", blocks, "a list of blocks, such as [{type: 'my_callback'}]")
+    callbacks = []
+    for index, block in enumerate(blocks):
+        if isinstance(block, Callback):
+            callbacks.append(block)
+            continue
+        with located(f"callbacks[{index}]"):
+            callbacks.append(_construct(Callback, Callback, as_settings(block), ()))
+            callbacks[-1].config_block = as_settings(block)
+    return tuple(callbacks)
+
+
+def block_of(callback: Callback) -> Dict[str, Any]:
+    """Returns the block that builds a callback."""
+    if callback.config_block is not None:
+        return callback.config_block
+    return {"type": type_name(Callback, type(callback)), **settings_of(callback)}
+
+
+def _construct(
+    base: Any, requested: type, settings: Dict[str, Any], other_keys: Sequence[str]
+) -> Any:
+    """Calls the constructor that `type` names. The caller sets any `other_keys` itself."""
+    extras = _extras.get() or {}
     cls, constructor = _resolve(base, requested, settings.pop("type", None))
     keys, name = _keys(cls, constructor), type_name(base, cls)
-    outermost = {k: settings.pop(k) for k in run_settings.KEYS if k in settings}
-
     for key, value in settings.items():
         if key not in keys:
-            allowed = [*keys, *run_settings.KEYS]
+            allowed = [*keys, *other_keys]
             raise ConfigurationError(
                 f"'{key}' (set to {checks.show(value)}) is not a key of '{name}'."
-                f"{_hint(key, allowed)} Its keys are: {', '.join(allowed)}."
+                f"{_hint(key, allowed)} Its keys are: {', '.join(allowed) or 'none'}."
             )
     given = {key: extras[key] for key in keys if key in extras}
     for key, (parameter, _) in keys.items():
@@ -90,11 +128,7 @@ def build(base: Any, requested: type, block: Any) -> Any:
             raise error
 
     given.update({key: _argument(base, keys[key], v, extras) for key, v in settings.items()})
-    clipper = constructor(**given)
-    if not hasattr(clipper, "run_settings"):
-        raise ConfigurationError(f"{cls.__name__}.__init__ must call super().__init__(**kwargs).")
-    clipper.run_settings = replace(clipper.run_settings, **outermost)
-    return clipper
+    return constructor(**given)
 
 
 def type_name(base: Any, cls: type) -> str:
@@ -118,13 +152,15 @@ def _resolve(base: Any, requested: type, name: Any) -> Tuple[type, Any]:
     known = base.list_available()
     if name is None and requested is not base:
         return requested, requested
+    kind = "callback" if base is Callback else "rule"
+    choices = f"one of: {', '.join(known)}" if known else "a registered name, and none is yet"
     if name is None:
-        raise ConfigurationError(f"'type' is missing, but must be one of: {', '.join(known)}.")
+        raise ConfigurationError(f"'type' is missing, but must be {choices}.")
     if not isinstance(name, str) or (name not in known and "." not in name):
         raise ConfigurationError(
-            f"'type' is {checks.show(name)}, but must be one of: {', '.join(known)}."
-            f"{_hint(str(name), known)} A rule of your own must be imported first, which in "
-            "AllenNLP is --include-package."
+            f"'type' is {checks.show(name)}, but must be {choices}."
+            f"{_hint(str(name), known)} A {kind} of your own "
+            "must be imported first, which in AllenNLP is --include-package."
         )
     try:
         cls, constructor = base.resolve_class_name(name)

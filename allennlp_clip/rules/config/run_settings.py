@@ -1,9 +1,10 @@
 """The keys that only the outermost block takes, whatever its type."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Tuple
 
 from allennlp_clip import checks
+from allennlp_clip.callbacks.base import Callback
 
 
 @dataclass
@@ -17,6 +18,7 @@ class RunSettings:
     divergence_metric: str = "-loss"
     log_activations_every: Optional[int] = None
     max_attention_logit: Optional[float] = None
+    callbacks: Tuple[Callback, ...] = ()
 
     def __post_init__(self) -> None:
         checks.choice("on_nonfinite", self.on_nonfinite, ["skip", "error"])
@@ -65,6 +67,7 @@ class RunSettings:
         is_set = {
             "on_divergence": self.on_divergence == "stop",
             "divergence_metric": self.divergence_metric != "-loss",
+            "callbacks": bool(self.callbacks),
         }
         return list(filter(is_set.__getitem__, is_set))
 

@@ -21,6 +21,8 @@ def unshared(block: Any) -> GradientClipper:
         )
         return unused_copy(clipper)
     own.initial_state, own.is_in_use = clipper.state_dict(), True
+    callbacks = clipper.run_settings.callbacks
+    own.initial_callback_states = [copy.deepcopy(callback.state_dict()) for callback in callbacks]
     return clipper
 
 
@@ -28,5 +30,9 @@ def unused_copy(clipper: GradientClipper) -> GradientClipper:
     """Of a clipper that `unshared` has returned."""
     copied = copy.deepcopy(clipper)
     copied.load_state_dict(copied.runner.initial_state or {})
+    for callback, state in zip(
+        copied.run_settings.callbacks, copied.runner.initial_callback_states
+    ):
+        callback.load_state_dict(copy.deepcopy(state))
     copied.runner.is_in_use = True
     return copied

@@ -41,6 +41,7 @@ class RuleRunner:
         """The last step that this rule itself chose to skip."""
         self.initial_state: Optional[dict] = None
         """The rule's state when an adapter was first given it."""
+        self.initial_callback_states: List[dict] = []
         self.is_in_use = False
         """Whether its history is now that of an adapter's run."""
         self._absence, self._collapse = AbsenceWatch(), CollapseWatch()

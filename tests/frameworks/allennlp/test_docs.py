@@ -10,7 +10,7 @@ from pytest import approx
 
 import allennlp_clip
 from tests.support import runs
-from tests.support.docs import fenced, shell, words
+from tests.support.docs import fenced, register_the_manuals_callback, shell, words
 from tests.support.runs import ROOT, column, config, train
 from tests.support.tensors import build, feed
 
@@ -25,11 +25,12 @@ def blocks():
             yield pytest.param(text, id=page.name)
 
 
-RULE, OTHER_RULE, COMBINATOR, LOOP, TRAINER = fenced("python", ROOT / "docs" / "extending.md")
+RULE, OTHER_RULE, COMBINATOR, _, LOOP, TRAINER = fenced("python", ROOT / "docs" / "extending.md")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def registered():
+    register_the_manuals_callback()
     for snippet in (RULE, OTHER_RULE, COMBINATOR, TRAINER):
         exec(snippet, {"__name__": "snippet"})
 
