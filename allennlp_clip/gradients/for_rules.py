@@ -110,10 +110,7 @@ class Gradients:
     def clip_to(self, limit: float, norm_type: float = 2) -> bool:
         """Scales the gradients down to a norm of `limit`, and returns whether they were over it."""
         norm = self.norm(norm_type)
-        if norm > limit > 0 and limit / norm < 1e-300:  # Too small a factor for one float.
-            self.scale(1 / norm)
-            self.scale(limit)
-        elif not norm <= limit:
+        if not norm <= limit:  # A limit that is NaN must not pass unnoticed.
             self.scale(limit / norm)
         return norm > limit
 
@@ -216,13 +213,8 @@ class Parts:
         factors = np.divide(bounds, now, np.ones_like(now), where=is_over).tolist()
         over: List[bool] = is_over.tolist()
         _check_factor(sum(factors))
-        if min(factors) < 1e-300:  # Too small a factor for one float, or a negative one.
-            for own, limit in zip(self._members, limits):
-                if limit is not None:
-                    Gradients(self._step, [self._positions[k] for k in own]).clip_to(
-                        limit, norm_type
-                    )
-        elif any(over) and self._are_single:
+        _check_factor(min(factors))
+        if any(over) and self._are_single:
             self._step.scale_each(self._positions, factors)
         elif any(over):
             positions = [self._positions[k] for own in self._members for k in own]

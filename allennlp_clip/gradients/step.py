@@ -152,16 +152,11 @@ class Step:
         if len(positions) < len(self.everything):
             self.scale_each(positions, [factor] * len(positions))
             return
-        if self._factors.would_vanish(factor):
-            self.measured.settle()
-            self.write()
         self._factors.shared *= factor
         self.measured.scaled(factor)
 
     def scale_each(self, positions: Sequence[int], factors: Sequence[float]) -> None:
         self.measured.settle()
-        if self._factors.would_vanish(min(factors)):
-            self.write()
         self._factors.multiply(positions, factors)
         self.measured.scaled_each(positions, factors)
 

@@ -21,10 +21,6 @@ class Factors:
         own = self._own or [1.0] * self._count
         return list(own) if self.shared == 1 else [self.shared * each for each in own]
 
-    def would_vanish(self, factor: float) -> bool:
-        """Whether the product would be too small for one float."""
-        return factor > 0 and self.shared * min(self._own or [1.0]) * factor < 1e-300
-
     def multiply(self, positions: Sequence[int], factors: Sequence[float]) -> None:
         self._own = self._own or [1.0] * self._count
         multiply_at(self._own, positions, factors)

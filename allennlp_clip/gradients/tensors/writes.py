@@ -1,11 +1,8 @@
 """In-place changes to views that share a class, a device and a dtype."""
 
 import math
-import threading
-from functools import lru_cache
-from typing import List, Sequence, Tuple
+from typing import List, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +20,7 @@ def multiply(tensors: List[Tensor], factor: float) -> None:
     if views.is_host(first) and _keeps_factor(first):
         # The last to be read may still be in the cache. A Python number would be wrapped in a new
         # tensor for every view.
-        compat.foreach_multiply_(tensors[::-1], _as_host_scalars([factor], first)[0])
+        compat.foreach_multiply_(tensors[::-1], _as_tensor([factor], first)[0])
     else:
         multiply_each(tensors, [factor] * len(tensors))
 
@@ -50,7 +47,7 @@ def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
     elif not views.is_host(first):
         torch._foreach_mul_(tensors, list(factors))
     elif _keeps_factor(first):
-        torch._foreach_mul_(tensors, _as_host_scalars(factors, first))
+        torch._foreach_mul_(tensors, _as_tensor(factors, first).unbind())
     else:
         for tensor, factor in zip(tensors, factors):
             for chunk in tensor.view(-1).split(CHUNK):
@@ -87,24 +84,6 @@ def clamp(tensors: List[Tensor], sizes: List[int], limit: float) -> None:
             compat.foreach_clamp_(batched, limit)
     for tensor in one_by_one:
         tensor.clamp_(-limit, limit)
-
-
-def _as_host_scalars(factors: Sequence[float], like: Tensor) -> Tuple[Tensor, ...]:
-    """A 0-d tensor for each factor, which holds it until the next call."""
-    room = 1 << len(factors).bit_length()
-    numbers, scalars = _scalars(room, like.dtype == torch.float64, threading.get_ident())
-    numbers[: len(factors)] = factors
-    return scalars[: len(factors)]
-
-
-@lru_cache(maxsize=32)
-def _scalars(count: int, is_double: bool, thread: int) -> Tuple[np.ndarray, Tuple[Tensor, ...]]:
-    """
-    An array, and a 0-d tensor over each element. Making those costs more than using them.
-    `thread` is only part of the cache's key, so that no two threads fill one array.
-    """
-    numbers = np.ones(count, np.float64 if is_double else np.float32)
-    return numbers, torch.from_numpy(numbers).unbind()
 
 
 def _keeps_factor(view: Tensor) -> bool:
