@@ -42,10 +42,11 @@ class History:
 
     @property
     def values(self) -> "array[float]":
-        """Oldest first."""
+        """The numbers, oldest first."""
         return self._values[len(self._values) - len(self) :]
 
     def add(self, value: float) -> None:
+        """Adds a number, and drops the oldest if there are more than `size`."""
         if self.size and len(self._values) >= self.size:
             self._evict(self.size)
         self._values.append(value)
@@ -81,6 +82,7 @@ class History:
         self._marked, self._evicted = self.added, []
 
     def roll_back(self) -> None:
+        """Forgets every number since `mark`, and brings back those that they pushed out."""
         everything = array("d", self._evicted or ()) + self.values
         kept = everything[: len(everything) - (self.added - self._marked)]
         self.__init__(self.size, kept, self._marked)  # type: ignore[misc]
@@ -90,7 +92,11 @@ class History:
         self._below = self._longest = 0
 
     def _pick_band(self, share: float) -> None:
-        """The margin grows as √n, which shares the cost between inserting and picking again."""
+        """
+        Sorts the numbers around the percentiles that have been asked for.
+
+        The margin grows as √n, which shares the cost between inserting and picking again.
+        """
         if not self._values:
             raise IndexError("An empty History has no percentile.")
         self._asked = lowest, highest = min(self._asked[0], share), max(self._asked[1], share)

@@ -37,7 +37,9 @@ class Patch:
         return getattr, (self.__self__, self._name)  # Runs before the copy has its attributes.
 
     def remove(self) -> None:
-        """Where someone else has wrapped this patch, it stays, and only passes the call on."""
+        """
+        Puts the method back. If someone has wrapped this patch, it stays and only passes calls on.
+        """
         self._around, owner = None, self.__self__
         outermost = vars(owner).get(self._name)
         while isinstance(outermost, Patch) and outermost._around is None:
@@ -49,7 +51,7 @@ class Patch:
 
 
 class Patches:
-    """Changes to other objects that come off together. A copy of this holds none."""
+    """A set of changes to other objects, which come off together. A copy of it holds none."""
 
     def __init__(self) -> None:
         self._undos: List[Callable[[], Any]] = []
@@ -61,24 +63,27 @@ class Patches:
         return bool(self._undos)
 
     def add(self, owner: Any, name: str, around: Callable) -> None:
+        """Makes a `Patch`, which `remove` will take off."""
         self.on_removal(Patch(owner, name, around).remove)
 
     def on_removal(self, undo: Callable[[], Any]) -> None:
+        """Adds any other function for `remove` to call."""
         self._undos.append(undo)
 
     def remove(self) -> None:
+        """Undoes all the changes, the last one first."""
         while self._undos:
             self._undos.pop()()
 
 
 def without_patches(state: Dict[str, Any]) -> Dict[str, Any]:
-    """For an object whose `state_dict()` is all its attributes."""
+    """Drops our patches from the `state_dict()` of an object that saves all its attributes."""
     return {key: value for key, value in state.items() if not isinstance(value, Patch)}
 
 
 @contextmanager
 def patched(owner: Any, name: str, around: Callable) -> Iterator[None]:
-    """A `Patch`, until the block ends."""
+    """Makes a `Patch` that lasts until the `with` block ends."""
     patch = Patch(owner, name, around)
     try:
         yield
@@ -87,4 +92,4 @@ def patched(owner: Any, name: str, around: Callable) -> Iterator[None]:
 
 
 def do_nothing(original: Callable, *args: Any, **kwargs: Any) -> None:
-    """An `around` that turns the method off."""
+    """Turns a method off, when it is used as a patch's `around`."""

@@ -119,7 +119,7 @@ class Pipeline:
         return pipeline
 
     def __getstate__(self) -> Dict[str, Any]:
-        """A copy has the history, and is tied to no model."""
+        """Returns the state for a copy, which has the history and is tied to no model."""
         self._rate.state_dict()  # That reads the rate from the optimizer, which is left behind.
         untied = dict.fromkeys(["module", "setup", "training", "callbacks", "_open_step"])
         return {**vars(self), **untied, "ranks": Ranks(), "_is_running": False}
@@ -245,7 +245,10 @@ class Pipeline:
         process_group: Any = None,
         log: Optional[Dict[str, Any]] = None,
     ) -> ClipResult:
-        """Clips. The optimizer's step and `after_step` must follow. `log` has more keys to log."""
+        """
+        Clips the gradients. The optimizer's step and `after_step` must follow. `log` has more keys
+        for the step log.
+        """
         self.after_step()
         setup = self.bind(model, optimizer, process_group)
         if self.training is None or not self.training.has_optimizers(setup.optimizers):
@@ -294,7 +297,8 @@ class Pipeline:
 
     def note_checkpoint(self, path: Any, keep_a_copy: Optional[Callable[[], None]] = None) -> None:
         """
-        Call it before the framework writes a checkpoint, so that the last good one can be spared.
+        Notes a checkpoint that the framework is about to write, so that the last good one can be
+        spared.
 
         If the good one is at `path`, it is about to be overwritten. Then `keep_a_copy` is called,
         and may copy it and tell `good_checkpoints.note_copy`.

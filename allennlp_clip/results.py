@@ -47,6 +47,8 @@ class Update(NamedTuple):
 
 
 class Rollback(NamedTuple):
+    """One move of a run back to an earlier state, or the undoing of such a move."""
+
     to_step: int
     """The run now has the state that it had after this step."""
     steps_lost: int
@@ -56,6 +58,8 @@ class Rollback(NamedTuple):
 
 @dataclass(frozen=True)
 class ClipResult:
+    """What clipping did on one step."""
+
     norm: float
     """The global norm before clipping, unscaled, in the outermost rule's `norm_type` (else 2)."""
     threshold: Optional[float]

@@ -5,7 +5,7 @@ from typing import Any, Set
 
 
 class WarnOnce:
-    """Call it as `logger.warning`, with a topic first. Each topic is logged once."""
+    """Logs a warning once for each topic. Call it as `logger.warning`, with the topic first."""
 
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger

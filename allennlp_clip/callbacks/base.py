@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class Callback(Registrable):
     """
-    Is called at each stage of a step, on every rank. Override only the methods that you need.
+    Runs code at each stage of a step, on every rank. Override only the methods that you need.
 
     Register a subclass under a name, and list it in the outermost block. The constructor's
     arguments are its keys. Whatever it keeps in the dict `state` is checkpointed.
@@ -27,7 +27,9 @@ class Callback(Registrable):
 
     @cached_property
     def state(self) -> Dict[str, Any]:
-        """It can hold numbers, strings, tensors, lists, dicts and a `History`."""
+        """
+        The checkpointed state. It can hold numbers, strings, tensors, lists, dicts and a `History`.
+        """
         return {}
 
     def on_start(self, pipeline: "Pipeline") -> None:

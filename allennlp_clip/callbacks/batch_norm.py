@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 class BatchNormRepair(Callback):
     """
+    Restores batch norm's running statistics after a batch has made them NaN.
+
     A running mean that has met a NaN stays NaN. Training would not show it, and the model would
     be useless in evaluation. So those of the last sound step are kept.
     """
@@ -57,6 +59,7 @@ class BatchNormRepair(Callback):
             self._sound.refresh()
 
     def repair(self, model: Any, step: int) -> None:
+        """Restores each layer's statistics that are not finite, or else resets them."""
         if model is not self._model:
             self._watch(model)
         found, kept = _statistics(self._layers), self._sound.saved if self._sound else {}
@@ -77,7 +80,9 @@ class BatchNormRepair(Callback):
 
 
 def _spoilt(statistics: Named) -> List[str]:
-    """The layers' names, with one read from the device however many there are."""
+    """
+    Returns the names of the layers whose statistics are not finite, in one read from the device.
+    """
     if not statistics:
         return []
     keys, tensors = zip(*statistics.items())

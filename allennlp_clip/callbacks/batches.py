@@ -86,7 +86,9 @@ def _strings(batch: Any) -> Iterable[str]:
 
 
 def only_ids(batch: Any) -> Dict[str, Any]:
-    """A copy of the columns of a batch that may hold its examples' ids, and nothing else."""
+    """
+    Returns a copy of the columns of a batch that may hold its examples' ids, and nothing else.
+    """
     table = batch if isinstance(batch, Mapping) else {"rows": batch}
     kept: Dict[str, Any] = {}
     for key, column in table.items():
@@ -108,7 +110,9 @@ def _is_a_list_of_dicts(column: Any) -> bool:
 
 
 def _ids(batch: Any, count: Optional[int]) -> List[Any]:
-    """From a column of the batch, or from a list of dicts such as AllenNLP's metadata."""
+    """
+    Returns the examples' ids, from a column or from a list of dicts such as AllenNLP's metadata.
+    """
     table = batch if isinstance(batch, Mapping) else {"rows": batch}
     columns = [table[key] for key in _ID_KEYS if key in table]
     if count is None and isinstance(table.get("ids"), torch.Tensor):  # They may be of tokens.

@@ -31,9 +31,11 @@ class Tally:
 
     @property
     def clip_rate(self) -> float:
+        """The share of the steps that were clipped."""
         return self.clipped / self.steps
 
     def add(self, result: ClipResult) -> None:
+        """Counts one step."""
         self.steps += 1
         if result.rollback is not None:
             self.rollbacks += result.rollback.steps_lost >= 0
@@ -51,6 +53,7 @@ class Tally:
             self.threshold = float(result.threshold)
 
     def metrics(self) -> Dict[str, float]:
+        """Returns the totals by name, without those that are unknown."""
         if not self.steps:
             return {}
         keys = "norm", "norm_max", "threshold", "clip_rate", "update_ratio", "learning_rate_factor"
@@ -65,12 +68,15 @@ class Tally:
 
 @dataclass
 class EpochTally(Tally):
+    """What AllenNLP's metrics get for each epoch."""
+
     norms: History = field(default_factory=History)
     loss_sum: float = 0.0
     finite_losses: int = 0
     nonfinite_losses: int = 0
 
     def add(self, result: ClipResult) -> None:
+        """Counts one step, and keeps its norm for the median."""
         super().add(result)
         if not result.skipped:
             self.norms.add(result.norm)
@@ -81,6 +87,7 @@ class EpochTally(Tally):
             self.nonfinite_losses += 1
 
     def metrics(self) -> Dict[str, float]:
+        """Returns the totals under the names of AllenNLP's epoch metrics."""
         if not self.steps:
             return {}
         median = self.norms.percentile(50) if self.norms else None
@@ -89,7 +96,7 @@ class EpochTally(Tally):
         return {**found, **self._rollbacks(), **self.mean_of_finite_losses()}
 
     def mean_of_finite_losses(self) -> Dict[str, float]:
-        """The mean over the steps whose loss was finite, where that is not all of them."""
+        """Returns the mean over the steps whose loss was finite, where that is not all of them."""
         if not self.nonfinite_losses:
             return {}
         return {"loss": self.loss_sum / self.finite_losses if self.finite_losses else math.nan}

@@ -90,12 +90,13 @@ class Watchdog(Callback):
         _watchdogs.add(self)
 
     def note_batch(self) -> None:
-        """For engines whose gradients never reach the parameters' hooks."""
+        """Counts a backward pass, for engines whose gradients never reach the parameters' hooks."""
         self._passes["observed"] += 1
         if len(self._passes) == 1 and self._watched:
             self._check(self._passes["observed"])
 
     def note_backward(self, index: int, has_gradient: bool) -> None:
+        """Counts a backward pass through one watched parameter."""
         passes = self._passes[index] = self._passes.get(index, 0) + 1
         gradient = self._watched[index].grad if has_gradient else None
         self._version = None if gradient is None else (index, gradient._version)
@@ -125,7 +126,9 @@ class Watchdog(Callback):
         return gradient is not None and gradient._version != version
 
     def _note_written_norm(self, norm: float) -> None:
-        """A norm that keeps landing on one round number has been clipped to it."""
+        """
+        Warns if the norm keeps landing on one round number, as it does if it is clipped first.
+        """
         rounded = float(f"{norm:.2g}")
         if not 0 < norm < math.inf or abs(norm / rounded - 1) > 1e-5:
             return
@@ -170,7 +173,9 @@ class Watchdog(Callback):
         )
 
     def _another_has_stepped(self) -> bool:
-        """Two optimizers may take turns on the same weights, each with a clipper of its own."""
+        """
+        Returns whether another pipeline has stepped these weights. Two optimizers may take turns.
+        """
         own = set(map(id, self._watched))
         others = (each for each in _watchdogs if each is not self)
         steps = sum(each._steps for each in others if not own.isdisjoint(map(id, each._watched)))

@@ -17,6 +17,8 @@ _LEAST_STEPS = 10
 
 
 class Rate(NamedTuple):
+    """The finding that the learning rate was too high."""
+
     evidence: str
     last_healthy: Optional[float]
     """`None` if the run never was."""
@@ -24,6 +26,7 @@ class Rate(NamedTuple):
 
 
 def too_high_a_rate(verdict: Verdict) -> Optional[Rate]:
+    """Returns the evidence that the learning rate harmed the run, or `None` if there is none."""
     run, trend, trouble = verdict.run, verdict.trend, verdict.trouble
     rates = run.rate_in_force
     if not rates or not rates.values.max() > 0:
@@ -54,7 +57,11 @@ def too_high_a_rate(verdict: Verdict) -> Optional[Rate]:
 
 
 def _made_worse(verdict: Verdict) -> Optional[Rate]:
-    """Too low a rate leaves a model as it was. Only too high a one harms it and gains nothing."""
+    """
+    Finds a run that got worse on validation and gained nothing in training.
+
+    Too low a rate leaves a model as it was. Only too high a one harms it and gains nothing.
+    """
     scores, trend, rates = verdict.scores, verdict.trend, verdict.run.rate_in_force
     if scores is None or trend is None or scores.has_improved or not verdict.series:
         return None
@@ -71,7 +78,7 @@ def _made_worse(verdict: Verdict) -> Optional[Rate]:
 
 
 def stands_still(verdict: Verdict) -> Optional[str]:
-    """Evidence that the weights cannot change, which no block can cure."""
+    """Returns any evidence that the weights cannot change, which no block can cure."""
     run = verdict.run
     rates, norms = run.series(run.learning_rate).values, run.series(run.norm)
     losses = run.series(run.loss).values
@@ -99,7 +106,7 @@ def stands_still(verdict: Verdict) -> Optional[str]:
 
 
 def not_learning(verdict: Verdict) -> Optional[str]:
-    """The evidence and the usual causes, in a sentence or two."""
+    """Returns the evidence that a run is not learning, and the usual causes, or else `None`."""
     run, trend = verdict.run, verdict.trend
     standstill, scores = stands_still(verdict), verdict.scores
     if standstill is not None or trend is None or verdict.trouble:
@@ -130,7 +137,10 @@ def not_learning(verdict: Verdict) -> Optional[str]:
 
 
 def doubt(verdict: Verdict) -> Optional[str]:
-    """Why the figures do not show whether a run without any trouble has learnt, if they do not."""
+    """
+    Returns why the figures do not show whether a run without any trouble has learnt, if they do
+    not.
+    """
     trend, scores, blow_up = verdict.trend, verdict.scores, verdict.blow_up
     if not verdict.has_learnt:
         if verdict.says_nothing:
@@ -161,6 +171,7 @@ def doubt(verdict: Verdict) -> Optional[str]:
 
 
 def is_too_slow(verdict: Verdict) -> bool:
+    """Returns whether the loss is surely falling, but has hardly left its start."""
     trend = verdict.trend
     if trend is None or not criteria.is_near(trend.late, trend.first):
         return False
@@ -168,7 +179,7 @@ def is_too_slow(verdict: Verdict) -> bool:
 
 
 def has_never_moved(verdict: Verdict) -> bool:
-    """Whether the loss has stayed where it began, with no mark of too high a rate."""
+    """Returns whether the loss has stayed where it began, with no mark of too high a rate."""
     trend = verdict.trend
     if (
         trend is None
@@ -183,7 +194,11 @@ def has_never_moved(verdict: Verdict) -> bool:
 
 
 def _was_hit(verdict: Verdict) -> bool:
-    """A run can be dead of too low a rate as well. Too high a one leaves a mark at the start."""
+    """
+    Returns whether the first steps show the harm of too high a rate.
+
+    A run can be dead of too low a rate as well. Too high a one leaves a mark at the start.
+    """
     trend, run = verdict.trend, verdict.run
     assert trend is not None
     early = verdict.series.values[: max(_AT_ONCE, tenth(verdict.series.values))]

@@ -22,6 +22,8 @@ _BEST_GUESS, _WORST_GUESS = math.log(2), math.log(2**18)
 
 
 class BlowUp(NamedTuple):
+    """A leap of the loss far above where it began."""
+
     step: int
     """The last that was logged before it."""
     peak: float
@@ -30,7 +32,9 @@ class BlowUp(NamedTuple):
 
 
 def find_blow_up(series: Series, trend: Trend) -> Optional[BlowUp]:
-    """The loss leapt above its start: to several times that, or early on and for a while."""
+    """
+    Finds where the loss leapt above its start: to several times that, or early and for a while.
+    """
     steps, values = (each[series.values < math.inf] for each in series)
     if not trend.is_positive or len(values) <= evidence.A_WHILE:
         return None
@@ -61,8 +65,8 @@ def find_blow_up(series: Series, trend: Trend) -> Optional[BlowUp]:
 
 def may_begin_blown_up(series: Series, trend: Trend) -> bool:
     """
-    Whether a log that lacks the untrained loss looks as if that was lower than its first line: it
-    falls far to a level that is not low, or it ends worse than any guess.
+    Returns whether a log that lacks the untrained loss looks as if that was lower than its first
+    line: it falls far to a level that is not low, or it ends worse than any guess.
     """
     if series.steps[0] <= 1 or not _BEST_GUESS < trend.now < math.inf:
         return False
@@ -71,8 +75,8 @@ def may_begin_blown_up(series: Series, trend: Trend) -> bool:
 
 def most_gained(series: Series, trend: Trend) -> Optional[float]:
     """
-    For a figure that shows no fall, the largest one that its noise could hide, as a share of it.
-    `None` if it does show one.
+    Returns the largest fall that a series' noise could hide, as a share of its level, or `None` if
+    the series does show a fall.
     """
     values = series.values[series.values < math.inf]
     third, size = max(1, len(values) // 3), max(abs(trend.late), 1e-300)

@@ -19,17 +19,20 @@ _NEAR_ZERO = 1e-3
 
 
 def has_learnt(trend: Trend) -> bool:
+    """Returns whether the series has fallen by more than its noise explains."""
     return trend.fall_errors > SURE
 
 
 def has_a_setback(trend: Trend) -> bool:
-    """It is surely above its best, by enough to matter."""
+    """Returns whether the series is surely above its best, by enough to matter."""
     matters = trend.rise > max(0.1 * trend.gain, MATTERS * abs(trend.best))
     return trend.rise_errors > _SURE_OF_A_RISE and matters
 
 
 def has_diverged(trend: Trend) -> bool:
-    """It has given back half of what it had gained, or a quarter if that has doubled it."""
+    """
+    Returns whether the series has given back half of its gain, or a quarter if that has doubled it.
+    """
     gain, size = trend.gain, abs(trend.best)
     is_lost = trend.rise > min(max(gain / 2, size / 4), max(gain / 4, size))
     # A huge first loss makes any later one look like a small share of the gain.
@@ -38,7 +41,7 @@ def has_diverged(trend: Trend) -> bool:
 
 
 def never_came_back(trend: Trend) -> bool:
-    """It lost all that it had gained, and has won back only a part."""
+    """Returns whether the series lost all that it had gained, and has won back only a part."""
     if trend.best_index < 0 and trend.is_positive and trend.now > FAR * trend.best:
         return True
     peak = float(trend.levels[max(0, trend.best_index) :].max())
@@ -48,17 +51,19 @@ def never_came_back(trend: Trend) -> bool:
 
 
 def is_near(late: float, first: float) -> bool:
-    """Whether a loss has hardly fallen."""
+    """Returns whether a loss has hardly fallen."""
     return first > 0 and late > (1 - MUCH) * first
 
 
 def has_stalled(trend: Trend) -> bool:
-    """It fell a little at the start, and no further."""
+    """Returns whether the series fell a little at the start, and no further."""
     return trend.late_fall_errors < SURE and is_near(trend.late, trend.first)
 
 
 def chance_level(trend: Trend) -> Optional[int]:
-    """The number of classes, where a loss has stayed at that of guessing among two or three."""
+    """
+    Returns the number of classes, where a loss has stayed at that of guessing among two or three.
+    """
     for classes in (2, 3):
         guess = math.log(classes)
         if abs(trend.first / guess - 1) < MATTERS and abs(trend.late / guess - 1) < MATTERS:
@@ -68,6 +73,8 @@ def chance_level(trend: Trend) -> Optional[int]:
 
 def says_nothing(trend: Trend) -> bool:
     """
+    Returns whether a loss is of a kind that does not measure progress.
+
     The loss of a policy gradient or a KL penalty starts at about 0, and that of an adversary or of
     a lengthening episode drifts up without ever having fallen. Neither measures progress.
     """
@@ -84,7 +91,9 @@ def says_nothing(trend: Trend) -> bool:
 
 
 def worst_spike(trend: Trend) -> Optional[Window]:
-    """The window that stood highest above the best before it, if that gave back half the gain."""
+    """
+    Returns the window that stood highest above the best before it, if that gave back half the gain.
+    """
     earlier = np.minimum.accumulate(trend.levels)
     with np.errstate(invalid="ignore"):
         rises = np.nan_to_num(trend.levels - earlier)

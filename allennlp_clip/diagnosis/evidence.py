@@ -21,7 +21,7 @@ A_WHILE = 4
 
 
 def cause_of_a_rise(trend: Trend) -> Optional[str]:
-    """What the optimizer did that it had not done while the run was well."""
+    """Returns what the optimizer did that it had not done while the run was well."""
     split = max(0, trend.last_calm_index)
     calm, since = trend.windows[: trend.last_calm_index + 1], trend.windows[split:]
     was, now = (max((each.rate for each in part), default=0) for part in (calm[:-1] or calm, since))
@@ -38,8 +38,8 @@ def cause_of_a_rise(trend: Trend) -> Optional[str]:
 
 def is_abrupt(trend: Trend) -> bool:
     """
-    Whether the figure leapt far from a level that it had kept for a while, and not just because
-    the loss as a whole was scaled up.
+    Returns whether the figure leapt far from a level that it had kept for a while, and not just
+    because the loss as a whole was scaled up.
     """
     calm, since = trend.last_calm_index, trend.windows[trend.last_calm_index + 1 :]
     has_leapt = max(each.level for each in since[:2]) - trend.best > MOST * trend.rise
@@ -51,7 +51,7 @@ def is_abrupt(trend: Trend) -> bool:
 
 
 def is_stuck(trend: Trend) -> bool:
-    """Whether the figure has shown no sign of a fall since just after it rose."""
+    """Returns whether the figure has shown no sign of a fall since just after it rose."""
     since = trend.levels[trend.last_calm_index + 1 :].clip(max=1e300)
     if len(since) <= A_WHILE:
         return False
@@ -59,7 +59,7 @@ def is_stuck(trend: Trend) -> bool:
 
 
 def cause_of_death(trend: Trend, opening: Window) -> Optional[str]:
-    """For a loss that is still high: what shows that the model can no longer learn."""
+    """For a loss that is still high, returns any evidence that the model can no longer learn."""
     now, everything = trend.windows[-1], [opening, *trend.windows]
     if not trend.is_positive or trend.now < trend.first / FAR:
         return None

@@ -27,6 +27,8 @@ _MOST_WINDOWS = 400  # Past this, the older half is kept at half the resolution.
 
 
 class Alarm(NamedTuple):
+    """The judge's finding that a run has gone wrong."""
+
     code: str
     """`"nonfinite"`, `"diverged"` or `"dead"`."""
     since: int
@@ -43,7 +45,9 @@ class Alarm(NamedTuple):
 
 
 class Judge:
-    """Its memory is bounded. It looks again whenever a window of steps is full."""
+    """
+    Follows a loss or a metric in bounded memory, and judges it whenever a window of steps is full.
+    """
 
     def __init__(self, state: JudgeState) -> None:
         self.state, self.name = state, state.figure[1:]
@@ -76,6 +80,7 @@ class Judge:
         return self.end_window() if state.filled >= state.window else None
 
     def end_window(self) -> Optional[Alarm]:
+        """Closes the window that is being filled, and judges the run so far."""
         state = self.state
         if not state.filled:
             return None
@@ -95,20 +100,20 @@ class Judge:
         return self.alarm
 
     def trend(self) -> Optional[Trend]:
-        """`None` until there has been a finite level."""
+        """Returns the trend of the windows so far, or `None` until one has had a finite level."""
         state = self.state
         if state.opening is None or all(each.level == math.inf for each in state.windows):
             return None
         return Trend(state.windows, state.opening[1], state.is_positive)
 
     def rate_at(self, step: int) -> float:
-        """The last rate that was in force up to there and has proved healthy, or 0."""
+        """Returns the last rate that was in force up to there and has proved healthy, or 0."""
         last = max(1, min(step + 1, self.state.healthy_step))
         earlier = [each for each in self.state.windows if each.first_step <= last]
         return earlier[-1].rate if earlier else 0.0
 
     def highest_usual_at(self, step: int) -> float:
-        """The highest cost that would have been no surprise at an earlier step."""
+        """Returns the highest cost that would have been no surprise at an earlier step."""
         trend = self.trend()
         if trend is None:
             return -math.inf
@@ -116,7 +121,7 @@ class Judge:
         return trend.above(earlier[-1] if earlier else trend.opening, _USUAL)
 
     def last_healthy_step(self) -> int:
-        """The last step whose weights have had only usual figures after them, as of now."""
+        """Returns the last step whose weights have had only usual figures after them, as of now."""
         state = self.state
         if state.says_nothing:
             return int(state.points[-1][0]) - 1 if state.points else state.healthy_step
@@ -128,18 +133,22 @@ class Judge:
         return last
 
     def go_back_to(self, step: int) -> None:
+        """Forgets the steps after `step`, which have been rolled back."""
         state = self.state
         state.windows = [each for each in state.windows if each.last_step <= step]
         state.points, state.filled, state.is_calm, self.alarm = [], 0, True, None
         state.healthy_step = min(state.healthy_step, step)
 
     def start_again(self, step: int) -> None:
-        """The task has moved, so the figures so far no longer compare."""
+        """Forgets the values so far, because the task has changed and they no longer compare."""
         self.state.opening, self.state.is_positive, self.state.windows = None, True, []
         self.state.healthy_step = step
         self.go_back_to(step)
 
     def shown(self, cost: float) -> str:
+        """
+        Formats a cost as the metric's own value. A cost is the value, negated if higher is better.
+        """
         return f"{self._sign * cost + 0:.3g}"
 
     def _look(self) -> Optional[Alarm]:
@@ -195,7 +204,7 @@ class Judge:
         )
 
     def _death(self, trend: Trend) -> Optional[Alarm]:
-        """A loss that stays high need not have risen."""
+        """Returns an alarm for a loss that stays high, whether or not it has risen."""
         assert self.state.opening is not None
         opening = window_of([self.state.opening], False)
         cause = evidence.cause_of_death(trend, opening)
@@ -222,6 +231,7 @@ class Judge:
 
 
 def nonfinite(record: StepRecord) -> Alarm:
+    """Returns the alarm for a run of steps that were not finite."""
     what = "loss" if record.result.reason == NONFINITE_LOSS else "gradient"
     count = record.nonfinite_in_a_row
     text = f"The {what} has not been finite for {count} steps."
@@ -229,7 +239,7 @@ def nonfinite(record: StepRecord) -> Alarm:
 
 
 def onset(trend: Trend, steps: np.ndarray, costs: np.ndarray) -> int:
-    """The step at which the figure left its best for good, as far as these steps show."""
+    """Returns the step at which the figure left its best for good, as far as these steps show."""
     calm = trend.windows[max(0, trend.last_calm_index)]
     following = trend.windows[min(trend.last_calm_index + 1, len(trend.windows) - 1)]
     near = (calm.first_step <= steps) & (steps <= following.last_step)
@@ -240,7 +250,9 @@ def onset(trend: Trend, steps: np.ndarray, costs: np.ndarray) -> int:
 
 
 def _evidence(record: StepRecord) -> Sequence[float]:
-    """The rate, the update ratio, the norm and a typical parameter's share of it, or else 0."""
+    """
+    Returns the rate, the update ratio, the norm and a typical parameter's share of it, or else 0.
+    """
     result, least = record.result, sys.float_info.min
     rate = record.rate_in_force if record.is_measured else record.learning_rate
     norm = max(result.norm, least) if result.norm < math.inf else 0.0

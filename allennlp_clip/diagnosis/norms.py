@@ -15,15 +15,17 @@ _CALM_STEPS_TO_A_SPIKE = 4  # An explosion may be broken by up to this many calm
 
 
 def lower_median(values: np.ndarray) -> float:
+    """Returns the median, or the lower of the two middle values."""
     return float(np.partition(values, (len(values) - 1) // 2)[(len(values) - 1) // 2])
 
 
 def tenth(values: np.ndarray) -> int:
+    """Returns a tenth of the number of values, and at least 1."""
     return max(1, len(values) // 10)
 
 
 def usual_norm(run: Run) -> float:
-    """The median, unless the norms spent most of the run far above where they began."""
+    """Returns the median, unless the norms spent most of the run far above where they began."""
     norms = run.raw_norm[run.raw_norm > 0]
     if not len(norms):
         return math.nan
@@ -33,7 +35,7 @@ def usual_norm(run: Run) -> float:
 
 
 def start_of_explosion(run: Run) -> Optional[int]:
-    """For a log without losses: the step from which the norms rose and did not come back."""
+    """For a log without losses, returns the step from which the norms rose and stayed high."""
     usual, live = usual_norm(run), np.flatnonzero(run.skipped | (run.raw_norm > 0))
     if not len(live):
         return None
@@ -50,6 +52,8 @@ def start_of_explosion(run: Run) -> Optional[int]:
 
 
 def start_of_ending(is_bad: np.ndarray, weight: int = 1) -> int:
-    """The index that starts the shortest ending in which bad values most outweigh good ones."""
+    """
+    Returns the index that starts the shortest ending in which bad values most outweigh good ones.
+    """
     surplus = np.cumsum(np.where(is_bad, weight, -1)[::-1])
     return len(is_bad) - 1 - int(surplus.argmax())

@@ -21,6 +21,8 @@ KEYS = "nonfinite_module", "nonfinite_pass", "nonfinite_cause"
 
 
 class Origin(NamedTuple):
+    """The module, the pass and the cause of a value that is not finite."""
+
     module: str
     """Its name in `named_modules()`, which is empty for the model itself."""
     way: str
@@ -28,10 +30,12 @@ class Origin(NamedTuple):
 
     @classmethod
     def from_log(cls, line: Dict[str, Any]) -> Optional["Origin"]:
+        """Reads it from a line of the step log, if it is there."""
         origin = cls(*(str(line.get(key)) for key in KEYS))
         return origin if origin.cause in CAUSES else None
 
     def as_logged(self) -> Dict[str, str]:
+        """Returns its keys for the step log."""
         return dict(zip(KEYS, self))
 
     def __str__(self) -> str:

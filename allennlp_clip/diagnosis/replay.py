@@ -13,7 +13,7 @@ from allennlp_clip.storage.schema import JudgeState
 
 
 def replay(run: Run, figure: str, costs: Series) -> Judge:
-    """In windows that suit the run's length, which only hindsight knows."""
+    """Feeds a whole series to a new judge, in windows that suit the run's length."""
     count = len(costs.steps)
     size = 1 if count < 18 else max(3, min(count // 15, 20), count // 200)
     judge, sign = Judge(JudgeState(figure, size, is_sized=True)), -1 if figure[0] == "+" else 1
@@ -29,7 +29,7 @@ def replay(run: Run, figure: str, costs: Series) -> Judge:
 
 
 def records(run: Run, figure: Series) -> Iterator[Tuple[StepRecord, float]]:
-    """Each value of the figure, with what the log says of its step."""
+    """Yields each value of a series, with what the log says of its step."""
     at = run.step.searchsorted(figure.steps).clip(max=len(run.step) - 1)
     rates = run.learning_rate * np.nan_to_num(run.learning_rate_factor, nan=1)
     columns = (each[at] for each in (rates, run.norm, run.median_norm, run.update_ratio))
@@ -40,7 +40,7 @@ def records(run: Run, figure: Series) -> Iterator[Tuple[StepRecord, float]]:
 
 
 def nonfinite_in_a_row(run: Run) -> np.ndarray:
-    """On each step, as the clipper counted while the run trained."""
+    """Returns, for each step, how many in a row up to it were not finite."""
     is_bad = (run.skipped & np.isnan(run.norm)) | (run.loss == math.inf)
     index = np.arange(len(is_bad))
     return index - np.maximum.accumulate(np.where(is_bad, -1, index))

@@ -22,6 +22,7 @@ _CALM = 2.5  # A level within this many standard errors of another is no differe
 
 
 def window_of(points: Sequence[Sequence[float]], is_positive: bool) -> Window:
+    """Sums up some consecutive points as one `Window`."""
     steps, costs, rates, *evidence = zip(*points)
     finite = [cost for cost in costs if cost < math.inf]
     logarithms = list(map(math.log, finite)) if is_positive else []
@@ -53,7 +54,9 @@ class Trend:
         self.rise_errors = self.errors(self.now, self.best, self._best_noise)
 
     def errors(self, higher: float, lower: float, noise: Optional[float] = None) -> float:
-        """By how many standard errors one level is above another. `noise` is the second one's."""
+        """
+        Returns by how many standard errors one level is above another. `noise` is the second one's.
+        """
         if self.is_positive:
             difference = math.log(higher) - math.log(lower)
         else:
@@ -61,13 +64,13 @@ class Trend:
         return difference / math.hypot(self.noise, self.noise if noise is None else noise)
 
     def above(self, level: float, deviations: float) -> float:
-        """The value that is so many deviations of one value above `level`."""
+        """Returns the value that is so many deviations of one value above `level`."""
         margin = deviations * self.point_noise
         return level * math.exp(min(margin, 700)) if self.is_positive else level + margin
 
     @property
     def last_calm_index(self) -> int:
-        """Of the last window that was as good as the best. Any slide began after it."""
+        """The index of the last window that was as good as the best. Any slide began after it."""
         later = range(len(self.levels) - 1, self.best_index, -1)
         near = self.best + _NEAR_BEST * max(self.gain, abs(self.best))
         calm = (
@@ -84,7 +87,7 @@ class Trend:
 
     @property
     def fall_errors(self) -> float:
-        """How sure it is that the figure has fallen over the run."""
+        """By how many standard errors the series has fallen over the run."""
         early = float(np.median(self.levels[: self._third]))
         if self.late == math.inf or early == math.inf:
             return 0.0
@@ -107,7 +110,7 @@ class Trend:
         return max(1, len(self.levels) // 3)
 
     def _find_noise(self) -> None:
-        """Of one value and of one window. A positive figure's noise is a share of its size."""
+        """Estimates the noise of one value and of one window, in logarithms if all are positive."""
         finite = [window for window in self.windows if window.level < math.inf]
         best, first = min(window.level for window in finite), finite[0].level
         # Noise that came with a blow-up must not hide it.
@@ -129,7 +132,9 @@ class Trend:
         self.point_noise = max(within, self.noise)
 
     def _bends(self, windows: List[Window]) -> float:
-        """The deviation of a level from those beside it, or 0 if there are too few to tell."""
+        """
+        Returns the deviation of a level from those beside it, or 0 if there are too few to tell.
+        """
         if len(windows) <= _FEW_WINDOWS:
             return 0.0
         levels = np.array([window.level for window in windows]).clip(-1e300, 1e300)
@@ -138,6 +143,9 @@ class Trend:
 
 
 def spread(values: Any) -> float:
-    """The deviation of one value, from the gaps between neighbours, so that a trend adds little."""
+    """
+    Returns the deviation of one value, from the gaps between neighbours, so that a trend adds
+    little.
+    """
     gaps = [abs(b - a) for a, b in zip(values, values[1:])]
     return median(gaps) / _GAP_TO_DEVIATION if gaps else 0.0

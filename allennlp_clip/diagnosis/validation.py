@@ -32,14 +32,17 @@ class Scores(NamedTuple):
 
     @property
     def loss_since_best(self) -> float:
+        """How much worse the last value is than the best."""
         return math.inf if self.last == math.inf else abs(self.last - self.best)
 
     @property
     def is_at_its_best(self) -> bool:
+        """Whether the last value is within the margin of the best."""
         return self.loss_since_best <= self.margin
 
     @property
     def has_improved(self) -> bool:
+        """Whether the last value is better than the first, by the margin or at every validation."""
         costs = self.metric.costs.values
         gain = float(costs[0]) - float(costs[-1])
         # Fine-tuning gains little.
@@ -48,6 +51,7 @@ class Scores(NamedTuple):
 
     @property
     def is_unmoved(self) -> bool:
+        """Whether all the values are nearly the same."""
         values = self.metric.series.values
         is_known = len(values) > 1 and bool(np.isfinite(values).all())
         return is_known and np.ptp(values) <= NOTHING * abs(self.best)
@@ -62,6 +66,7 @@ class Scores(NamedTuple):
         return is_poor and len(last) == 3 and len(set(last)) == 1 and not self.has_improved
 
     def is_no_worse_since(self, step: int) -> bool:
+        """Returns whether the last value is at least as good as the first one from `step` on."""
         costs = self.metric.costs.between(step).values
         return len(costs) > 1 and costs[-1] <= costs[0]
 
@@ -72,7 +77,11 @@ class Scores(NamedTuple):
         return stays_low and not self.last > 1.5 * self.first
 
     def has_collapsed(self, training_is_worse: bool) -> bool:
-        """A validation loss that rises while the training loss falls is only overfitting."""
+        """
+        Returns whether the metric has lost much of its best value.
+
+        A validation loss that rises while the training loss falls is only overfitting.
+        """
         if self.last == math.inf or self.is_at_its_best:
             return self.last == math.inf
         if not self.metric.higher_is_better:
@@ -82,6 +91,7 @@ class Scores(NamedTuple):
 
 
 def scores_of(metric: Optional[Metric]) -> Optional[Scores]:
+    """Sums up a validation metric, or returns `None` if it has no values."""
     if metric is None or not metric.series:
         return None
     steps, costs = metric.costs

@@ -18,6 +18,8 @@ _MOST_NORMS = 100_000
 
 
 class Trouble(NamedTuple):
+    """When and how a run failed."""
+
     step: int
     """The first step that did damage. A checkpoint from before it is healthy."""
     code: str
@@ -65,11 +67,13 @@ class Verdict:
 
     @property
     def has_learnt(self) -> bool:
+        """Whether the training or the validation metric has surely improved."""
         by_validation = self.scores is not None and self.scores.has_improved
         return by_validation or bool(self.trend and criteria.has_learnt(self.trend))
 
     @property
     def has_a_setback(self) -> bool:
+        """Whether the training metric is above its best, with no good validation since."""
         return (
             bool(self.trend and criteria.has_a_setback(self.trend)) and not self._is_vouched_for()
         )
@@ -88,7 +92,7 @@ class Verdict:
         return not (is_poor and trend.best > _POOR_LOSS * trend.first > 0)
 
     def onset(self) -> int:
-        """The step at which the figure left its best for good."""
+        """Returns the step at which the figure left its best for good."""
         trend, run = self.trend, self.run
         assert trend is not None
         step = judge.onset(trend, *self.series)
@@ -107,7 +111,11 @@ class Verdict:
         return int(run.step[index])
 
     def _find_blow_up(self) -> Optional[course.BlowUp]:
-        """A validation score, where there is one, says whether the run has recovered."""
+        """
+        Finds an early leap of the loss.
+
+        A validation score, where there is one, says whether the run has recovered.
+        """
         scores, is_loss = self.scores, self.run.outcome.signal is None
         found = course.find_blow_up(self.series, self.trend) if self.trend and is_loss else None
         if found is None or scores is None or not scores.metric.higher_is_better:
@@ -116,7 +124,9 @@ class Verdict:
         return found._replace(has_recovered=is_good or bool(found.has_recovered))
 
     def _is_vouched_for(self) -> bool:
-        """Whether validation, since the training figure rose, is as good as it has ever been."""
+        """
+        Returns whether validation, since the training figure rose, is as good as it has ever been.
+        """
         scores = self.scores
         if scores is None or self.trend is None or self.trend.now == math.inf:
             return False
@@ -126,7 +136,7 @@ class Verdict:
         return is_recent and is_sound and steps[0] < self.onset()
 
     def _has_moved(self) -> bool:
-        """Whether the loss has risen with no second sign that the run broke."""
+        """Returns whether the loss has risen with no second sign that the run broke."""
         trend, alarm = self.trend, self.judge.alarm
         assert trend is not None
         if self.name != "loss" or trend.now == math.inf or self.is_worse_on_validation:
@@ -188,7 +198,7 @@ class Verdict:
         return Trouble(int(run.step[start]), "dead", f"No gradient since is finite{loss}.{where}")
 
     def _dead(self) -> Optional[Trouble]:
-        """A run whose loss has stayed near its start, with a sign that this is no good."""
+        """Finds a run whose loss has stayed near its start, with a sign that this is no good."""
         trend, scores, run = self.trend, self.scores, self.run
         if scores is not None and scores.is_frozen:
             text = f"Validation {scores.metric.name} stays at exactly {scores.last:.3g}, as when "
@@ -247,7 +257,7 @@ class Verdict:
 
 
 def final_loss(run: Run) -> Optional[float]:
-    """The median over the last stretch of steps, or else the last epoch's."""
+    """Returns the median over the last stretch of steps, or else the last epoch's."""
     losses = run.loss[~np.isnan(run.loss)]
     if len(losses) and run.unit == "step":
         stretch = max(min(25, norms.tenth(losses)), min(3, len(losses)), len(losses) // 200)
@@ -256,6 +266,7 @@ def final_loss(run: Run) -> Optional[float]:
 
 
 def healthy_norms(run: Run, steps: int) -> List[float]:
+    """Returns the 2-norms of the first `steps` steps, without spikes or any from a failure."""
     if any(block.get("norm_type", 2) != 2 for block in run.blocks.values()):
         return []
     trouble = Verdict(run).trouble
@@ -269,7 +280,11 @@ def healthy_norms(run: Run, steps: int) -> List[float]:
 
 
 def _losses(run: Run) -> Series:
-    """A batch that was skipped for its loss says nothing of the weights, unless all since were."""
+    """
+    Returns the series of losses to judge.
+
+    A batch that was skipped for its loss says nothing of the weights, unless all since were.
+    """
     is_known = ~np.isnan(run.loss)
     if not is_known.any():
         return run.outcome.epoch_losses

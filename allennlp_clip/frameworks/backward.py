@@ -27,6 +27,8 @@ _CALLER = "a fused back pass"
 
 class BackwardClipping(Pipeline):
     """
+    A pipeline for a fused back pass, where each parameter is stepped as its gradient arrives.
+
     Call `clip_parameter` from the hook that steps each parameter, and `end_step` after the backward
     pass. Only rules that treat each parameter alone are accepted.
     """
@@ -112,12 +114,13 @@ class BackwardClipping(Pipeline):
         return super().state_dict()
 
     def finish(self, error: Optional[BaseException] = None, summary: Optional[dict] = None) -> None:
+        """Ends any open step, and then the run."""
         self.end_step()
         super().finish(error, summary)
 
 
 def _merged(results: Dict[str, ClipResult], norm_type: float) -> ClipResult:
-    """The figures of a whole step, from those of its parameters."""
+    """Returns the figures of a whole step, from those of its parameters."""
     parts: Dict[str, PartResult] = {}
     for name, part in (item for each in results.values() for item in each.parts.items()):
         earlier = parts.get(name, PartResult(0.0, None, False))

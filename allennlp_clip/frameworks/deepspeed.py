@@ -28,6 +28,8 @@ def attach(
     averages: Any = None,
 ) -> Pipeline:
     """
+    Makes a DeepSpeed engine clip as the block says, and save our state in its checkpoints.
+
     Call it after `deepspeed.initialize`, and before `engine.load_checkpoint`. The step log goes
     by default to the output folder of the engine's monitor, if it has one.
     """

@@ -13,7 +13,11 @@ _PLANNER, _PLAN = "torch.distributed.checkpoint.default_planner", "create_defaul
 
 
 def prepare(optimizer: Any) -> None:
-    """Call it whenever the optimizer's state is asked for, which comes before any load."""
+    """
+    Makes our key loadable, whether or not a checkpoint has it.
+
+    Call it whenever the optimizer's state is asked for, which comes before any load.
+    """
     planner = sys.modules.get(_PLANNER)
     if planner is None:
         return
@@ -25,7 +29,7 @@ def prepare(optimizer: Any) -> None:
 
 def is_making_room(optimizer: Any) -> bool:
     """
-    Whether this is the step at a rate of 0 that it takes to create the optimizer's state.
+    Returns whether this is the step at a rate of 0 that it takes to create the optimizer's state.
 
     Only the call stack can tell. A warm-up's first step has that rate too, and a shard's gradient
     may be 0 on one rank alone, so any other test could make the ranks disagree.
@@ -44,7 +48,11 @@ def _is_called_by(function: str) -> bool:
 def _plan_without_our_key(
     plan: Callable, state_dict: Dict[str, Any], metadata: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """A checkpoint from before `attach` lacks the key, which would stop the whole load."""
+    """
+    Plans a load, leaving out our key if the checkpoint lacks it.
+
+    A checkpoint from before `attach` lacks the key, which would stop the whole load.
+    """
     ours = (key for key in state_dict if key.endswith(f".{STATE_KEY}") and "param_groups" in key)
     missing = {key for key in ours if key not in metadata.state_dict_metadata}
     if missing:

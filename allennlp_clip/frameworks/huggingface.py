@@ -42,7 +42,11 @@ def attach(
     describe_batch: Optional[Describe] = None,
     averages: Any = None,
 ) -> Pipeline:
-    """Call it before `trainer.train()`. The step log goes to `output_dir` by default."""
+    """
+    Makes a `Trainer` clip as the block says, and save our state in its checkpoints.
+
+    Call it before `trainer.train()`. The step log goes to `output_dir` by default.
+    """
     pipeline = Pipeline(
         unshared(block), log_dir, describe_batch or (lambda batch: _decode(trainer, batch))
     )
@@ -77,6 +81,7 @@ class _Clipping(TrainerCallback):
             trainer.args.max_grad_norm = 0.0
 
     def patch_trainer(self) -> None:
+        """Wraps the trainer's methods for which a `TrainerCallback` has no hook."""
         trainer, patches = self._trainer, self._pipeline.patches
         patches.add(trainer, "train", self.around_train)
         patches.add(trainer, "training_step", self.around_batch)
@@ -92,6 +97,7 @@ class _Clipping(TrainerCallback):
         patches.on_removal(lambda: setattr(trainer.args, "max_grad_norm", limit))
 
     def around_train(self, train: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Takes in any arguments that were changed after `attach`, and writes down any error."""
         if self not in self._trainer.callback_handler.callbacks:
             self._trainer.add_callback(self)
         earlier, self._as_given = self._as_given, dict(vars(self._given))
@@ -110,6 +116,7 @@ class _Clipping(TrainerCallback):
             self._during_training.remove()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Starts the pipeline, and resumes it if the trainer has loaded a checkpoint."""
         trainer, pipeline = self._trainer, self._pipeline
         if not self._only_watches:
             check_own_clipping("max_grad_norm", args.max_grad_norm)
@@ -146,11 +153,12 @@ class _Clipping(TrainerCallback):
         pipeline.resume(state_from_text(state.stateful_callbacks.get(STATE_KEY)), state.global_step)
 
     def around_batch(self, stock: Callable, model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
-        """The last to see the batch wins: a subclass may make another of it before the loss."""
+        """Keeps the batch. The last call wins, since a subclass may turn it into another."""
         self._batch = copy.copy(inputs)  # Computing the loss takes the labels out.
         return stock(model, inputs, *args, **kw)
 
     def around_backward(self, backward: Callable, loss: Any, **kwargs: Any) -> Any:
+        """Shows the pipeline the batch and its unscaled loss."""
         batch, self._batch = self._batch, None
         if self._trainer.is_deepspeed_enabled:
             self._pipeline.observe(batch=batch)
@@ -160,7 +168,9 @@ class _Clipping(TrainerCallback):
         return backward(loss, **kwargs)
 
     def around_own_limit(self, clip: Callable, *args: Any, **kwargs: Any) -> Any:
-        """A block that only watches goes first, so that it sees the true norm."""
+        """
+        Runs a block that only watches before the trainer's limit, so that it sees the true norm.
+        """
         self._begin_step()
         result = self._pipeline.last_result
         if result is not None and result.skipped:
@@ -169,6 +179,7 @@ class _Clipping(TrainerCallback):
             return clip(*args, **kwargs)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        """Clips, unless DeepSpeed's engine has."""
         if not self._trainer.is_deepspeed_enabled:
             self._begin_step()
 
@@ -185,21 +196,23 @@ class _Clipping(TrainerCallback):
             )
 
     def around_step_hooks(self, hooks: Callable, *args: Any, **kwargs: Any) -> Any:
-        """The step ends before any callback sees the weights, such as one that averages them."""
+        """Ends the step before any callback sees the weights, such as one that averages them."""
         self._step_has_begun = False
         self._pipeline.after_step()
         return hooks(*args, **kwargs)
 
     def around_log(self, log: Callable, logs: Dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Adds our metrics and the true `grad_norm` to the trainer's logs."""
         if "loss" in logs and self._pipeline.last_result is not None:
             logs.update(self._pipeline.take_metrics(), grad_norm=self._pipeline.last_result.norm)
         log(logs, *args, **kwargs)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        """By now a subclass has added its own figures, such as a reward."""
+        """Shows the guard the logs, to which a subclass may have added a reward."""
         self._pipeline.observe_figures(logs or {}, are_all="eval_runtime" in (logs or {}))
 
     def around_saving(self, save: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Puts our state in the checkpoint, and spares the last good one from rotation."""
         trainer, pipeline = self._trainer, self._pipeline
         folder = trainer._get_output_dir(getattr(trainer, "_trial", None))
         pipeline.note_checkpoint(Path(folder, f"checkpoint-{trainer.state.global_step}"))
@@ -214,7 +227,11 @@ class _Clipping(TrainerCallback):
             remove(path, *args, **kwargs)
 
     def around_pushing(self, push: Callable, *args: Any, **kwargs: Any) -> Any:
-        """The trainer leaves out a name that starts with `_` only at the top of its folder."""
+        """
+        Refuses to upload the text of training examples.
+
+        The trainer leaves out a name that starts with `_` only at the top of its folder.
+        """
         top = Path(self._trainer.args.output_dir)
         for path in top.rglob(f"*{Path(RELEASED_EXAMPLES_NAME).stem}*"):
             is_uploaded = not path.relative_to(top).parts[0].startswith(("_", "checkpoint-"))
@@ -226,6 +243,7 @@ class _Clipping(TrainerCallback):
         return push(*args, **kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Writes the run's settings and its last score for the report."""
         metric = (args.metric_for_best_model or "loss").replace("eval_", "", 1)
         scores = [each[f"eval_{metric}"] for each in state.log_history if f"eval_{metric}" in each]
         ignored = ("output_dir", "logging_dir", "run_name")

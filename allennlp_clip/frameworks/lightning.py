@@ -22,7 +22,11 @@ from allennlp_clip.rules.running.ownership import unshared, unused_copy
 
 
 def _installed() -> List[Any]:
-    """Lightning comes under two names, and a `Trainer` takes only callbacks of its own."""
+    """
+    Returns Lightning's packages that are installed.
+
+    Lightning comes under two names, and a `Trainer` takes only callbacks of its own.
+    """
     found = []
     for name in ("lightning.pytorch", "pytorch_lightning"):
         with suppress(ImportError):
@@ -77,6 +81,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._patches = Patches()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Refuses what cannot be clipped rightly, and hooks into the precision plugin."""
         if stage != "fit":
             return
         if not self.clipper.only_watches():
@@ -102,11 +107,13 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             SparedCheckpoints(self.pipelines).patch(trainer, self._patches)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Takes our hooks off the trainer."""
         self._patches.remove()
         self._searches = {}
         self._saved = []  # A checkpoint that was only tested is not the next fit's.
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Starts a pipeline for each optimizer, and resumes it if there is a checkpoint."""
         folder = _folder_of_the_run(trainer) if self._log_dir is None else self._log_dir
         given = self._averages if isinstance(self._averages, (list, tuple)) else [self._averages]
         averages = [*given, *_averaging_callbacks(trainer)]
@@ -132,11 +139,12 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._saved, self._has_stepped = [], True
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+        """Keeps the batch, or only its ids, in case its step spikes."""
         self._batch = batch if self.clipper.run_settings.log_examples else only_ids(batch)
         self._batch_has_loss = False
 
     def _before_backward(self, stock: Callable, loss: Any, module: Any) -> Any:
-        """A callback's own hook sees the loss only once it is scaled, which may overflow it."""
+        """Keeps the unscaled loss. A callback's own hook sees it only once it is scaled."""
         if self._has_stepped:
             self._forget_batches()
             self._has_stepped = False
@@ -180,7 +188,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         return result
 
     def _around_step(self, trainer: Any, stock: Callable, *args: Any, **kwargs: Any) -> Any:
-        """The step ends before any callback sees the weights, such as one that averages them."""
+        """Ends the step before any callback sees the weights, such as one that averages them."""
         outcome = stock(*args, **kwargs)
         self._observe_figures(trainer, are_all=False)
         for pipeline in self.pipelines:
@@ -192,16 +200,18 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._batches.clear()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        """Shows the guard any new metrics, and sends ours to the loggers when they are due."""
         self._observe_figures(trainer, are_all=False)
         for index in list(self._due_to_log):
             self._log(trainer, index, self._due_to_log.pop(index))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Shows the guard the validation metrics."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._observe_figures(trainer, are_all=True)
 
     def _observe_figures(self, trainer: Any, are_all: bool) -> None:
-        """Lightning goes on showing each figure until the next one replaces it."""
+        """Shows the guard only the new metrics, since Lightning keeps each until it is replaced."""
         if self.clipper.run_settings.divergence_metric != "-loss":
             shown, earlier = dict(trainer.callback_metrics), self._figures
             new = {name: value for name, value in shown.items() if value is not earlier.get(name)}
@@ -210,6 +220,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
                 pipeline.observe_figures(new, are_all)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Writes the run's settings and its score for the report, and closes the pipelines."""
         scores = {k: v for k, v in trainer.callback_metrics.items() if k.startswith("val")}
         metric = getattr(trainer.checkpoint_callback, "monitor", None) or next(iter(scores), None)
         score = trainer.callback_metrics.get(metric)
@@ -223,6 +234,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             pipeline.close(summary=summary)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Writes the error for the report, and closes the pipelines."""
         for pipeline in self.pipelines:
             pipeline.close(exception)
         self.teardown(trainer, pl_module, "fit")
@@ -243,7 +255,11 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
 
 def _folder_of_the_run(trainer: Any) -> Any:
-    """Under a logger with no folder of its own, `log_dir` is the same for every run."""
+    """
+    Returns the folder of this one run.
+
+    Under a logger with no folder of its own, `log_dir` is the same for every run.
+    """
     logger = trainer.logger
     if logger is None or logger.log_dir is not None:
         return trainer.log_dir
@@ -255,7 +271,7 @@ def _folder_of_the_run(trainer: Any) -> Any:
 
 
 def _averaging_callbacks(trainer: Any) -> List[Any]:
-    """Lightning's `WeightAveraging`, `StochasticWeightAveraging` and their subclasses."""
+    """Returns Lightning's `WeightAveraging`, `StochasticWeightAveraging` and their subclasses."""
     return [callback for callback in trainer.callbacks if hasattr(callback, "_average_model")]
 
 

@@ -21,6 +21,7 @@ class SparedCheckpoints:
         """Those that Lightning is done with."""
 
     def patch(self, trainer: Any, patches: Patches) -> None:
+        """Wraps the trainer's saving and removing of checkpoints."""
         self._trainer = trainer
         patches.add(trainer, "save_checkpoint", self._save)
         patches.add(trainer.strategy, "remove_checkpoint", self._remove)

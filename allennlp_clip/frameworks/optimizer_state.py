@@ -23,6 +23,8 @@ _closed: "weakref.WeakKeyDictionary[Any, _Closed]" = weakref.WeakKeyDictionary()
 
 
 class StateInOptimizer:
+    """Adds our state to `optimizer.state_dict()`, and resumes from it in `load_state_dict`."""
+
     def __init__(self, pipeline: Pipeline, optimizer: Any) -> None:
         self._pipeline, self._optimizer = pipeline, optimizer
         self._innermost = optimizers.layers(optimizer)[-1]
@@ -44,7 +46,11 @@ class StateInOptimizer:
             self._resume(loaded)
 
     def check_age(self) -> None:
-        """An optimizer carries our state along unchanged through a run that has no clipper."""
+        """
+        Warns if the optimizer has stepped without us since our state was saved.
+
+        An optimizer carries our state along unchanged through a run that has no clipper.
+        """
         saved, self._saved_progress = self._saved_progress, None
         now = None if saved is None else _progress(self._innermost)
         if saved is not None and now is not None and not math.isclose(saved, now, rel_tol=1e-9):
@@ -76,7 +82,7 @@ class StateInOptimizer:
         return outcome
 
     def _leave_behind(self) -> None:
-        """A checkpoint that is saved after `close` still has the history."""
+        """Leaves our state in the optimizer, so that a checkpoint after `close` still has it."""
         text = self._optimizer.param_groups[0][STATE_KEY] = self._text()
         _closed[self._optimizer] = _Closed(self._innermost, text)
 
@@ -105,7 +111,9 @@ def _warn_of_a_copy(getstate: Callable) -> Any:
 
 
 def _progress(optimizer: Any) -> Optional[float]:
-    """A number that every step changes: the optimizer's count, or else a sum of some weights."""
+    """
+    Returns a number that every step changes: the optimizer's count, or else a sum of some weights.
+    """
     states = getattr(optimizer, "state", {}).values()
     counts = [each["step"] for each in states if isinstance(each, dict) and "step" in each]
     if counts:

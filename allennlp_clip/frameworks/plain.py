@@ -24,6 +24,8 @@ def attach(
     averages: Any = None,
 ) -> Pipeline:
     """
+    Makes an optimizer clip as the block says.
+
     From now on, each `optimizer.step()` or `scaler.step(optimizer)` clips first, and
     `optimizer.state_dict()` holds the clipper's state.
 
@@ -66,7 +68,7 @@ class _Hooks:
         self._state = StateInOptimizer(pipeline, optimizer)
 
     def scaler_step(self, step: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """A scaler never calls the optimizer on an overflow, so the clipping comes ahead of it."""
+        """Clips ahead of the scaler, which never calls the optimizer after an overflow."""
         is_ours = optimizer is self._optimizer or self._optimizer in layers(optimizer)
         if self._scaler_is_stepping or not is_ours:
             return step(optimizer, *args, **kwargs)
@@ -80,6 +82,7 @@ class _Hooks:
         return outcome
 
     def step(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Clips before the optimizer's step, or after each run of its closure."""
         if self._scaler_is_stepping or distributed_checkpoint.is_making_room(self._optimizer):
             return step(*args, **kwargs)
         if args and callable(args[0]):

@@ -24,7 +24,7 @@ _MARK = "_allennlp_clip_is_attached"
 
 
 def claim(owner: Any, patches: Patches) -> None:
-    """Two attachments would clip every step twice."""
+    """Marks a trainer or an engine as ours, and refuses a second block, which would clip again."""
     if _MARK in vars(owner):
         raise already_attached(owner)
     vars(owner)[_MARK] = True
@@ -40,6 +40,7 @@ def check_own_clipping(setting: str, limit: Any) -> None:
 
 
 def refuse_own_clipping(setting: str, limit: float, rule: str) -> NoReturn:
+    """Refuses a framework's own limit, and shows the block that does the same."""
     block = {"type": rule, "max_norm" if rule == "norm" else "clip_value": limit}
     raise ConfigurationError(
         f"{setting} is {limit}, and would clip beside the gradient clipper. Remove it. Its "
@@ -49,10 +50,12 @@ def refuse_own_clipping(setting: str, limit: float, rule: str) -> NoReturn:
 
 
 def refuse(framework: str, feature: str, reason: str) -> NoReturn:
+    """Raises the error for a feature of a framework under which we cannot clip rightly."""
     raise ConfigurationError(f"Gradient clipping refuses {framework}'s {feature}: {reason}.")
 
 
 def require_hooks(framework: str, owner: Any, *names: str) -> None:
+    """Raises a clear error if this version of a framework lacks an attribute that we use."""
     for name in names:
         if not hasattr(owner, name):
             raise ConfigurationError(
@@ -62,9 +65,10 @@ def require_hooks(framework: str, owner: Any, *names: str) -> None:
 
 
 def state_as_text(pipeline: Pipeline, **more: Any) -> str:
-    """One string fits any checkpoint, also one that is JSON or that refuses tensors."""
+    """Returns the pipeline's state as one string, which fits even a checkpoint that is JSON."""
     return encoding.dumps({**pipeline.state_dict(), **more}, "The gradient clipper's state")
 
 
 def state_from_text(text: Optional[str]) -> Optional[Dict[str, Any]]:
+    """Reads the result of `state_as_text`, if there is any."""
     return encoding.loads(text) if text else None

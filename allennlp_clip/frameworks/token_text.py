@@ -8,7 +8,11 @@ _PARTS = "prompt_ids", "completion_ids"  # Those of an episode in reinforcement 
 
 
 def decode(tokenizer: Any, batch: Any) -> List[str]:
-    """An example with several texts, such as an anchor and a positive, has ` | ` between them."""
+    """
+    Returns the text of each example in a batch of token ids.
+
+    An example with several texts, such as an anchor and a positive, has ` | ` between them.
+    """
     if not (hasattr(tokenizer, "decode") and isinstance(batch, Mapping)):
         return []
     keys = [key for key in batch if key.endswith("input_ids") or key in _PARTS]

@@ -53,17 +53,21 @@ class Unwrapped:
 
     @property
     def param_groups(self) -> List[Dict[str, Any]]:
+        """The user's groups, with this rank's stand-ins for their parameters."""
         return [{**self.basic.param_groups[i], "params": members} for i, members in self._members]
 
     def loss_scale(self) -> float:
+        """Returns the factor that the gradients carry, and that the engine will take out."""
         return 1.0
 
     def weights(self) -> List[Tensor]:
-        """Those of the forward pass. Under ZeRO 3, that is the pieces that it gathers."""
+        """
+        Returns the weights of the forward pass. Under ZeRO 3, those are the pieces that it gathers.
+        """
         return [getattr(p, "ds_tensor", p) for p in self._trained]
 
     def weights_written(self) -> None:
-        """ZeRO 3 keeps small parameters gathered, and must gather them again."""
+        """Makes ZeRO 3 gather again the small parameters that it keeps gathered."""
         parameter: Any
         for parameter in self._trained:
             if hasattr(parameter, "ds_tensor") and parameter.numel():
@@ -71,30 +75,33 @@ class Unwrapped:
 
     @property
     def loss_scaler(self) -> Any:
-        """DeepSpeed's own, in fp16."""
+        """DeepSpeed's own loss scaler, under fp16."""
         found = (
             getattr(self._wrapper, name, None) for name in ("loss_scaler", "loss_scale_config")
         )
         return next(filter(None, found), SimpleNamespace(cur_scale=1))
 
     def loss_scale_copy(self) -> AttributeCopy:
+        """Copies the loss scale, for a snapshot."""
         return AttributeCopy(self.loss_scaler, "cur_scale")
 
     def fetch_gradients(self) -> None:
+        """Points each stand-in's `grad` at this rank's piece of the gradient."""
         pass
 
     def release_gradients(self) -> None:
+        """Drops those references, so that DeepSpeed can free the memory."""
         pass
 
     def skip(self, during_step: ExitStack, is_overflow: bool) -> None:
-        """Here the clipper has already cancelled the step."""
+        """Makes the engine skip the step that it is about to take. Here the clipper already has."""
 
     @property
     def _wrapper(self) -> Any:
         return self._engine.optimizer
 
     def _groups(self) -> List[Tuple[int, Sequence[Tensor]]]:
-        """The model's parameters, with the index of their group in the user's optimizer."""
+        """Returns the model's parameters, with the index of their group in the user's optimizer."""
         return list(enumerate(group["params"] for group in self.basic.param_groups))
 
     def _stand_in(self, parameter: Tensor) -> Tensor:
@@ -261,6 +268,7 @@ _BY_NAME = {
 
 
 def optimizer_for(engine: Any) -> Unwrapped:
+    """Returns the adapter for the engine's kind of optimizer, or refuses one that is not known."""
     name = type(engine.optimizer).__name__
     if engine.basic_optimizer is None or (
         engine.optimizer is not engine.basic_optimizer and name not in _BY_NAME

@@ -15,6 +15,8 @@ _PATIENCE = 3
 
 
 class AbsenceWatch:
+    """Warns after several steps without a gradient, and finds gradients that a skip has lost."""
+
     def __init__(self) -> None:
         self._empty_steps = 0
         self._has_warned = False
@@ -25,14 +27,20 @@ class AbsenceWatch:
         return AbsenceWatch, ()
 
     def before_skip(self, parameters: Sequence[Tensor]) -> None:
+        """Notes which gradient tensors a skip is about to drop."""
         self._dropped = GradientVersions(parameters)
 
     def put_back_refilled(self, parameters: Sequence[Tensor]) -> None:
-        """A loop may keep its gradient tensors and write into them, and never set `.grad` again."""
+        """
+        Makes the dropped tensors the gradients again, if they have been refilled.
+
+        A loop may keep its gradient tensors and write into them, and never set `.grad` again.
+        """
         if self._dropped is not None and all(p.grad is None for p in parameters):
             self._dropped.put_back_if_refilled()
 
     def note(self, found: Parameters, has_gradients: bool, has_optimizer: bool) -> None:
+        """Counts a step without gradients, and warns or raises if they keep coming."""
         if has_gradients:
             self._empty_steps, self._dropped = 0, None
             return

@@ -26,6 +26,8 @@ class Facts(NamedTuple):
 
 
 class Agreed(NamedTuple):
+    """The norms and the loss of a step, which are the same on every rank."""
+
     norms: List[List[float]]
     present: Sequence[int]
     """The positions where any rank has a gradient."""
@@ -42,7 +44,11 @@ def agree(
     facts: Facts,
     transfer: Transfer,
 ) -> Agreed:
-    """The norms have `factors` in, and the scale out. Only the result is read, by `transfer`."""
+    """
+    Combines all ranks' readings in one all-reduce.
+
+    The norms have `factors` in, and the scale out. Only the result is read, by `transfer`.
+    """
     exchange = Exchange(sharding.group, source.device)
     weights = exchange.row(factors)
     if facts.scale is not None:

@@ -95,11 +95,11 @@ class Gradients:
         return tuple(self._step.names[i] for i in self._positions)
 
     def norm(self, norm_type: float = 2) -> float:
-        """The norm of all these gradients together, as they now are."""
+        """Returns the norm of all these gradients together, as they now are."""
         return self._step.measured.norm(self._positions, _norm_type(norm_type))
 
     def norm_if_known(self, norm_type: float = 2) -> Optional[float]:
-        """`norm`, or `None` after a clamp, where it would cost another read."""
+        """Returns `norm`, or `None` after a clamp, where it would cost another read."""
         return None if self._step.measured.is_stale(self._positions) else self.norm(norm_type)
 
     def scale(self, factor: float) -> None:
@@ -129,35 +129,35 @@ class Gradients:
         return {label: Gradients(self._step, each) for label, each in members.items()}
 
     def parts(self, scope: str) -> "Parts":
-        """The parts under a `scope`, for a rule that decides for all of them at once."""
+        """Returns the parts under a `scope`, for a rule that decides for all of them at once."""
         require_scope(self._step.setup.layout, scope)
         return Parts(self._step, self._positions, *_partition(self.names, scope))
 
     def weight_norm(self) -> float:
-        """The 2-norm of these parameters' weights. Each call reads them."""
+        """Returns the 2-norm of these parameters' weights. Each call reads them."""
         return math.hypot(*self.weight_norms())
 
     def weight_norms(self) -> List[float]:
-        """The same for each parameter, in the order of `names`."""
+        """Returns the 2-norm of each parameter's weights, in the order of `names`."""
         return self._step.weight_norms(self._positions)
 
     def slope_along_weights(self) -> float:
         """
-        The sum of each gradient times its weight. It is below 0 if the loss would fall were all
-        these weights a little larger. Each call reads them.
+        Returns the sum of each gradient times its weight. It is below 0 if the loss would fall were
+        all these weights a little larger. Each call reads them.
         """
         return self._step.slope_along_weights(self._positions)
 
     def unit_norms(self) -> np.ndarray:
         """
-        The 2-norm of each unit's gradient, one parameter after another. A unit is a slice along
-        dimension 0, or the whole of a tensor with under two dimensions.
+        Returns the 2-norm of each unit's gradient, one parameter after another. A unit is a slice
+        along dimension 0, or the whole of a tensor with under two dimensions.
         """
         require_whole_tensors(self._step.setup.layout, "A rule that works by unit")
         return self._step.unit_norms(self._positions)
 
     def weight_unit_norms(self) -> np.ndarray:
-        """The same for the weights. It is 0 for a unit that has no gradient stored."""
+        """Returns the 2-norm of each unit's weights, or 0 where it has no gradient stored."""
         require_whole_tensors(self._step.setup.layout, "A rule that works by unit")
         return self._step.weight_unit_norms(self._positions)
 
@@ -171,7 +171,7 @@ class Gradients:
         self._step.scale_units(self._positions, factors)
 
     def parameter_groups(self) -> List[ParameterGroup]:
-        """These gradients by the optimizer's groups. Empty if the caller gave no optimizer."""
+        """Splits these gradients by the optimizer's groups. Without an optimizer there are none."""
         position_of = {id(self._step.parameters[i]): i for i in self._positions}
         rates, found = self._step.rates(), []
         for stepping, group in self._step.setup.optimizers.groups():
@@ -187,7 +187,10 @@ class Gradients:
 
 
 class Parts:
-    """Each list here has one entry for each part, in the order of `names`."""
+    """
+    The gradients split by a `scope`. Each list has one entry for each part, in the order of
+    `names`.
+    """
 
     def __init__(
         self, step: Step, positions: Sequence[int], names: Names, members: List[List[int]]
@@ -197,6 +200,7 @@ class Parts:
         self._are_single = len(members) == len(positions)
 
     def norms(self, norm_type: float = 2) -> List[float]:
+        """Returns each part's norm."""
         norm_type = _norm_type(norm_type)
         each = self._step.measured.norms(self._positions, norm_type)
         if self._are_single:
@@ -224,6 +228,7 @@ class Parts:
 
 
 def require_whole_tensors(layout: Layout, feature: str) -> None:
+    """Refuses `feature` if the tensors are cut into shards."""
     if layout.engine is not None:
         raise ConfigurationError(
             f"{feature} cannot work on the shards of {layout.engine}, which may split or flatten "
@@ -232,6 +237,7 @@ def require_whole_tensors(layout: Layout, feature: str) -> None:
 
 
 def require_separate_parameters(layout: Layout, feature: str) -> None:
+    """Refuses `feature` if one tensor may hold pieces of several parameters."""
     if layout.mixes_parameters:
         raise ConfigurationError(
             f"{feature} cannot work on the flattened shards of {layout.engine}, where one tensor "
@@ -240,6 +246,7 @@ def require_separate_parameters(layout: Layout, feature: str) -> None:
 
 
 def require_names(layout: Layout, feature: str) -> None:
+    """Refuses `feature` unless each tensor is one parameter, and has its name."""
     require_separate_parameters(layout, feature)
     if not layout.named:
         raise ConfigurationError(
@@ -249,6 +256,7 @@ def require_names(layout: Layout, feature: str) -> None:
 
 
 def require_scope(layout: Layout, scope: str) -> None:
+    """Refuses a `scope` whose parts cannot be told apart in these parameters."""
     if scope == "parameter":
         require_separate_parameters(layout, "scope 'parameter'")
     elif scope != "global":
@@ -268,7 +276,7 @@ def _check_factor(factor: float) -> None:
 
 @lru_cache(maxsize=1024)
 def _partition(names: Names, scope: str) -> Tuple[Names, List[List[int]]]:
-    """The parts' names, and each part's indices in `names`."""
+    """Returns the parts' names, and each part's indices in `names`."""
     members: Dict[str, List[int]] = {}
     for k, name in enumerate(names):
         members.setdefault(SCOPES[scope](name), []).append(k)

@@ -26,6 +26,8 @@ class BatchLosses(List[Any]):
 
 
 class Loss(NamedTuple):
+    """The loss of one step."""
+
     total: Optional[float] = None
     """Over all batches, as the mean over the ranks."""
     finite: Optional[float] = None
@@ -34,18 +36,24 @@ class Loss(NamedTuple):
 
 
 def as_scalars(loss: Any) -> List[Any]:
+    """
+    Returns a step's losses as a list of numbers or of one-element tensors, without reading them.
+    """
     given = loss if isinstance(loss, BatchLosses) else [] if loss is None else [loss]
     return list(map(_as_scalar, given))
 
 
 def of_one_rank(losses: Sequence[float]) -> Loss:
+    """Adds up the losses of one rank's batches."""
     finite = list(filter(math.isfinite, losses))
     total = sum(losses) if losses else None
     return Loss(total, sum(finite) if finite else None, len(losses) - len(finite))
 
 
 def tally(losses: Sequence[Any], exchange: Exchange) -> Row:
-    """One rank's part of a sum, made without reading any loss. `from_tally` takes the sum."""
+    """
+    Returns one rank's part of a sum, made without reading any loss. `from_tally` takes the sum.
+    """
     if not losses:
         return [0.0] * TALLY_SIZE
     rows = [exchange.row(each if type(each) is Tensor else [float(each)]) for each in losses]
@@ -57,6 +65,7 @@ def tally(losses: Sequence[Any], exchange: Exchange) -> Row:
 
 
 def from_tally(summed: np.ndarray) -> Loss:
+    """Returns the step's loss, from the sum of all ranks' `tally`."""
     ranks, total, finite_ranks, finite_total, nonfinite = summed.tolist()
     return Loss(
         total / ranks if ranks else None,

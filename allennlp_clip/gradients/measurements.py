@@ -15,7 +15,10 @@ Readings = List[norms.Reading]
 
 
 class Measurements:
-    """The norms are those of the gradients with all `factors` in, and `loss_scale` out."""
+    """
+    The norms of one step's gradients, as they will be once all factors are written and `loss_scale`
+    is taken out.
+    """
 
     def __init__(
         self, source: Views, sharding: Optional[Sharding], factors: Factors, loss_scale: float
@@ -37,7 +40,7 @@ class Measurements:
         self._stale: Set[int] = set()
 
     def read(self, norm_types: List[float], peaks: bool, facts: Facts, transfer: Transfer) -> None:
-        """The first read, which also runs whatever else is waiting in `transfer`."""
+        """Measures the gradients for the first time, and runs whatever else waits in `transfer`."""
         reading = None
         if peaks and not self.is_local:
             reading = norms.Reading(self._source, self._everything, math.inf, transfer)
@@ -47,11 +50,13 @@ class Measurements:
             self._peaks = self._with_factors(reading.norms)
 
     def norms(self, positions: Sequence[int], norm_type: float) -> List[float]:
+        """Returns the norm of each gradient at `positions`."""
         known = self._up_to_date(positions, norm_type)
         self.settle()
         return known if isinstance(positions, range) else [known[i] for i in positions]
 
     def norm(self, positions: Sequence[int], norm_type: float) -> float:
+        """Returns the norm of the gradients at `positions` together."""
         if len(positions) < len(self._everything):
             return norms.combine(self.norms(positions, norm_type), norm_type)
         known = self._up_to_date(positions, norm_type)
@@ -60,10 +65,11 @@ class Measurements:
         return self._totals[norm_type]
 
     def is_stale(self, positions: Sequence[int]) -> bool:
+        """Returns whether any of these gradients has been clamped since it was measured."""
         return bool(self._stale) and not self._stale.isdisjoint(positions)
 
     def largest(self, norm_type: float) -> Optional[int]:
-        """The position with the largest norm, or one whose norm is not finite."""
+        """Returns the position with the largest norm, or one whose norm is not finite."""
         if not self.present:
             return None
         known = self._up_to_date(self._everything, norm_type)
@@ -74,6 +80,7 @@ class Measurements:
         return known.index(most) if most else self.present[0]
 
     def median(self, norm_type: float) -> Optional[float]:
+        """Returns the median of the parameters' norms."""
         known = self._up_to_date(self._everything, norm_type)
         ordered = sorted(
             known if len(self.present) == len(known) else [known[i] for i in self.present]
@@ -81,7 +88,9 @@ class Measurements:
         return ordered[len(ordered) // 2] if ordered else None
 
     def peak_bounds(self, positions: Sequence[int]) -> List[float]:
-        """The largest magnitude in each of this rank's views. Where `is_local`, a larger norm."""
+        """
+        Returns the largest magnitude in each of this rank's views. Where `is_local`, a larger norm.
+        """
         bounds = self.norms(positions, max(self._norms))
         if self.is_local:
             return bounds
@@ -94,16 +103,19 @@ class Measurements:
     # What has been done to the gradients since
 
     def scaled(self, factor: float) -> None:
+        """Updates the norms after all gradients have been scaled by `factor`."""
         self._totals = {norm_type: total * factor for norm_type, total in self._totals.items()}
         for known in self._cached():
             known[:] = [norm * factor for norm in known]
 
     def scaled_each(self, positions: Sequence[int], factors: Sequence[float]) -> None:
+        """Updates the norms after each gradient has been scaled by its own factor."""
         self._totals = {}
         for known in self._cached():
             multiply_at(known, positions, factors)
 
     def changed(self, positions: Sequence[int], new_2_norms: Optional[List[float]] = None) -> None:
+        """Takes the new 2-norms of gradients that have changed, or else marks them as stale."""
         self._totals = {}
         if new_2_norms is None or list(self._norms) != [2] or self._peaks is not None:
             self._stale.update(positions)
@@ -115,8 +127,9 @@ class Measurements:
         self, sharding: Sharding, positions: Sequence[int], floor: float, changed: List[int]
     ) -> bool:
         """
-        Whether a clamp has changed any rank's gradients, where it has `changed` these here. One
-        all-reduce tells, and brings the new norms. A norm up to `floor` has not changed anywhere.
+        Returns whether a clamp has changed any rank's gradients, where it has `changed` these here.
+        One all-reduce tells, and brings the new norms. A norm up to `floor` has not changed
+        anywhere.
         """
         assert self._peaks is not None
         for i in changed:

@@ -27,6 +27,7 @@ class Needs(NamedTuple):
 
 
 def check(needs: Needs, layout: Layout, rule: str) -> None:
+    """Refuses parameters that lack something that a rule needs."""
     if needs.whole_tensors:
         for_rules.require_whole_tensors(layout, rule)
     if needs.names:
@@ -36,7 +37,7 @@ def check(needs: Needs, layout: Layout, rule: str) -> None:
 
 
 def reads(each: Iterable[Tuple[float, Needs]]) -> Needs:
-    """All that some rules will read, given each one's `norm_type` and needs."""
+    """Returns all that some rules will read, given each one's `norm_type` and needs."""
     pairs = list(each)
     types = {float(kind) for own, needs in pairs for kind in (own, *needs.norm_types)}
     return Needs(

@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
 
 class Setup:
-    """It takes the arguments of a call to a clipper."""
+    """The parameters, optimizers and ranks of a call to a clipper, inspected."""
 
     def __init__(self, parameters: Any, optimizer: Any = None, process_group: Any = None) -> None:
         self.parameters = list(parameters) if hasattr(parameters, "__next__") else parameters
@@ -51,13 +51,16 @@ class Setup:
         self.layout = Layout(found.all_names, found.named, engine, mixes)
 
     def has_finite_weights_here(self) -> bool:
+        """Returns whether all of this rank's weights are finite."""
         weights = (stored_values(p.detach()) for p in self.found.tensors if p.is_floating_point())
         sums = (each.sum(dtype=torch.float32) for each in weights if each.element_size() > 1)
         return all(each.isfinite() for each in sums)
 
 
 class ModelSetup(Setup):
-    """That of a whole model, which serves until `fits` says otherwise."""
+    """
+    The `Setup` of a whole model, which a pipeline keeps until `fits` says that it has changed.
+    """
 
     def __init__(self, model: Any, optimizer: Any, declared: Any) -> None:
         self._ddp_wrappers = peers.ddp_wrappers(model)
@@ -70,9 +73,11 @@ class ModelSetup(Setup):
 
     @property
     def is_joining(self) -> bool:
+        """Whether DDP's `join()` is on."""
         return peers.is_joining(self._ddp_wrappers)
 
     def fits(self, model: Any, optimizer: Any, declared: Any) -> bool:
+        """Returns whether these are still the same model, parameters, optimizers and ranks."""
         return self._key == self._key_of(model, optimizer, declared)
 
     def _key_of(self, model: Any, optimizer: Any, declared: Any) -> tuple:

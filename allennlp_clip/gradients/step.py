@@ -33,6 +33,8 @@ from allennlp_clip.results import StepRecord
 
 class Step:
     """
+    Reads and changes the gradients of one step. Rules use it through `Gradients`.
+
     Methods take positions in `names`, and must run under `torch.no_grad()`.
 
     `measure` comes first, and leaves its figures in `measured`. `scale` only notes a factor.
@@ -66,7 +68,7 @@ class Step:
         self._units: Optional[Units] = None
 
     def unscale(self) -> None:
-        """For a caller that needs the scaler's factor out of the gradients, and no figures."""
+        """Takes the scaler's factor out of the gradients, without measuring them."""
         self._look()
         self.scaling.unscale(self.views)
 
@@ -99,7 +101,7 @@ class Step:
             skipping.open_gates(self.setup.optimizers)
 
     def sample_weights(self, has_2_norms: bool) -> None:
-        """Comes after `measure`, and before any clipping."""
+        """Samples the weights, so that the update can be measured. Call it before any clipping."""
         if self.meter is not None:
             found = list(self.measured.norms(self.everything, 2.0)) if has_2_norms else None
             self.meter.begin(
@@ -107,10 +109,12 @@ class Step:
             )
 
     def rates(self) -> Rates:
+        """Returns the optimizers' learning rates, which are read once a step."""
         self._rates = self._rates or self.setup.optimizers.rates()
         return self._rates
 
     def weight_norms(self, positions: Sequence[int]) -> List[float]:
+        """Returns the 2-norm of each parameter's weights."""
         holders: List[Any] = [SimpleNamespace(grad=None) for _ in self.everything]
         for i in positions:
             weights = self.parameters[i].detach()
@@ -125,6 +129,7 @@ class Step:
         return [found[i] for i in positions]
 
     def slope_along_weights(self, positions: Sequence[int]) -> float:
+        """Returns the sum of each gradient times its weight."""
         factors = np.array(self._factors.by_position()) / self._loss_scale
         if self.sharding is not None:  # A piece counts once, however many ranks hold it.
             exchange = Exchange(self.sharding.group, self.views.device)
@@ -140,15 +145,18 @@ class Step:
         return float(each.sum() if self.sharding is not None else each @ factors[own])
 
     def unit_norms(self, positions: Sequence[int]) -> np.ndarray:
+        """Returns the 2-norm of each unit's gradient."""
         units = self._fresh_units(positions)
         factors = np.repeat(self._factors.by_position(), units.counts) / self._loss_scale
         return (units.gradients * factors)[units.indices(positions)]
 
     def weight_unit_norms(self, positions: Sequence[int]) -> np.ndarray:
+        """Returns the 2-norm of each unit's weights."""
         units = self._fresh_units(positions)
         return units.weights[units.indices(positions)]
 
     def scale(self, positions: Sequence[int], factor: float) -> None:
+        """Notes one factor for these gradients, which `write` will apply."""
         if len(positions) < len(self.everything):
             self.scale_each(positions, [factor] * len(positions))
             return
@@ -156,11 +164,13 @@ class Step:
         self.measured.scaled(factor)
 
     def scale_each(self, positions: Sequence[int], factors: Sequence[float]) -> None:
+        """Notes a factor for each of these gradients, which `write` will apply."""
         self.measured.settle()
         self._factors.multiply(positions, factors)
         self.measured.scaled_each(positions, factors)
 
     def scale_units(self, positions: Sequence[int], factors: np.ndarray) -> None:
+        """Multiplies each unit's gradient by its factor, at once."""
         units, after = self._fresh_units(positions), self.unit_norms(positions) * factors
         self.measured.settle()
         self.views.separate()
@@ -176,6 +186,9 @@ class Step:
             self.measured.changed(filled, whole.tolist())
 
     def clamp(self, positions: Sequence[int], limit: float) -> bool:
+        """
+        Clamps these gradients to ±`limit` at once, and returns whether any changed on any rank.
+        """
         bounds = dict(zip(positions, self.measured.peak_bounds(positions)))
         self.write()
         floor = limit / 1.02  # Views below this are cleared unread. The margin covers rounding.
@@ -201,6 +214,7 @@ class Step:
         return bool(changed)
 
     def write(self) -> None:
+        """Multiplies the gradients by the factors that have been noted."""
         if not self._factors.are_all_one:
             self._units = None
         self._factors.write(self.views)
@@ -248,7 +262,9 @@ class Step:
         units.fresh.update(positions)
 
     def _from_first_peak(self, suspects: List[int], limit: float) -> List[int]:
-        """The suspects from the first one that exceeds `limit`. The rest are cheaper to clamp."""
+        """
+        Returns the suspects from the first one that exceeds `limit`. The rest are cheaper to clamp.
+        """
         if norms.peak(self.views.tensors[suspects[0]].view(-1)[:4096]) > limit:
             return suspects
         start, count = 0, 1

@@ -49,7 +49,11 @@ def _never_fatal(method: Callable[..., None]) -> Callable[..., None]:
 
 
 class UpdateMeter:
-    """On a device, a step's figures reach the host with the next step's norms."""
+    """
+    Compares samples of the weights before and after each step, and keeps the result in `last`.
+
+    On a device, a step's figures reach the host with the next step's norms.
+    """
 
     def __init__(self, rate: RateFactor) -> None:
         self.rate = rate
@@ -67,11 +71,15 @@ class UpdateMeter:
         return UpdateMeter, (self.rate,), {"last": self.last, "direction": self.direction}
 
     def hand_over(self) -> Transfer:
-        """A transfer that has any figures still on the device, for the caller to add to and run."""
+        """
+        Returns a transfer that has any figures still on the device, for the caller to add to and
+        run.
+        """
         waiting, self._waiting = self._waiting, Transfer()
         return waiting
 
     def read_now(self) -> None:
+        """Brings `last` up to date, which waits for the device."""
         self.hand_over().run()
 
     @_never_fatal
@@ -83,6 +91,7 @@ class UpdateMeter:
         gradient_norms: Optional[List[float]],
         sharding: Optional[Sharding],
     ) -> None:
+        """Samples the weights before a step."""
         if parameters is not self._samples.tensors or self._samples.have_moved():
             self._samples = sample(parameters)
         # Replicas find the same figures, and only shards have to exchange them.
@@ -93,11 +102,13 @@ class UpdateMeter:
         self.reviews = []
 
     def cancel(self) -> None:
+        """Forgets the samples of a step that is skipped."""
         self._before, self.reviews = None, []
         self._samples.let_go()
 
     @_never_fatal
     def end(self) -> None:
+        """Compares the weights after the step with the samples."""
         before, self._before = self._before, None
         if before is None:
             return
@@ -117,6 +128,7 @@ class UpdateMeter:
             self._waiting.add(samples.compare(before.samples), receive)
 
     def let_go(self) -> None:
+        """Reads any last result, and forgets the weights."""
         self.read_now()
         self.cancel()
         self._samples = sample([])
@@ -144,14 +156,22 @@ class UpdateMeter:
     def _receive_summed(
         self, shares: np.ndarray, before: _Before, rate: Optional[float], found: np.ndarray
     ) -> None:
-        """`shares` undoes the counting of a piece once for every rank that holds it."""
+        """
+        Takes the sums over all ranks.
+
+        `shares` undoes the counting of a piece once for every rank that holds it.
+        """
         sums = found[:-SKETCH].reshape(3, -1) * shares
         self._work_out(before, rate, sums.tolist(), found[-SKETCH:].astype(np.float64))
 
     def _work_out(
         self, before: _Before, rate: Optional[float], sums: List[List[float]], sketch: np.ndarray
     ) -> None:
-        """`sums` has each tensor's size, and the sums of squares of its move and of its weights."""
+        """
+        Works out the `Update`.
+
+        `sums` has each tensor's size, and the sums of squares of its move and of its weights.
+        """
         (sizes, moves, weights), norms = sums, before.gradient_norms
         count = moved = scales = 0.0
         for i in before.present:

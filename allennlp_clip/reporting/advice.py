@@ -33,6 +33,8 @@ _WITHOUT_A_BLOCK = {
 
 
 class Recommendation(NamedTuple):
+    """What to do next, in words and, where that applies, as a block and a command."""
+
     text: str
     block: Optional[Block] = None
     command: Optional[str] = None
@@ -45,6 +47,7 @@ class Recommendation(NamedTuple):
 
 
 def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
+    """Picks the one next step for a run, from its verdict and the codes of its findings."""
     run, trouble = verdict.run, verdict.trouble
     if causes.stands_still(verdict):
         return Recommendation("No block can cure this. Look for the cause among those named above.")
@@ -104,7 +107,7 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
 
 
 def healthy_checkpoints(verdict: Verdict) -> List[Checkpoint]:
-    """Those from before any trouble, newest first."""
+    """Returns the checkpoints from before any trouble, newest first."""
     trouble = verdict.trouble
     if not verdict.was_ever_well and trouble:
         return []
@@ -115,7 +118,9 @@ def healthy_checkpoints(verdict: Verdict) -> List[Checkpoint]:
 
 
 def block_for(verdict: Verdict) -> Optional[Block]:
-    """A block under which the run should not fail again, or `None` if it had that already."""
+    """
+    Returns a block under which the run should not fail again, or `None` if it had that already.
+    """
     run, cause = verdict.run, causes.too_high_a_rate(verdict)
     own = {key: run.block[key] for key in run_settings.KEYS if key in run.block}
     block: Block = {**(run.block if _has_auto(run) and "max_update" in run.block else _AUTO), **own}
@@ -160,7 +165,7 @@ def _go_back(verdict: Verdict) -> Recommendation:
 
 
 def _try_other_rates(verdict: Verdict) -> Recommendation:
-    """A flat loss does not say whether the rate is too low or too high."""
+    """Advises a higher and a lower rate, since a flat loss does not say which is wrong."""
     run = verdict.run
     rates = run.rate_in_force.values
     is_at_chance = verdict.trend and criteria.chance_level(verdict.trend)
@@ -174,7 +179,11 @@ def _try_other_rates(verdict: Verdict) -> Recommendation:
 
 
 def _as_setting(run: Run, peak: float) -> Optional[float]:
-    """`None` where the user's setting is not the schedule's peak."""
+    """
+    Turns a rate in force into the value of the user's setting.
+
+    `None` where the user's setting is not the schedule's peak.
+    """
     setting, rates = run.outcome.settings.get("trainer.optimizer.lr"), run.series(run.learning_rate)
     is_scheduled = any("learning_rate_scheduler" in key for key in run.outcome.settings)
     is_another = is_scheduled and not (setting and rates and rates.values.max() <= 1.01 * setting)
@@ -209,7 +218,7 @@ def _has_auto(run: Run) -> bool:
 
 def fixed_limit(run: Run) -> Optional[Dict[str, Any]]:
     """
-    A limit at the median of the healthy norms.
+    Returns a limit at the median of the healthy norms.
 
     A diverging run cannot vouch for its later steps. So the opening steps set the scale, and norms
     far above it (an explosion) or far below it (dead units) are left out.
@@ -227,7 +236,7 @@ def fixed_limit(run: Run) -> Optional[Dict[str, Any]]:
 
 
 def _spikes_did_harm(verdict: Verdict, codes: Collection[str]) -> bool:
-    """A spike in the norms that left no mark on a loss that we can see did none."""
+    """Returns whether spikes in the norms left a mark on the loss."""
     if "unclipped_spikes" not in codes or verdict.series:
         return "loss_exploded" in codes or {"unclipped_spikes", "recovered"} <= set(codes)
     norms = verdict.run.norm[verdict.run.norm > 0]

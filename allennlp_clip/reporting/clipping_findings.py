@@ -17,6 +17,7 @@ _LEAST_NORMS, _SAME_NORM, _HIGHEST_LIMIT = 10, 1e-4, 10  # To tell that a norm h
 
 
 def clipping_findings(run: Run, trouble: Optional[Trouble]) -> Iterator[Finding]:
+    """Yields the findings on the norms, the skips and the threshold."""
     yield from _growth(run)
     yield from _skips(run)
     # After the trouble, any threshold is far below the norms, which says nothing about it.
@@ -28,24 +29,28 @@ def clipping_findings(run: Run, trouble: Optional[Trouble]) -> Iterator[Finding]
 
 
 def percent(share: float) -> str:
-    """Never rounds to 0% or 100% what is not."""
+    """Formats a share, and never rounds it to 0% or 100% unless it is that."""
     if 0 < share < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= share < 1 else f"{100 * share:.1f}%"
 
 
 def never_clips(run: Run) -> bool:
+    """Returns whether the run's block only watched."""
     if run.block:
         return not any(rule.may_clip for rule in rule_classes(run))
     return not run.clipped.any() and bool(np.isnan(run.threshold).all())
 
 
 def has_many_skips(run: Run) -> bool:
+    """Returns whether more than one step in twenty was skipped."""
     return run.skipped.sum() > max(_LEAST_NORMS, len(run.step) / 20)
 
 
 def rate_excess(run: Run) -> float:
-    """By what factor 'auto' usually had to shorten the steps, for the learning rate's sake."""
+    """
+    Returns by what factor 'auto' usually had to shorten the steps, for the learning rate's sake.
+    """
     held = run.series(run.learning_rate_factor).values[-max(100, len(run.norm) // 2) :]
     is_chosen = "max_learning_rate" in run.block or run.rollbacks
     if len(held) and 0 < lower_median(held) < 1 and not is_chosen:

@@ -27,6 +27,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def main() -> None:
+    """Runs `clip-report` on the command line's arguments."""
     parser = argparse.ArgumentParser("clip-report", description=ABOUT)
     add_arguments(parser)
     # argparse would take the -NAME of `--metric -NAME` for an option.
@@ -35,6 +36,7 @@ def main() -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's arguments."""
     parser.add_argument(
         "runs",
         nargs="+",

@@ -44,7 +44,7 @@ def findings(verdict: Verdict) -> Iterator[Finding]:
 
 
 def conclusion(verdict: Verdict, found: Sequence[Finding]) -> Tuple[str, str]:
-    """The verdict in a word or two, and in a sentence with the figures that it rests on."""
+    """Returns the verdict in a word or two, and in a sentence with the figures that it rests on."""
     texts, trend, scores = dict(found), verdict.trend, verdict.scores
     for code, word in _VERDICTS.items():
         is_borne = code == "learning_rate_too_high" and not causes.too_high_a_rate(verdict)
@@ -62,12 +62,12 @@ def conclusion(verdict: Verdict, found: Sequence[Finding]) -> Tuple[str, str]:
 
 
 def when(run: Run, step: int) -> str:
-    """AllenNLP numbers its epochs from 0."""
+    """Names a step, with its epoch. AllenNLP numbers its epochs from 0."""
     return f"step {step}" if run.unit == "step" else f"epoch {step - 1}"
 
 
 def overfitting(verdict: Verdict) -> Optional[Scores]:
-    """The validation figure that has got worse while the training loss fell, if any has."""
+    """Returns the validation figure that has got worse while the training loss fell, if any has."""
     run = verdict.run
     if verdict.trouble or verdict.has_a_setback or run.outcome.signal or verdict.says_nothing:
         return None
@@ -144,7 +144,11 @@ def _overfitting(verdict: Verdict) -> Iterator[Finding]:
 
 
 def _explosions(verdict: Verdict) -> Iterator[Finding]:
-    """An epoch's mean shows even one huge loss. A stretch of high ones shows in the windows."""
+    """
+    Finds losses that exploded and came back.
+
+    An epoch's mean shows even one huge loss. A stretch of high ones shows in the windows.
+    """
     run, trend = verdict.run, verdict.trend
     epochs = [(each.number, each.loss) for each in run.outcome.epochs if each.loss is not None]
     opening = run.loss[np.isfinite(run.loss)][:_OPENING] if run.unit == "step" else np.zeros(0)

@@ -16,7 +16,7 @@ _LARGE_ACTIVATION = 1000  # A few products of such numbers overflow float16.
 
 
 def courses(run: Run, figure: str) -> Dict[str, Series]:
-    """Of one of the figures that `log_activations_every` records, by layer."""
+    """Returns each layer's series of one statistic that `log_activations_every` records."""
     found: Dict[str, Dict[int, float]] = {}
     for step, layers in run.noted("layers").items():
         for name, figures in layers.items() if isinstance(layers, dict) else ():
@@ -27,6 +27,7 @@ def courses(run: Run, figure: str) -> Dict[str, Series]:
 
 
 def layer_findings(verdict: Verdict) -> Iterator[Finding]:
+    """Yields where a NaN began, and which layer's logits or activations grew first."""
     run = verdict.run
     for step, event in run.events.items():
         origin = Origin.from_log(event)
@@ -62,7 +63,9 @@ def _too_large(sizes: Series, verdict: Verdict) -> float:
 
 
 def _first_past(series: Dict[str, Series], limits: Dict[str, float]) -> Optional[Tuple[str, int]]:
-    """Of the layers that end past their limit, the first to pass it, and the record's index."""
+    """
+    Returns the first layer to pass its limit, of those that end past it, and the record's index.
+    """
     ending = [name for name, each in series.items() if each.values[-1] > limits[name]]
     passed = [(name, int((series[name].values > limits[name]).argmax())) for name in ending]
     return min(passed, key=lambda each: series[each[0]].steps[each[1]], default=None)

@@ -11,6 +11,7 @@ from allennlp_clip.storage.log.run import Run
 
 
 def choose(outcome: Outcome, log: Log, own: Optional[Run], signed: Optional[str], run: str) -> None:
+    """Fills in the outcome's validation metric, and any metric to judge in place of the loss."""
     validation = log.validation()
     loss = logs.first_match(list(validation), ["loss", "loss_epoch", *logs.LOSS])
     outcome.validation_loss = log.series(validation.get(loss or ""))

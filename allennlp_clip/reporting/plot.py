@@ -36,11 +36,13 @@ _STYLE: Dict[Any, Any] = {
 
 
 def check_target(path: Path) -> None:
+    """Refuses a file name whose format cannot be drawn."""
     if path.suffix.lower() not in FORMATS:
         raise ReportError(f"--plot is '{path}', but must end in one of {', '.join(FORMATS)}.")
 
 
 def save(runs: Sequence[Run], path: Path) -> None:
+    """Draws the runs, and writes the plot to `path`."""
     from matplotlib import rc_context
 
     with rc_context(_STYLE):
@@ -52,7 +54,7 @@ def save(runs: Sequence[Run], path: Path) -> None:
 
 
 def draw(runs: Sequence[Run]) -> Any:
-    """For one run, panels that share an axis of steps. For several, a comparison."""
+    """Draws one run as panels that share an axis of steps, or several as a comparison."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -80,7 +82,9 @@ def _draw_run(figure: Any, run: Run) -> None:
 
 
 def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
-    """The curves overlaid and, where the rates differ, the result against the rate."""
+    """
+    Overlays the runs' curves and, where their rates differ, draws the result against the rate.
+    """
     summaries = summarise_all(runs)
     found, advice = sweep.results(summaries), sweep.advise(summaries)
     figure.set_size_inches(9.5 if advice else 7, 4)
@@ -125,7 +129,7 @@ def _smoothed(steps: np.ndarray, values: np.ndarray) -> Sequence[np.ndarray]:
 
 
 def _fit_axis(axes: Any, curves: Sequence[np.ndarray]) -> None:
-    """An explosion to 1e30 would flatten all that led up to it."""
+    """Limits an axis, so that an explosion to 1e30 does not flatten all that led up to it."""
     values = np.concatenate([*curves, []])
     if len(values) and values.min() > 0 and values.max() > 30 * values.min():
         top = min(values.max(), 1000 * min(each[:3].max() for each in curves))
@@ -133,7 +137,9 @@ def _fit_axis(axes: Any, curves: Sequence[np.ndarray]) -> None:
 
 
 def thinned(values: np.ndarray) -> np.ndarray:
-    """The indices of the highest and the lowest positive value in each stretch of the run."""
+    """
+    Returns the indices of the highest and the lowest positive value in each stretch of the run.
+    """
     kept = np.flatnonzero(values > 0)
     if len(kept) <= 2 * _BINS:
         return kept
@@ -145,7 +151,7 @@ def thinned(values: np.ndarray) -> np.ndarray:
 
 
 def _line(axes: Any, steps: np.ndarray, values: np.ndarray, **style: Any) -> None:
-    """On a logarithmic axis."""
+    """Draws one series on a logarithmic axis."""
     values = np.where(values < math.inf, values.astype(float).clip(max=1e100), np.nan)
     kept = thinned(np.where(values > 0, values.clip(min=1e-100), np.nan))
     if len(kept):
@@ -285,7 +291,7 @@ def _label(column: Sequence[Any], verdict: Verdict) -> None:
 
 
 def _threshold(run: Run) -> Tuple[np.ndarray, str, str]:
-    """The line that best shows the limit, with its label and its dashes."""
+    """Returns the line that best shows the limit, with its label and its dashes."""
     if (run.threshold > 0).any():
         is_mixed = np.isnan(run.threshold) & ~run.skipped  # The block may have changed.
         values = np.where(is_mixed, run.part_threshold, run.threshold)

@@ -8,6 +8,7 @@ from allennlp_clip.storage.log.run import Run
 
 
 def rescue_command(run: Run) -> Optional[str]:
+    """Returns the `clip-rescue` command for an AllenNLP run, and `None` for any other."""
     if run.outcome.framework != "allennlp" or not (run.folder / "config.json").is_file():
         return None
     folder = run.folder if run.folder.name not in ("", "..") else run.folder.resolve()
@@ -16,6 +17,7 @@ def rescue_command(run: Run) -> Optional[str]:
 
 
 def python(run: Run, block: Dict[str, Any], checkpoint: Optional[str]) -> Optional[str]:
+    """Returns the lines of Python that attach a block, and resume, in the run's framework."""
     framework = run.outcome.framework
     if framework == "huggingface":
         resume = f"resume_from_checkpoint={checkpoint!r}" if checkpoint else ""

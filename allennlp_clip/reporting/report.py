@@ -17,6 +17,8 @@ from allennlp_clip.storage.log.run import Run
 
 class Report:
     """
+    The report on one run or on several.
+
     Each key of `clip-report --json` is an attribute, such as `outcome` and `findings`. Where there
     are several runs, they are those of the last one that failed, or else of the first.
     """
@@ -41,7 +43,7 @@ class Report:
         return as_text(self.runs)
 
     def figure(self) -> Any:
-        """A matplotlib figure."""
+        """Returns a matplotlib figure."""
         return plot.draw(self._runs)
 
     def _repr_png_(self) -> bytes:
@@ -62,6 +64,8 @@ def report(
     rate: Optional[str] = None,
 ) -> Report:
     """
+    Reports on one run or on several.
+
     What `clip-report` says. Each of `paths` is a path, a list of those, or rows: a list of dicts
     or a DataFrame. The keywords name figures. It raises `ReportError` for a run that is unreadable.
     """

@@ -7,7 +7,10 @@ from allennlp_clip.storage.log.run import Run, rules_in
 
 
 def rule_classes(run: Run) -> List[Type[GradientClipper]]:
-    """The classes of the run's rules. The base class stands for one that is not installed here."""
+    """
+    Returns the classes of the run's rules. The base class stands for one that is not installed
+    here.
+    """
     known = GradientClipper.list_available()
     names = [rule["type"] for rule in rules_in(run.block)]
     return [
@@ -17,5 +20,5 @@ def rule_classes(run: Run) -> List[Type[GradientClipper]]:
 
 
 def limits_norm(run: Run) -> bool:
-    """Whether the log's `threshold` is a limit on the norm, and not on single elements."""
+    """Returns whether the log's `threshold` is a limit on the norm, and not on single elements."""
     return not any(rule.limits_elements for rule in rule_classes(run))

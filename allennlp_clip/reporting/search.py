@@ -16,6 +16,7 @@ _DEEPEST = 4
 
 
 def find_sources(given: Any, names: Names) -> List[Source]:
+    """Returns a `Source` for each run in a path, a list of paths, or rows in memory."""
     if isinstance(given, (str, os.PathLike)):
         return _at(os.fspath(given), names)
     if not hasattr(given, "columns"):
@@ -59,7 +60,7 @@ def _holds_a_run(folder: Path) -> bool:
 
 
 def _beside(folder: Path) -> List[str]:
-    """The logs of a run's other optimizers."""
+    """Returns the logs of a run's other optimizers."""
     below = (path for pattern in _BESIDE for path in sorted(folder.glob(pattern), key=_in_order))
     return [str(path) for path in below if files.find(path / files.LOG_NAME)]
 

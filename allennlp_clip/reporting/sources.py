@@ -49,6 +49,7 @@ class Source:
         self._names, self._reader = names or Names(), RunReader(given)
 
     def read(self) -> Run:
+        """Reads the run as it now is. It can be called again while the run goes on."""
         path = self._path
         try:
             log = self._read_alone()
@@ -74,7 +75,7 @@ class Source:
             raise ReportError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
     def _read_alone(self) -> Optional[Log]:
-        """`None` for a folder, and for our own log."""
+        """Reads a single file of another tool. Returns `None` for a folder, and for our own log."""
         path, step = self._path, self._names.step
         if isinstance(self._content, str):
             return console.read(self._content, self._names)
@@ -150,13 +151,17 @@ class Source:
 
 
 def _with_hidden_nans(loss: Series, norm: Series) -> Series:
-    """Hugging Face's Trainer leaves a NaN out of its mean, so a dead run shows a loss of 0."""
+    """
+    Puts back the NaN losses that a log hides.
+
+    Hugging Face's Trainer leaves a NaN out of its mean, so a dead run shows a loss of 0.
+    """
     is_hidden = (loss.values == 0) & np.isin(loss.steps, norm.steps[norm.values == math.inf])
     return Series(loss.steps, np.where(is_hidden, math.inf, loss.values))
 
 
 def _with_later_events(log: Log, folder: Path) -> Log:
-    """The Trainer's event files go on after its last checkpoint."""
+    """Adds what the Trainer's event files have from after its last checkpoint."""
     events = sorted(folder.glob(f"runs/*/*{tensorboard.MARK}*"), key=lambda path: path.name)
     last = max((max(each, default=0) for each in log.figures.values()), default=0)
     try:
@@ -171,7 +176,7 @@ def _with_later_events(log: Log, folder: Path) -> Log:
 
 
 def _constant_rate(outcome: Outcome, losses: Series) -> Series:
-    """That of the settings, for a log that has none."""
+    """Returns the rate in the run's settings as a series, for a log that has none."""
     keys = "trainer.optimizer.lr", "learning_rate", "lr"
     rate = next((outcome.settings[key] for key in keys if key in outcome.settings), None)
     is_scheduled = any("learning_rate_scheduler" in key for key in outcome.settings)

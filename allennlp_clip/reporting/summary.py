@@ -26,6 +26,7 @@ _BLOCK = "gradient_clipper"
 
 
 def summarise(run: Run) -> Summary:
+    """Returns the report on one run."""
     norms, thresholds = run.norm[run.norm >= 0], run.threshold[run.threshold >= 0]
     levels = np.percentile(norms, list(PERCENTILES.values())).tolist() if len(norms) else None
     verdict = Verdict(run)
@@ -79,7 +80,7 @@ def summarise(run: Run) -> Summary:
 
 
 def summarise_all(runs: Sequence[Run]) -> List[Summary]:
-    """Each summary also gets the settings in which the runs differ."""
+    """Returns the report on each run, with the settings in which the runs differ."""
     settings = list(map(_settings, runs))
     keys = dict.fromkeys(key for each in settings for key in each)
     shown = {key: {repr(each[key]) for each in settings if key in each} for key in keys}
@@ -106,7 +107,7 @@ def _peak_rate(run: Run) -> Optional[float]:
 
 
 def _best(verdict: Verdict) -> Optional[Dict[str, Any]]:
-    """The best value of the figure that the run is judged by on validation."""
+    """Returns the best value of the figure that the run is judged by on validation."""
     scores = verdict.scores
     if scores is None:
         return None
@@ -160,7 +161,7 @@ def _spike_records(run: Run, trouble: Optional[Trouble]) -> List[Dict[str, Any]]
 
 
 def _batches(records: List[Dict[str, Any]]) -> List[Dict[str, Any]]:
-    """Where the batches of the worst spikes stood."""
+    """Returns where the batches of the worst spikes stood."""
     placed = [each for each in records if "batch" in each and suspects.is_strong(each)]
     keys = "step", "epoch", "batch", "batches", "rank", "ids"
     worst = sorted(placed, key=examples.severity, reverse=True)[:_MOST_SPIKES]
@@ -178,4 +179,5 @@ def _suspects(
 
 
 def has_failed(summary: Summary) -> bool:
+    """Returns whether the run diverged or died."""
     return summary["outcome"] in ("diverged", "dead")

@@ -23,6 +23,8 @@ _SIMILAR_LENGTH = 1.5
 
 
 class Suspects(NamedTuple):
+    """The examples that are likeliest to cause the spikes."""
+
     examples: List[Dict[str, Any]]
     """Likeliest first."""
     word: Optional[str]
@@ -54,11 +56,12 @@ def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -
 
 
 def is_strong(record: Record) -> bool:
+    """Returns whether a spike was large, or not finite."""
     return record["ratio"] is None or record["ratio"] >= _STRONG
 
 
 def _by_ids(records: Sequence[Record]) -> List[Record]:
-    """One record for each step, over all ranks, in which the ids stand in for the texts."""
+    """Returns one record for each step, over all ranks, in which the ids stand in for the texts."""
     ids: Dict[int, List[Any]] = {}
     for each in records:
         ids.setdefault(each["step"], []).extend(each.get("ids") or ())
@@ -68,6 +71,8 @@ def _by_ids(records: Sequence[Record]) -> List[Record]:
 
 def ranked(records: Sequence[Record]) -> List[Dict[str, Any]]:
     """
+    Ranks the examples by the spikes that they explain.
+
     The example that accounts for most of the spikes leads, and those spikes then count for nothing
     else. So its batch-mates fall behind the other examples that recur.
     """
@@ -104,7 +109,7 @@ def _words(text: str) -> Set[str]:
 
 
 def _common_word(batches: List[List[str]], least_surprise: float) -> Optional[str]:
-    """One that is spread over the spikes far more evenly than if it had fallen there by chance."""
+    """Returns a word that is spread over the spikes far more evenly than chance would have it."""
     examples: Counter = Counter()
     spikes: Counter = Counter()
     for batch in batches:
@@ -155,6 +160,8 @@ def _is_as_long(first: str, second: str) -> bool:
 
 
 def _tail(least: int, trials: int, chance: float) -> float:
-    """A bound on the chance of at least so many successes, which is close where it is small."""
+    """
+    Returns a bound on the chance of at least so many successes, which is close where it is small.
+    """
     ways = math.lgamma(trials + 1) - math.lgamma(least + 1) - math.lgamma(trials - least + 1)
     return math.exp(min(0.0, ways + least * math.log(chance)))

@@ -11,6 +11,8 @@ _RATE_OR_NO_MATTER = re.compile(r"(^|[._])(lr|learning_rate|seed|dir|name)$")
 
 
 class Results(NamedTuple):
+    """The metric by which a sweep's runs are compared."""
+
     name: str
     values: List[Optional[float]]
     """One for each run."""
@@ -18,7 +20,9 @@ class Results(NamedTuple):
 
 
 def results(summaries: Sequence[Summary]) -> Results:
-    """The best validation figure, if every sound run has the same one, or else the last loss."""
+    """
+    Returns the best validation figure, if every sound run has the same one, or else the last loss.
+    """
     sound = [each for each in summaries if not has_failed(each)] or summaries
     names = {each["best"] and each["best"]["metric"] for each in sound}
     if len(names) > 1 or None in names:
@@ -29,7 +33,11 @@ def results(summaries: Sequence[Summary]) -> Results:
 
 
 def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
-    """`None` unless the runs are a sweep of rates. Runs that share a rate count by their mean."""
+    """
+    Says which rate of a sweep to take.
+
+    `None` unless the runs are a sweep of rates. Runs that share a rate count by their mean.
+    """
     others = [key for key in summaries[0]["settings"] if not _RATE_OR_NO_MATTER.search(key)]
     if others or len({each["framework"] for each in summaries}) > 1:
         return None

@@ -20,6 +20,7 @@ _MOST_SETTINGS, _WIDEST_SETTING = 3, 14
 
 
 def as_text(summaries: Sequence[Summary]) -> str:
+    """Returns the reports as text: a table if there are several, and the details of a few."""
     lines = [*_sweep(summaries), ""] if len(summaries) > 1 else []
     for summary in summaries if len(summaries) <= _MOST_DETAILED else ():
         lines += [summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
@@ -37,14 +38,14 @@ def printable(text: str) -> str:
 
 
 def short_names(names: Sequence[str]) -> List[str]:
-    """Without the folders that they all share."""
+    """Returns the runs' names without the folders that they all share."""
     paths = [name.rstrip(os.sep).split(os.sep) for name in names]
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*(p[:-1] for p in paths)))))
     return [os.sep.join(path[shared:]) for path in paths]
 
 
 def _sweep(summaries: Sequence[Summary]) -> List[str]:
-    """One row for each run. A sweep of rates is in their order."""
+    """Lays out one row for each run, in the order of their rates if those differ."""
     advice = sweep.advise(summaries)
     if advice is not None:
         summaries = sorted(summaries, key=lambda each: each["learning_rate"] or 0)
@@ -73,7 +74,11 @@ def _label(key: str) -> str:
 
 
 def _details(summary: Summary) -> List[str]:
-    """The verdict and the one thing to do come first. A section with nothing to say is left out."""
+    """
+    Lays out the report on one run.
+
+    The verdict and the one thing to do come first. A section with nothing to say is left out.
+    """
     verdict, advice = summary["verdict"], summary["recommendation"]
     lines = [*_wrapped(verdict["text"]), "", *_wrapped(f"Recommendation: {advice['text']}")]
     if advice["python"] is not None:
@@ -132,7 +137,7 @@ def _parts(summary: Summary) -> List[str]:
 
 
 def _batches(summary: Summary) -> List[str]:
-    """Only without their text, which says more."""
+    """Lists where the worst batches stood, unless their text is known, which says more."""
     if not summary["batches"] or any(each["text"] for each in summary["suspects"]):
         return []
     rows = [["batches that spiked", "epoch", "batch", "rank", "ids"]]

@@ -100,7 +100,7 @@ class AdaptiveStepClipper(GradientClipper):
         upgrade_update_bound(self.state.get("update", {}))
 
     def _wants_to_bound(self, groups: List[ParameterGroup]) -> bool:
-        """Under SGD, the limits on the gradient bound the update already."""
+        """Returns whether to bound the update. Under SGD, the limits on the gradient already do."""
         is_sgd = bool(groups) and all(group.kind == "sgd" for group in groups)
         return self.max_update is not None and not (is_sgd and self.max_update == "auto")
 
@@ -113,7 +113,7 @@ class AdaptiveStepClipper(GradientClipper):
         return bound.factor(gradients, rate)
 
     def _obstacle(self, gradients: Gradients, groups: List[ParameterGroup]) -> Optional[str]:
-        """What keeps it from bounding the update, if anything."""
+        """Returns what keeps it from bounding the update, if anything."""
         if not groups:
             return "it was given no optimizer="
         if not gradients.can_lower_rate or all(group.learning_rate is None for group in groups):
@@ -123,7 +123,7 @@ class AdaptiveStepClipper(GradientClipper):
         return None
 
     def _usual_norm(self) -> float:
-        """The lower median, so that of two norms the spike never counts."""
+        """Returns the lower median, so that of two norms the spike never counts."""
         norms = self.state["norms"]
         return norms.percentile(100 * ((len(norms) - 1) // 2) / max(1, len(norms) - 1))
 
@@ -150,7 +150,10 @@ class AdaptiveStepClipper(GradientClipper):
         return longest / length if length else math.inf
 
     def _loss_limit(self, gradients: Gradients, sgd: List[ParameterGroup], excess: float) -> float:
-        """The loss says how much there is left to gain only if its floor is 0."""
+        """
+        Returns the norm at which a step's predicted decrease, rate × norm², is 7% of the loss. That
+        holds only for a loss whose floor is 0.
+        """
         losses = self.state["losses"]
         if gradients.loss is not None:
             losses.add(gradients.loss)
@@ -191,12 +194,18 @@ def _names(groups: List[ParameterGroup]) -> str:
 
 
 def _is_quasi_newton(group: ParameterGroup) -> bool:
-    """Whether the optimizer is LBFGS or of its family, which a clipped gradient would mislead."""
+    """
+    Returns whether the optimizer is LBFGS or of its family, which a clipped gradient would mislead.
+    """
     return "bfgs" in group.optimizer.lower() or "history_size" in group.settings
 
 
 def _ignores_scale(group: ParameterGroup) -> bool:
-    """Smaller gradients would give more weight to a large epsilon, or to an L2 term."""
+    """
+    Returns whether a group's steps stay the same if all its gradients are scaled down.
+
+    Smaller gradients would give more weight to a large epsilon, or to an L2 term.
+    """
     settings: Dict[str, Any] = group.settings
     epsilon = settings.get("eps")
     is_decoupled = "adamw" in group.optimizer.lower() or settings.get("decoupled_weight_decay")
@@ -217,12 +226,14 @@ def _rate(group: ParameterGroup) -> float:
 
 
 def _full_rate(group: ParameterGroup) -> float:
-    """Momentum applies each gradient again and again, 1 / (1 − μ) times in all."""
+    """Returns rate / (1 − μ), since momentum μ applies each gradient that many times in all."""
     return _rate(group) / max(1 - _momentum(group), 1e-3)
 
 
 def _effective_rate(group: ParameterGroup, excess: float) -> float:
     """
+    Returns the rate that the limit from the loss works with.
+
     Momentum raises the highest stable rate by 1 + μ. That damping is lost once the usual step is
     too long, by the factor `excess`, and is cut: the rate then soon counts in full.
     """

@@ -22,7 +22,7 @@ _BARE_CALL = "a bare call to the clipper"
 
 class GradientClipper(Registrable):
     """
-    Call a clipper once per optimizer step, between the backward pass and the step.
+    The base of every rule. Call it once per optimizer step, between the backward pass and the step.
 
     A rule that picks a limit for the norm subclasses `ThresholdClipper`. Any other rule
     subclasses this and implements `clip`. Whatever it keeps in the dict `state` is checkpointed.
@@ -133,6 +133,7 @@ class GradientClipper(Registrable):
         constructor_to_inspect: Any = None,
         **extras: Any,
     ) -> Any:
+        """Builds a clipper for AllenNLP's `FromParams`, through `from_config`."""
         return None if params is None else cls.from_config(params, **extras)
 
     @outside_compile
@@ -184,6 +185,7 @@ class GradientClipper(Registrable):
         raise NotImplementedError(f"{type(self).__name__} must implement clip().")
 
     def get_needs(self) -> Needs:
+        """Returns what the rule needs of the parameters, and what it will read."""
         return Needs()
 
     def check_layout(self, layout: Layout) -> None:
@@ -191,11 +193,11 @@ class GradientClipper(Registrable):
         needs.check(self.get_needs(), layout, f"'{self.type_name}'")
 
     def rate_keys(self) -> List[str]:
-        """The keys that are set, and that can work only where the rate can be lowered."""
+        """Returns the keys that are set, and that can work only where the rate can be lowered."""
         return []
 
     def limits_global_norm(self) -> bool:
-        """Whether any threshold that it reports is a limit on the global 2-norm."""
+        """Returns whether any threshold that it reports is a limit on the global 2-norm."""
         return False
 
     def start_from(self, norms: Sequence[float]) -> bool:
@@ -206,27 +208,32 @@ class GradientClipper(Registrable):
         return False
 
     def state_identity(self) -> Dict[str, Any]:
-        """The settings under which alone the rule's `state` has its meaning."""
+        """Returns the settings under which alone the rule's `state` has its meaning."""
         return {}
 
     def after_load(self) -> None:
         """Fits a `state` that has just been loaded to the settings, or raises `ValueError`."""
 
     def only_watches(self) -> bool:
-        """Whether no rule in the block ever clips. A framework's own limit then stays on."""
+        """
+        Returns whether no rule in the block ever clips. A framework's own limit then stays on.
+        """
         return not any(rule.may_clip for rule in every_rule(self))
 
     def inner_rules(self) -> Dict[str, "GradientClipper"]:
+        """Returns the rules that this one holds, by label."""
         return {}
 
     def block_settings(self) -> Dict[str, Any]:
-        """The rule's own keys, as a block would give them."""
+        """Returns the rule's own keys, as a block would give them."""
         return blocks.settings_of(self)
 
     # Checkpoints and blocks
 
     def state_dict(self) -> Dict[str, Any]:
-        """A copy of the clipper's state, as numbers and strings under keys that never change."""
+        """
+        Returns a copy of the clipper's state, as numbers and strings under keys that never change.
+        """
         return saving.dump(self)
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
@@ -242,10 +249,11 @@ class GradientClipper(Registrable):
         self.runner.is_in_use = False  # The history is now the one that the caller chose.
 
     def to_config(self) -> Dict[str, Any]:
-        """The block that builds this clipper, with its defaults filled in."""
+        """Returns the block that builds this clipper, with its defaults filled in."""
         return self._to_params()
 
     def to_params(self) -> Params:
+        """Returns `to_config()` as AllenNLP's `Params`."""
         return Params(self._to_params())
 
     def _to_params(self) -> Dict[str, Any]:  # AllenNLP's name for `to_config`.

@@ -56,6 +56,7 @@ class Combinator(GradientClipper):
         return Decision(clipped, None, parts, reason=reason, learning_rate_factor=factor)
 
     def check_inner(self, label: str, layout: Layout) -> None:
+        """Checks one inner rule against some parameters, and names it in any error."""
         with blocks.located(label):
             self._inner_rules[label].check_layout(layout)
 

@@ -47,7 +47,7 @@ class ThresholdClipper(GradientClipper):
         raise NotImplementedError(f"{type(self).__name__} must implement threshold().")
 
     def idle_threshold(self, state: State) -> Optional[float]:
-        """The limit to report for a part whose norm is 0."""
+        """Returns the limit to report for a part whose norm is 0."""
         return None
 
     def clip(self, gradients: Gradients) -> Decision:

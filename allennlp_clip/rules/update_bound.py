@@ -45,6 +45,9 @@ class UpdateBound:
         self._state, self._limit, self._optimizer = state, limit, optimizer
 
     def factor(self, gradients: Gradients, rate: float) -> float:
+        """
+        Returns the factor on the learning rate for this step, given the `rate` that is asked for.
+        """
         state, update = self._state, gradients.last_update
         self._note_loss(gradients.loss, gradients.step)
         if update is not None and self._note_update(update) and self._was_in_charge(update):
@@ -69,13 +72,17 @@ class UpdateBound:
         return 1.0
 
     def _review(self, update: Update) -> float:
-        """The first step comes before anything is measured, and can be the fatal one."""
+        """Returns the share to keep of the first step, which comes before anything is measured."""
         if not (self._note_update(update) and update.learning_rate):
             return 1.0
         return self._decide(update.step) * self._state["asked"] / update.learning_rate
 
     def _decide(self, step: int) -> float:
-        """The limit is on the highest rate so far, so that a schedule keeps its decay."""
+        """
+        Works out the factor from the measured updates.
+
+        The limit is on the highest rate so far, so that a schedule keeps its decay.
+        """
         state = self._state
         if self._limit is not None:
             allowed = self._limit / max(math.exp(state["ratio"]), state["last_ratio"])
@@ -99,7 +106,7 @@ class UpdateBound:
         return state["highest"] * (state["bound"] / full)
 
     def _full_ratio(self) -> float:
-        """That of a step at the highest rate, against the size that the weights began with."""
+        """Returns the update ratio at the highest rate, against the weights' first size."""
         state = self._state
         growth = max(1.0, state["size"] / state["first_size"])
         return state["highest"] * math.exp(state["ratio"]) * growth
@@ -119,7 +126,10 @@ class UpdateBound:
         return allowed if state["overpromises"] else math.inf
 
     def _was_in_charge(self, update: Update) -> bool:
-        """Where a ceiling or a roll-back had lowered it further, the step says nothing of ours."""
+        """
+        Returns whether a step had our rate, and was not lowered further by a ceiling or a
+        roll-back.
+        """
         own = self._state.get("asked", 0.0) * self._state.get("factor", 1.0)
         return (update.learning_rate or 0.0) > own * 2 ** (-1 / _LEVELS_TO_A_DOUBLING) > 0
 
@@ -135,7 +145,9 @@ class UpdateBound:
         return state.get("is_ignored", False)
 
     def _announce(self, update: Update) -> None:
-        """Once the rate has stayed lowered, and once more if it has then stayed given back."""
+        """
+        Warns once the rate has stayed lowered, and once more if it has then stayed given back.
+        """
         state, is_lowered = self._state, self._state.get("factor", 1) < 1
         said = state.setdefault("announcements", 0)
         is_news = said < 2 and is_lowered == (said == 0) and not state.get("is_ignored")
@@ -182,6 +194,6 @@ class UpdateBound:
         return True
 
     def _average(self, key: str, value: float, count: int) -> None:
-        """Sizes go in as logarithms, whose mean one spike hardly moves."""
+        """Updates a running mean. Sizes go in as logarithms, whose mean one spike hardly moves."""
         weight = 1 / _SPAN / (1 - (1 - 1 / _SPAN) ** max(1, count))
         self._state[key] = (1 - weight) * self._state.get(key, value) + weight * value

@@ -86,7 +86,11 @@ class ZClipper(ThresholdClipper):
         return self.max_norm
 
     def _follow_lasting_rise(self, norm: float, is_spike: bool, state: Dict[str, Any]) -> None:
-        """The statistics only see clipped norms, so by themselves they would never catch up."""
+        """
+        Starts the statistics again from the recent norms, if nearly all of them were spikes.
+
+        The statistics only see clipped norms, so by themselves they would never catch up.
+        """
         spikes = state.setdefault("spikes", [])
         if not is_spike:
             del spikes[:4]  # So the list grows only while over four norms in five are spikes.

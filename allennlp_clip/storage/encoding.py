@@ -25,6 +25,7 @@ def dumps(value: Any, place: str) -> str:
 
 
 def loads(text: str) -> Any:
+    """Returns the value that `dumps` wrote."""
     return json.loads(text, object_hook=_decoded)
 
 

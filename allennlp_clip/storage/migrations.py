@@ -50,7 +50,11 @@ def rule_from_format_1(rule: Dict[str, Any]) -> Sequence[Any]:
 
 
 def _run_from_format_2(saved: Dict[str, Any]) -> Dict[str, Any]:
-    """Format 1 has none of these keys, and the release cb47054 only the log's."""
+    """
+    Upgrades a pipeline's state from format 1 or 2 to format 3.
+
+    Format 1 has none of these keys, and the release cb47054 only the log's.
+    """
     rate, guard, block = saved.get("stepping", {}), saved.get("guard"), saved.get("block")
     was_lowered = guard is not None and guard["recovery"]["ceiling"] < math.inf
     if not (was_lowered or "max_learning_rate=" in (block or "")):
@@ -85,7 +89,11 @@ def _guard_from_format_2(watch: Any, recovery: Any, guard: Any) -> Dict[str, Any
 
 
 def _guard_from_format_3(guard: Dict[str, Any]) -> None:
-    """Format 3 has a phase in which the old weights were in place, and steps were sat out."""
+    """
+    Upgrades the guard's state in place.
+
+    Format 3 has a phase in which the old weights were in place, and steps were sat out.
+    """
     recovery = guard["recovery"]
     recovery["trial"] = None
     if recovery.get("phase") == "testing":
@@ -99,7 +107,7 @@ def _guard_from_format_3(guard: Dict[str, Any]) -> None:
 
 
 def _run_from_format_3(saved: Dict[str, Any]) -> Dict[str, Any]:
-    """Format 3 has the states side by side, and not under the names of callbacks."""
+    """Upgrades a pipeline's state to format 4, which files each part under its callback's name."""
     callbacks = {"log": {**saved["log"], "place": saved["place"]}, "rate": saved["rate"]}
     if saved["guard"]:
         _guard_from_format_3(saved["guard"])

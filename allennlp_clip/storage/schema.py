@@ -38,6 +38,8 @@ RUN_FORMAT = 4
 
 
 class RuleState(NamedTuple):
+    """What one rule saves."""
+
     steps: int
     consecutive_skips: int
     type: str
@@ -49,12 +51,16 @@ class RuleState(NamedTuple):
 
 
 class PlaceState(NamedTuple):
+    """Where the next batch stands in its epoch."""
+
     epoch: Any = 0
     batches: Optional[int] = 0
     """So far in the epoch. `None` where that is not known."""
 
 
 class LogState(NamedTuple):
+    """What the step log needs to go on after a resume."""
+
     recent: Optional[History] = None
     """The norms that tell what a spike is."""
     overspent: float = 0.0
@@ -68,6 +74,8 @@ class LogState(NamedTuple):
 
 
 class RateState(NamedTuple):
+    """What the lowering of the rate and the measuring of updates save."""
+
     highest_rate: float = 0.0
     """Under a ceiling."""
     asked_rate: Optional[float] = None
@@ -77,7 +85,10 @@ class RateState(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Some steps of the figure that is judged. It is saved as a list. 0 stands for unknown."""
+    """
+    A summary of some steps of the metric that is judged. It is saved as a list, and 0 stands for
+    unknown.
+    """
 
     first_step: int
     last_step: int
@@ -98,6 +109,8 @@ class Window(NamedTuple):
 
 @dataclass
 class JudgeState:
+    """What the judge remembers of the loss, or of the metric that it follows."""
+
     figure: str = "-loss"
     window: int = 10
     is_sized: bool = False
@@ -134,6 +147,8 @@ class Trial(NamedTuple):
 
 @dataclass
 class RecoveryState:
+    """Where the run stands with its roll-backs, and any ceiling that they have set."""
+
     phase: str = "watching"
     until: int = 0
     """The step at which the phase ends, if nothing else ends it."""
@@ -160,6 +175,8 @@ class SavedCheckpoint(NamedTuple):
 
 @dataclass
 class CheckpointsState:
+    """The two checkpoints that the guard follows."""
+
     good: Optional[SavedCheckpoint] = None
     """The last one that has proved healthy."""
     latest: Optional[SavedCheckpoint] = None
@@ -168,6 +185,8 @@ class CheckpointsState:
 
 @dataclass
 class GuardState:
+    """What the guard saves."""
+
     judge: JudgeState = field(default_factory=JudgeState)
     recovery: RecoveryState = field(default_factory=RecoveryState)
     checkpoints: CheckpointsState = field(default_factory=CheckpointsState)
@@ -195,7 +214,7 @@ EPOCH_KEYS = (
 
 
 def write_rule(rule: RuleState, place: str) -> Dict[str, Any]:
-    """The keys are the same whether the rule is fresh or used."""
+    """Returns a rule's `state_dict`, whose keys are the same whether the rule is fresh or used."""
     own = {"type": rule.type, "identity": rule.identity, "state": rule.state}
     return {
         "format_version": RULE_FORMAT,
@@ -207,6 +226,7 @@ def write_rule(rule: RuleState, place: str) -> Dict[str, Any]:
 
 
 def read_rule(state_dict: Any) -> RuleState:
+    """Reads a rule's `state_dict` of any format."""
     version = check_version(state_dict, "the gradient clipper")
     try:
         counts = int(state_dict["steps"]), int(state_dict["consecutive_skips"])
@@ -219,11 +239,13 @@ def read_rule(state_dict: Any) -> RuleState:
 
 
 def write_run(run: RunState, clipper: Dict[str, Any]) -> Dict[str, Any]:
+    """Returns a pipeline's `state_dict`, given its clipper's."""
     text = encoding.dumps(run._asdict(), "The run's state")
     return {"format_version": RUN_FORMAT, "clipper": clipper, "recorder": text}
 
 
 def read_run(state_dict: Mapping[str, Any]) -> RunState:
+    """Reads a pipeline's `state_dict` of any format."""
     version = check_version(state_dict, "gradient clipping", RUN_FORMAT)
     try:
         saved = encoding.loads(state_dict.get("recorder", "{}"))
@@ -239,12 +261,14 @@ def run_without_state(steps: Optional[int]) -> RunState:
 
 
 def read_epoch(saved: Any) -> Dict[str, Any]:
+    """Reads AllenNLP's metrics for the epoch so far, of any format."""
     if isinstance(saved, str):
         return {key: value for key, value in encoding.loads(saved).items() if key in EPOCH_KEYS}
     return migrations.epoch_from_format_1(saved)
 
 
 def check_version(state: Any, what: str, newest: int = RULE_FORMAT) -> int:
+    """Returns a saved state's format, and refuses one that is missing or too new."""
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if type(version) is not int or version < 1:
         raise ConfigurationError(
@@ -260,6 +284,7 @@ def check_version(state: Any, what: str, newest: int = RULE_FORMAT) -> int:
 
 
 def damaged(error: Exception) -> ConfigurationError:
+    """Returns the error for a saved state that cannot be read."""
     return ConfigurationError(
         f"The saved state of the gradient clipper is damaged ({error!r}). Resume from another "
         "checkpoint."

@@ -25,7 +25,9 @@ class GoodCheckpoints:
         return self._state.good if self._always_spares or self.is_in_doubt else None
 
     def step_of(self, path: Any) -> Optional[int]:
-        """The step of the checkpoint at `path` if it must be spared, and otherwise `None`."""
+        """
+        Returns the step of the checkpoint at `path` if it must be spared, and otherwise `None`.
+        """
         spared = self.spared
         return spared.step if spared and Path(spared.path) == Path(path) else None
 
@@ -62,7 +64,9 @@ class GoodCheckpoints:
         self._state.good = SavedCheckpoint(self._state.good.step, str(path), _written_at(str(path)))
 
     def last_before(self, step: int) -> Optional[str]:
-        """The path of the last checkpoint from before `step` that is still as it was written."""
+        """
+        Returns the path of the last checkpoint from before `step` that is still as it was written.
+        """
         for checkpoint in (self._state.latest, self._state.good):
             if checkpoint is not None and checkpoint.step < step and _is_intact(checkpoint):
                 return checkpoint.path

@@ -97,6 +97,7 @@ class Guard(Callback):
         self._idle_steps = self._steps = 0
 
     def note_metric(self, metric: Any) -> None:
+        """Takes a new value of `divergence_metric`, to be judged at the next step."""
         if self._judge.name == "loss":
             hint = "Name it in the block, as in divergence_metric: '+reward'."
             self._warn_once("metric", f"observe() got a metric, but the loss is judged. {hint}")
@@ -104,6 +105,7 @@ class Guard(Callback):
             self._state.metrics.append(float(torch.as_tensor(metric).detach().double().mean()))
 
     def note_figures(self, figures: Mapping[str, Any], are_all: bool) -> None:
+        """Picks `divergence_metric` out of a framework's metrics, and warns if it is missing."""
         if self._judge.name == "loss":
             return
         names = (f"{prefix}{self._judge.name}" for prefix in _PREFIXES)
@@ -196,7 +198,7 @@ class Guard(Callback):
         )
 
     def _warn_or_stop(self, record: StepRecord, alarm: Alarm) -> None:
-        """A run that is finite and still learning is never stopped."""
+        """Stops the run if the block allows that and it is not recovering, and otherwise warns."""
         what = "been dead" if alarm.code == "dead" else "diverged"
         message = f"The run has {what} since step {alarm.since}. {alarm.evidence}"
         if self._can_act and not alarm.is_recovering:
@@ -258,7 +260,7 @@ class Guard(Callback):
         raise error
 
     def _last_good(self, since: int) -> Tuple[Optional[str], str]:
-        """The checkpoint, and a sentence that names it."""
+        """Returns the last checkpoint from before the trouble, and a sentence that names it."""
         # A loss is measured on the weights that the step before left.
         path = self.checkpoints.last_before(since - 1)
         return path, f" The last good checkpoint is {path}." if path else ""

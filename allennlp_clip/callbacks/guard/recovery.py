@@ -35,6 +35,10 @@ _NO_BETTER = "the weights from before do no better on these batches"
 
 
 class Phase(str, Enum):
+    """
+    Where a run stands with its roll-backs. The module's docstring shows how they follow each other.
+    """
+
     WATCHING = "watching"
     RETRYING = "retrying"
     """The run has gone back, and has not yet got past the trouble."""
@@ -55,9 +59,11 @@ class Recovery:
         return {**vars(self), "_member": None}
 
     def watch(self, member: Member) -> None:
+        """Starts to look after a pipeline's part of the model."""
         self._member, member.recovery = member, self
 
     def let_go(self) -> None:
+        """Frees the snapshots, and forgets the model."""
         if self._member is not None:
             self._member.leave()
         self._member = None
@@ -72,12 +78,16 @@ class Recovery:
         state.last_asked, self._asked, self._highest = asked, asked, max(record.highest_rate, asked)
 
     def take_stale_gradients(self) -> bool:
-        """Whether this step's gradients are of weights that another optimizer has rolled back."""
+        """
+        Returns whether this step's gradients are of weights that another optimizer has rolled back.
+        """
         is_stale, self._has_stale_gradients = self._has_stale_gradients, False
         return is_stale
 
     def wants(self, alarm: Alarm, step: int) -> bool:
-        """Whether to go back. Where the alarm shows that the task has moved, it acts on that."""
+        """
+        Returns whether to go back. Where the alarm shows that the task has moved, it acts on that.
+        """
         state = self.state
         if alarm.is_sure and alarm.blames_the_steps and state.phase != Phase.WAITING:
             return True
@@ -94,11 +104,14 @@ class Recovery:
 
     @property
     def has_a_proved_snapshot(self) -> bool:
-        """False just after a resume, when nothing has yet shown the checkpoint to be healthy."""
+        """
+        Whether later losses have shown the snapshot to be healthy. Just after a resume they have
+        not.
+        """
         return self._snapshots.healthy.step <= self._judge.state.healthy_step
 
     def can_go_before(self, alarm: Alarm) -> bool:
-        """Whether the snapshot is from before the trouble."""
+        """Returns whether the snapshot is from before the trouble."""
         if alarm.blames_the_steps and not self.has_a_proved_snapshot:
             # The first bad loss was measured on the weights that the step before had left.
             return self._snapshots.healthy.step < alarm.since - 1
@@ -178,13 +191,14 @@ class Recovery:
             state.attempts, state.was_the_data = 0, False
 
     def advance(self, step: int, healthy_step: int, is_calm: bool) -> None:
+        """Takes a new snapshot if one is due, unless a roll-back is still undecided."""
         member = self._member
         is_settled = self.state.phase != Phase.WAITING and self.state.trial is None
         if member is not None and member.snapshots is not None and is_settled:
             member.snapshots.advance(member, step, healthy_step, is_calm)
 
     def _keep(self, step: int, trial: Trial) -> None:
-        """The run was broken, so the roll-back stands."""
+        """Lets the roll-back stand, because its trial has shown that the run was broken."""
         self._snapshots.forget_the_present()
         was_waiting, attempts = self.state.phase == Phase.WAITING, self.state.attempts + 1
         if was_waiting and trial.limit != math.inf:
@@ -200,7 +214,7 @@ class Recovery:
             recovery._judge.go_back_to(trial.to_step)
 
     def _undo(self, step: int, trial: Trial) -> Optional[Rollback]:
-        """The old weights did no better, so it was not the run that broke."""
+        """Returns to the state before the roll-back, because the old weights did no better."""
         state = self.state
         has_returned = self._snapshots.return_to_the_present()  # A resume has lost the present.
         state.highest_normal = max(state.highest_normal, trial.level)
@@ -220,7 +234,10 @@ class Recovery:
         return Rollback(trial.from_step, trial.to_step - trial.from_step, f"Undone: {_NO_BETTER}.")
 
     def _accept(self, step: int, level: float) -> None:
-        """The task has moved. Any rate that was lowered for this is given back."""
+        """
+        Takes the higher loss as the task's new level, and gives back any rate that was lowered for
+        it.
+        """
         state, given_back = self.state, ""
         is_retrying = state.phase == Phase.RETRYING and not state.was_the_data
         for each in self._together():
@@ -267,7 +284,9 @@ class Recovery:
         self._member.clipper.runner.skips.nonfinite_in_a_row = 0
 
     def _note_new_weights(self) -> None:
-        """The model's other optimizers may already have gradients of the weights that have gone."""
+        """
+        Marks as stale any gradients that the model's other optimizers have of the old weights.
+        """
         for each in self._together():
             assert each._member is not None
             each._forget_skips()
@@ -275,7 +294,7 @@ class Recovery:
             each._has_stale_gradients = each is not self and any(p.grad is not None for p in owned)
 
     def _together(self) -> List["Recovery"]:
-        """Those of all the model's optimizers, which go back as one."""
+        """Returns the `Recovery` of each of the model's optimizers, which all go back as one."""
         assert self._member is not None
         return [each.recovery for each in self._member.with_others()]
 

@@ -35,8 +35,8 @@ class Member:
 
     def keep_snapshots(self, ranks: Ranks, weights_of_step: Optional[int]) -> None:
         """
-        Before each step: takes the first one, or joins those of the model's other optimizers.
-        `weights_of_step` is the step that the run has just been rolled back to, if it has.
+        Takes the first snapshot, or shares those of the model's other optimizers. `weights_of_step`
+        is the step that the run has just been rolled back to, if it has.
         """
         parameters = sum(len(group["params"]) for _, group in self.trained.optimizers.groups())
         if self.snapshots is None:
@@ -47,12 +47,13 @@ class Member:
             self.snapshots.take_in_new_weights()
 
     def with_others(self) -> List["Member"]:
-        """It and those whose optimizers train a part of the same model."""
+        """Returns this member, and those whose optimizers train a part of the same model."""
         _members[:] = [each for each in _members if each() is not None]
         everyone = [member for member in (each() for each in _members) if member is not None]
         return [each for each in everyone if _overlap(self, each) or _overlap(each, self)]
 
     def leave(self) -> None:
+        """Takes this member out of any shared snapshots."""
         _members[:] = [each for each in _members if each() is not self]
         self.snapshots = self.recovery = None
 
@@ -61,12 +62,16 @@ _members: List["weakref.ref[Member]"] = []
 
 
 class Kept(NamedTuple):
+    """A snapshot, with the step after which it was taken."""
+
     step: int
     snapshot: Snapshot
 
 
 class Snapshots:
-    """The first member to step takes them, and any member may put one back."""
+    """
+    The two snapshots of one model. The first member to step takes them, and any may restore one.
+    """
 
     def __init__(
         self, owner: Member, from_each_rank: Callable[[Any], List[Any]], step: Optional[int]
@@ -79,6 +84,9 @@ class Snapshots:
         self._has_stated_size = False
 
     def advance(self, member: Member, step: int, healthy_step: int, is_calm: bool) -> None:
+        """
+        Promotes the next snapshot once it has proved healthy, and takes another when that is due.
+        """
         if member is not self._owner:
             return
         if not self._has_stated_size:  # Only now has the optimizer made its state.
@@ -92,11 +100,14 @@ class Snapshots:
             self._take_next(step)
 
     def take_in_new_weights(self) -> None:
-        """Those that an optimizer has just been given, and so has not changed yet."""
+        """Adds to the snapshots any weights that an optimizer has just been given."""
         for each in filter(None, [self.healthy, self._next]):
             each.snapshot.tensors.add_new()
 
     def go_back(self, keeps_the_present: bool) -> None:
+        """
+        Restores the healthy snapshot, after copying the present state if that may be needed again.
+        """
         self._next = None
         if keeps_the_present:
             self._take_next(self._owner.clipper.completed_steps)
@@ -110,10 +121,11 @@ class Snapshots:
         return present is not None
 
     def forget_the_present(self) -> None:
+        """Frees the state that the last roll-back left."""
         self._next = None
 
     def start_again(self, step: int) -> None:
-        """The run is well as it now is."""
+        """Makes the present state the healthy snapshot."""
         self._next = None
         self._take_next(step)
         self.healthy, self._next = self._next or self.healthy, None
@@ -147,7 +159,7 @@ class Snapshots:
         return _shown(needed)
 
     def _ranks_on_this_machine(self) -> int:
-        """Only torchrun says how many there are, but it also counts those outside our group."""
+        """Counts them by host name. torchrun's own count also covers ranks outside our group."""
         host = socket.gethostname()
         counted = self._from_each_rank(host).count(host)
         return max(counted, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -162,7 +174,7 @@ def _overlap(first: Member, second: Member) -> bool:
 
 
 def _free_memory() -> int:
-    """The least that the machine, a container and the process's own limit leave."""
+    """Returns the free bytes, under the limits of the machine, a container and the process."""
     process = psutil.Process()
     limits = [psutil.virtual_memory().available]
     with suppress(OSError, ValueError):

@@ -13,39 +13,44 @@ _QK_NORM = re.compile(r"(q|k|qk|query|key)_?(layer_?)?(norm|ln)")
 
 
 class Rows(NamedTuple):
-    """Some of a parameter's outputs, which are head after head."""
+    """A range of a parameter's output rows, which hold one head after another."""
 
     parameter: Tensor
     span: slice = slice(None)
     axis: int = 0
 
     def of(self, tensor: Tensor) -> Tensor:
-        """A view of them, in the parameter or in a copy of it."""
+        """Returns a view of these rows in `tensor`, which is the parameter or a copy of it."""
         return tensor.detach().transpose(0, self.axis)[self.span]
 
 
 class Attention(NamedTuple):
+    """An attention layer, with the rows of weights and biases that make its queries and keys."""
+
     module: Any
     queries: List[Rows]
     keys: List[Rows]
 
     @property
     def parameters(self) -> List[Tensor]:
+        """The parameters that hold those rows."""
         return [rows.parameter for rows in (*self.queries, *self.keys)]
 
     @property
     def qk_norm(self) -> Optional[str]:
+        """The name of the submodule that normalises queries or keys, if there is one."""
         inner = ((n, m) for n, m in self.module.named_children() if type(m) is not nn.Identity)
         return next((name for name, _ in inner if _QK_NORM.fullmatch(name)), None)
 
 
 def find(model: nn.Module) -> Dict[str, Attention]:
+    """Returns the model's attention layers whose layout is known, by name."""
     found = {name: layout_of(module) for name, module in modules.named(model).items()}
     return {name: each for name, each in found.items() if each is not None}
 
 
 def layout_of(module: Any) -> Optional[Attention]:
-    """Where a module keeps its queries' and keys' weights, if it is an attention layer."""
+    """Returns where a module keeps its queries' and keys' weights, if it is an attention layer."""
     if isinstance(module, nn.MultiheadAttention):
         return _of_torch(module)
     own = {n: m for n, m in module.named_children() if isinstance(getattr(m, "weight", 0), Tensor)}

@@ -50,7 +50,11 @@ def _before(reference: Callable[[], Any], module: nn.Module, args: Any) -> None:
 
 
 def _after(reference: Callable[[], Any], module: nn.Module, args: Any, *rest: Any) -> None:
-    """After an error, and on older versions, torch passes the output without the keywords."""
+    """
+    Passes a watched module's output on.
+
+    After an error, and on older versions, torch passes the output without the keywords.
+    """
     hooks = reference()
     if hooks is not None and id(module._forward_hooks) in hooks.names:
         kwargs = rest[0] if len(rest) == 2 else {}

@@ -79,7 +79,9 @@ class LayerStatistics(Callback):
         record.log["layers"] = {name: as_logged(name, values, norm) for name in self._layers}
 
     def _is_due(self) -> bool:
-        """Whether the step whose forward and backward passes are under way will be logged."""
+        """
+        Returns whether the step whose forward and backward passes are under way will be logged.
+        """
         return self._pipeline.clipper.completed_steps % self._every == 0
 
     def _take_figures(self) -> Figures:
@@ -110,7 +112,11 @@ class LayerStatistics(Callback):
 def as_logged(
     name: str, ranks: Sequence[Dict[Tuple[str, str], np.ndarray]], norm: float
 ) -> Dict[str, Optional[float]]:
-    """A gradient is given as its share of the step's `norm`, which no scaler has touched."""
+    """
+    Returns one layer's statistics for the step log, from the values of all ranks.
+
+    A gradient is given as its share of the step's `norm`, which no scaler has touched.
+    """
 
     def ratio(part: str, whole: Tuple[str, str]) -> float:
         above, below = (
@@ -136,7 +142,9 @@ def as_logged(
 
 
 def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of modules, and whatever has weights beside them."""
+    """
+    Yields the members of the outermost lists of modules, and whatever has weights beside them.
+    """
     own = [each for each in module.children() if next(each.parameters(), None) is not None]
     for child in own:
         has_a_list = any(isinstance(each, nn.ModuleList) for each in child.modules())
@@ -155,7 +163,7 @@ def _norm(tensor: Tensor) -> Tensor:
 
 
 def _samples(layer: nn.Module) -> List[Tensor]:
-    """Evenly spaced, and weighted so that their squares add up as the whole tensors' would."""
+    """Samples a layer's weights evenly, scaled so that their squares add up as the whole would."""
     trained = (p for p in layer.parameters() if p.requires_grad and not is_lazy(p))
     flat = [local_part(each.detach()).reshape(-1) for each in trained if each.is_floating_point()]
     strides = [len(each) // _SAMPLE | 1 for each in flat]

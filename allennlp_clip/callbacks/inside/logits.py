@@ -23,8 +23,8 @@ _HEADS = "num_heads", "num_attention_heads", "n_heads", "n_head"
 
 class Logits:
     """
-    While an attention layer runs, this looks at what it hands to fused attention or to softmax.
-    So rotary embeddings, masks and scales are all as the model has them.
+    Reads what each attention layer hands to fused attention or to softmax. So rotary embeddings,
+    masks and scales are all as the model has them.
 
     With `checks_scaling`, a layer's first pass also checks that QK-clip would work on it.
     """
@@ -52,6 +52,7 @@ class Logits:
         return found
 
     def close(self) -> None:
+        """Stops watching the layers."""
         self._hooks.remove()
         for _, name in list(self._running):  # An interrupt ends a layer without its hook.
             self._leave(name, {}, None)
@@ -123,19 +124,21 @@ def _reading(module: Any, largest: List[Tensor], check: Optional[ScalingCheck]) 
 
 
 def _without_dispatch(function: Any) -> Callable:
-    """A copy of one of torch's Python functions that runs its body, though a mode is active."""
+    """
+    Returns a copy of one of torch's Python functions that runs its body, though a mode is active.
+    """
     names = {**function.__globals__, "has_torch_function": lambda tensors: False}
     return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 def _keys_for(query: Tensor, key: Tensor) -> Tensor:
-    """The keys as columns, with any that several heads share repeated for each."""
+    """Returns the keys as columns, with any that several heads share repeated for each."""
     return key.repeat_interleave(query.shape[1] // key.shape[1], 1).transpose(-2, -1)
 
 
 @torch.no_grad()
 def largest_logits(query: Tensor, key: Tensor, mask: Any, is_causal: Any, scale: Any) -> Tensor:
-    """For each head. It takes a few rows of queries at a time."""
+    """Returns each head's largest logit. To bound the memory, it takes a few queries at a time."""
     (batch, heads, rows, width), columns = query.shape, key.shape[2]
     size = max(1, min(_MOST_ROWS, _MOST_LOGITS // (batch * heads * columns)))
     keys = _keys_for(query, key.float())

@@ -13,7 +13,7 @@ _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
 
 
 def named(model: nn.Module) -> Dict[str, nn.Module]:
-    """Under the names that they have without wrappers, like the parameters in the step log."""
+    """Returns a model's modules under the names that they have without wrappers such as DDP."""
     found: Dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         found[WRAPPERS.sub("", f"{name}.")[:-1]] = module  # What is wrapped replaces its wrapper.
@@ -28,16 +28,20 @@ def require_model(model: Optional[nn.Module], key: str) -> nn.Module:
 
 
 def is_within(name: str, outer: str) -> bool:
+    """Returns whether the module `name` is the module `outer`, or lies inside it."""
     return not outer or name == outer or name.startswith(f"{outer}.")
 
 
 def is_training(module: nn.Module) -> bool:
-    """Validation is neither. A checkpointed pass is only the first, and some train in `eval`."""
+    """
+    Returns whether a forward pass is for training. One that is checkpointed has no gradients, and
+    some models train in `eval` mode, so either sign is enough.
+    """
     return module.training or torch.is_grad_enabled()
 
 
 def floats_in(value: Any) -> Iterator[Tensor]:
-    """The tensors of floats in a module's input or output, except for single numbers."""
+    """Yields the tensors of floats in a module's input or output, except for single numbers."""
     if isinstance(value, Tensor):
         is_plain = value.layout == torch.strided and not getattr(value, "is_nested", False)
         if is_plain and value.is_floating_point() and value.dim() and local_part(value).numel():

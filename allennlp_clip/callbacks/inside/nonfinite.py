@@ -58,6 +58,8 @@ class _Call(NamedTuple):
 
 class NanTracer(Callback):
     """
+    Names the module in which a NaN or an infinity began.
+
     It does nothing until a step is not finite. Then it watches every module for a few steps, or
     for twice as many as the fault last took to come again. It runs no batch twice, and reads from
     the device only after a bad step.
@@ -130,7 +132,7 @@ class NanTracer(Callback):
         return self._running.setdefault(threading.get_ident(), {})
 
     def _around(self, name: str) -> Optional[str]:
-        """The innermost module that is running, and holds this one."""
+        """Returns the innermost module that is running, and holds this one."""
         outer = (each for each in self._inside() if each != name and modules.is_within(name, each))
         return max(outer, key=len, default=None)
 
@@ -210,7 +212,7 @@ class NanTracer(Callback):
 
 
 def _is_a_fault(record: StepRecord) -> bool:
-    """A scaler overflows on purpose, but that leaves the loss finite, and soon stops."""
+    """Returns whether a step is not finite for another reason than a scaler's routine overflow."""
     is_overflow = record.is_scaled and math.isfinite(record.result.loss or 0)
     is_nonfinite = record.result.skipped and record.nonfinite_in_a_row > 0
     return is_nonfinite and (not is_overflow or record.nonfinite_in_a_row >= SEARCH_FOR_A_SCALE)
@@ -237,7 +239,7 @@ def _first_bad(sights: Sequence[_Sight], ends: Sequence[np.ndarray]) -> Optional
 
 
 def _tell(record: StepRecord, found: Sequence[Optional[Origin]]) -> None:
-    """A rank that made the NaN has more to say than one that was handed it."""
+    """Logs the origin. A rank that made the NaN says more than one that was handed it."""
     known = [each for each in found if each is not None]
     if known:
         order = list(CAUSES)

@@ -67,7 +67,11 @@ class QkClip(Callback):
                 self._scale(layer, self._limit / logits.clip(min=self._limit))
 
     def _scale(self, layer: Attention, factors: np.ndarray) -> None:
-        """The query and the key share a factor. A shared key shrinks no more than all its heads."""
+        """
+        Scales each head's query and key weights, so that its logits shrink by its factor.
+
+        The query and the key share a factor. A shared key shrinks no more than all its heads.
+        """
         sizes = [len(rows[0].of(rows[0].parameter)) for rows in (layer.queries, layer.keys)]
         sharing = sizes[0] // sizes[1]
         of_keys = np.sqrt(factors.reshape(-1, sharing).max(1))
@@ -96,7 +100,7 @@ def _multiply(rows: Rows, tensor: torch.Tensor, factors: np.ndarray) -> None:
 
 
 def _trainable_layers(model: nn.Module) -> Dict[str, Attention]:
-    """A layer that is wholly frozen is left as it is."""
+    """Returns the attention layers that are trained, and refuses any that cannot be scaled."""
     found = attention.find(model)
     layers = {
         name: each

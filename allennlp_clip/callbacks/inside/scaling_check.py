@@ -39,7 +39,7 @@ class ScalingCheck:
                 rows.of(copy).mul_(factor)
 
     def variants(self, tensor: Tensor) -> List[Tensor]:
-        """The tensor as it is, and as it would be under each factor."""
+        """Returns the tensor as it is, and as it would be under each factor."""
         found = self._variants.get(id(tensor), [tensor] * (1 + len(_FACTORS)))
         return [variant.detach() for variant in found]
 
@@ -92,6 +92,7 @@ class ScalingCheck:
 
 
 def refuse(reason: str) -> NoReturn:
+    """Raises the error that says why `max_attention_logit` cannot work on this model."""
     raise ConfigurationError(
         f"max_attention_logit cannot work here: {reason}. Remove it from the block."
     )

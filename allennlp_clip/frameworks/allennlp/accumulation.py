@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 class ScaledBackward(TrainerCallback):
     """
+    Makes accumulated gradients a mean, and not a sum, under a scaler.
+
     Under a scaler, AllenNLP backpropagates each batch's whole loss, so N batches give N times the
     gradient. This divides by N. Only a short group needs a correction afterwards.
     """
@@ -24,6 +26,7 @@ class ScaledBackward(TrainerCallback):
     def on_backward(
         self, trainer: Any, batch_outputs: Dict[str, torch.Tensor], backward_called: bool, **_: Any
     ) -> bool:
+        """Backpropagates the scaled loss, unless another callback has. Returns whether it did."""
         if trainer._scaler is None:
             return False
         if not backward_called:
@@ -38,7 +41,9 @@ class ScaledBackward(TrainerCallback):
         return False  # Any other backward pass is the user's own, and keeps its own scale.
 
     def take_correction(self) -> float:
-        """The factor that makes the gradients the mean over the group that has just ended."""
+        """
+        Returns the factor that makes the gradients the mean over the group that has just ended.
+        """
         batches, self._batches = self._batches, 0
         return self._divisor / batches if batches else 1.0
 

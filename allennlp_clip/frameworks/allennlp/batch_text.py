@@ -11,7 +11,9 @@ _TEXT_WORDS = ("text", "word", "token", "sentence", "question", "passage", "prem
 
 
 def describe(batch: Mapping[str, Any], vocab: Vocabulary, reader: Any) -> List[str]:
-    """From the metadata if that holds text, and otherwise from the vocabulary."""
+    """
+    Returns each example's text: from the metadata if that has it, and else from the vocabulary.
+    """
     metadata = [value for value in batch.values() if isinstance(value, list)]
     columns = [list(map(_metadata_text, rows)) for rows in metadata]
     columns = [column for column in columns if any(column)]
@@ -33,7 +35,9 @@ def _metadata_text(item: Any) -> str:
 
 
 def _indexers(reader: Any) -> Dict[str, TokenIndexer]:
-    """Readers keep their indexers by name in a dict, under an attribute of their own choice."""
+    """
+    Finds a reader's token indexers, which it keeps in a dict under an attribute of its choice.
+    """
     held = (value for value in vars(reader).values() if isinstance(value, dict)) if reader else ()
     return {
         name: each

@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 class MetricsCallback(TrainerCallback):
+    """The `TrainerCallback` that shows clipping in AllenNLP's own metrics."""
+
     def __init__(self, serialization_dir: Any) -> None:
         super().__init__(serialization_dir)
         self.epoch = EpochTally()
@@ -25,6 +27,7 @@ class MetricsCallback(TrainerCallback):
         self._run_metrics: Dict[str, Any] = {}
 
     def add(self, step: int, result: ClipResult) -> None:
+        """Counts one step."""
         self._last = result
         if not (self._recent and self._recent[-1][1].skipped and result.skipped):
             self._recent.append((step, result))
@@ -32,6 +35,7 @@ class MetricsCallback(TrainerCallback):
             tally.add(result)
 
     def finish_epoch(self) -> Dict[str, float]:
+        """Returns the epoch's metrics, and starts the next epoch's."""
         # AllenNLP reuses one dict, where an absent key would go stale.
         for key in (*EPOCH_KEYS, "rollbacks", "steps_lost"):
             self._run_metrics.pop(f"training_{key}", None)
@@ -39,16 +43,19 @@ class MetricsCallback(TrainerCallback):
         return finished.metrics()
 
     def write_to(self, callbacks: Sequence[TrainerCallback]) -> None:
+        """Finds the log writers, such as TensorBoard's, among the trainer's callbacks."""
         self._writers = [each for each in callbacks if isinstance(each, LogWriterCallback)]
         self._intervals = [Tally() for _ in self._writers]
 
     def flush(self, only_due: bool = False) -> None:
+        """Sends each writer the steps since it last got any."""
         for i, writer in enumerate(self._writers):
             if self._intervals[i].steps and (not only_due or writer._should_log_this_batch()):
                 interval, self._intervals[i] = self._intervals[i], Tally()
                 writer.log_scalars(interval.metrics(), log_prefix="gradient_clipping")
 
     def explain_failure(self) -> None:
+        """Logs the last norms, and the command that reports on the run."""
         lines = [
             f"  step {step}: norm {result.norm:.4g}, largest gradient in {result.largest!r}"
             + (" (skipped)" if result.skipped else " (clipped)" if result.clipped else "")
@@ -74,6 +81,7 @@ class MetricsCallback(TrainerCallback):
         *_: Any,
         **__: Any,
     ) -> None:
+        """Adds the norm and the share of clipped steps to the progress bar."""
         if is_training and trainer._validation_data_loader is None:
             trainer.clipping_pipeline.observe_figures(batch_metrics)
         if is_training and self.epoch.steps and self._last is not None:
@@ -87,6 +95,7 @@ class MetricsCallback(TrainerCallback):
                 batch_metrics["skipped_steps"] = self.epoch.skipped
 
     def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *_: Any, **__: Any) -> None:
+        """Shows the guard the epoch's validation metrics."""
         self._run_metrics = metrics
         figures = {key: value for key, value in metrics.items() if key.startswith("validation_")}
         trainer.clipping_pipeline.observe_figures(figures, are_all=True)

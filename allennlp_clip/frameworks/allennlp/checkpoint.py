@@ -19,6 +19,7 @@ CLIPPER, SCALER, METRICS = "gradient_clipper", "grad_scaler", "gradient_clipping
 
 
 def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
+    """Returns the keys that we add to the trainer's state."""
     figures = {key: getattr(epoch, key) for key in schema.EPOCH_KEYS}
     rest = {**pipeline.state_dict(), "epoch": encoding.dumps(figures, "The epoch's figures")}
     saved = {CLIPPER: rest.pop("clipper"), METRICS: rest}
@@ -28,6 +29,7 @@ def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
 
 
 def load(saved: Dict[str, Any], pipeline: Pipeline, scaler: Any) -> EpochTally:
+    """Resumes the pipeline and the scaler from the trainer's state. Returns the epoch's tally."""
     if CLIPPER not in saved:
         pipeline.resume(None, saved.get("total_batches_completed", 0))
         return EpochTally()
@@ -40,6 +42,7 @@ def load(saved: Dict[str, Any], pipeline: Pipeline, scaler: Any) -> EpochTally:
 
 
 def warn_if_clipped(saved: Dict[str, Any]) -> None:
+    """Warns a trainer without a block if its checkpoint was written with one."""
     if CLIPPER in saved:
         logger.warning(
             "The checkpoint was written with a gradient clipper, but this trainer has no "
@@ -66,7 +69,7 @@ def watching(checkpointer: Any) -> Iterator[List[Dict[str, Any]]]:
 
 
 def path_of(checkpointer: Any, epochs: int, batches: int) -> str:
-    """The file that holds the model's weights in a checkpoint."""
+    """Returns the file that holds the model's weights in a checkpoint."""
     return str(checkpointer._model_state_path(epochs, batches))
 
 
@@ -82,6 +85,10 @@ def spare_the_good_one(checkpointer: Any, pipeline: Pipeline) -> None:
 
 
 def _remove_if_of(position: str, remove: Callable, path: Any, **kwargs: Any) -> None:
-    """AllenNLP removes by prefix, so a late removal of batch 10 would take batch 100 with it."""
+    """
+    Removes a file only if it is of the checkpoint at `position`.
+
+    AllenNLP removes by prefix, so a late removal of batch 10 would take batch 100 with it.
+    """
     if not re.search(rf"_state{position}\d", os.path.basename(path)):
         remove(path, **kwargs)

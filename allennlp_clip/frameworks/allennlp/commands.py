@@ -9,7 +9,10 @@ from allennlp_clip.reporting import command as report
 
 
 class ClipReport(Subcommand):
+    """`allennlp clip-report`."""
+
     def add_subparser(self, parser: argparse._SubParsersAction) -> argparse.ArgumentParser:
+        """Declares the command's arguments."""
         command = parser.add_parser(self.name, description=report.ABOUT, help=report.ABOUT)
         report.add_arguments(command)
         command.set_defaults(func=report.run)
@@ -17,7 +20,10 @@ class ClipReport(Subcommand):
 
 
 class ClipRescue(Subcommand):
+    """`allennlp clip-rescue`."""
+
     def add_subparser(self, parser: argparse._SubParsersAction) -> argparse.ArgumentParser:
+        """Declares the command's arguments."""
         about = "Continue a failed run in a new folder, from a checkpoint before the trouble."
         command = parser.add_parser(self.name, description=about, help=about)
         command.add_argument(

@@ -15,11 +15,14 @@ logger = logging.getLogger(__name__)
 
 
 def is_limit(grad_norm: Any) -> bool:
-    """`grad_norm` is either a limit, or a flag that asks for the norm to be reported."""
+    """
+    Returns whether `grad_norm` is a limit, and not a flag that asks for the norm to be reported.
+    """
     return grad_norm is not None and not isinstance(grad_norm, bool)
 
 
 def check_unknown_keys(unknown: Mapping[str, Any]) -> None:
+    """Refuses an unknown key of the trainer that looks like ours, and warns of any other."""
     refuse_near_misses(unknown)
     for key in unknown:
         if key != "run_sanity_checks":  # Deprecated, but AllenNLP still reads it.
@@ -27,6 +30,7 @@ def check_unknown_keys(unknown: Mapping[str, Any]) -> None:
 
 
 def refuse_near_misses(unknown: Mapping[str, Any]) -> None:
+    """Refuses any key that looks like a misspelt `gradient_clipper`."""
     for key, value in unknown.items():
         word = key.lower()
         tail = re.sub(r"^grad(ient)?s?[_-]?", "", word)
@@ -43,6 +47,7 @@ def refuse_near_misses(unknown: Mapping[str, Any]) -> None:
 
 
 def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
+    """Checks the trainer's own `grad_norm` and `grad_clipping` against the block."""
     if not isinstance(clipper, GradientClipper):
         raise ConfigurationError(
             f"'gradient_clipper' is {checks.show(clipper)}, but must be a GradientClipper. Build "
@@ -65,7 +70,9 @@ def check_beside_clipper(clipper: Any, settings: Mapping[str, Any]) -> None:
 
 
 def after_grad_clipping(limit: Any, block: Any) -> Dict[str, Any]:
-    """One block that clamps as the trainer's `grad_clipping` does, and then applies `block`."""
+    """
+    Returns one block that clamps as the trainer's `grad_clipping` does, and then applies `block`.
+    """
     rule = blocks.as_settings(block)
     outermost = {key: rule.pop(key) for key in run_settings.KEYS if key in rule}
     return {
@@ -76,6 +83,7 @@ def after_grad_clipping(limit: Any, block: Any) -> Dict[str, Any]:
 
 
 def check_amp_dtype(amp_dtype: Any, use_amp: Any, has_block: bool) -> None:
+    """Refuses an `amp_dtype` that is unknown, or that would have no effect."""
     if amp_dtype is None:
         return
     checks.choice("amp_dtype", amp_dtype, ["float16", "bfloat16"])
@@ -87,6 +95,7 @@ def check_amp_dtype(amp_dtype: Any, use_amp: Any, has_block: bool) -> None:
 
 
 def check_engine(distributed: Any) -> None:
+    """Refuses fairscale's FSDP on the CPU."""
     if not isinstance(distributed, Mapping):
         return
     engine, devices = distributed.get("ddp_accelerator"), distributed.get("cuda_devices")
@@ -96,6 +105,7 @@ def check_engine(distributed: Any) -> None:
 
 
 def refuse_trainer(name: str) -> ConfigurationError:
+    """Returns the error for a trainer that would ignore the block."""
     return ConfigurationError(
         f"'gradient_clipper' is set, but the trainer {name} would ignore it. Use, or inherit "
         "from, allennlp_clip.ClippingGradientDescentTrainer in place of GradientDescentTrainer."

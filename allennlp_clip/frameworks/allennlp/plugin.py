@@ -6,6 +6,7 @@ from allennlp_clip.frameworks.allennlp.patches import compatibility, guards
 
 
 def install() -> None:
+    """Patches AllenNLP, and registers our subcommands."""
     compatibility.install()
     guards.install()
     Subcommand.register("clip-report")(ClipReport)

@@ -30,10 +30,12 @@ class Precision:
         settings["use_amp"] = False
 
     def new_scaler(self) -> Any:
+        """Returns a `GradScaler` for float16 on the CPU, and otherwise `None`."""
         return torch.amp.GradScaler("cpu") if self._scales else None
 
     @contextmanager
     def autocast(self, model: torch.nn.Module) -> Iterator[None]:
+        """Turns autocast on for a forward pass, where AllenNLP itself would not."""
         with ExitStack() as stack:
             if self._is_on:
                 stack.enter_context(torch.autocast(self._device, dtype=self._dtype))

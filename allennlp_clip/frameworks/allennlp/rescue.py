@@ -35,6 +35,7 @@ from allennlp_clip.storage.log.step_log import keep_until
 
 
 def run(args: argparse.Namespace) -> None:
+    """Copies a failed run up to its last healthy checkpoint, and trains on from there."""
     source, target = args.run, args.serialization_dir
     try:
         _check_folders(source, target)
@@ -125,7 +126,7 @@ def _check_folders(source: Path, target: Path) -> None:
 
 
 def _parse_block(given: str) -> Any:
-    """Also takes a bare type, or the whole line that the report prints."""
+    """Parses `--block`: Jsonnet, a file of it, a bare type, or the line that the report prints."""
     text = read_text(Path(given)) if os.path.isfile(given) else given
     text = text.strip().rstrip(",")
     if text.isidentifier():
@@ -171,7 +172,7 @@ def _new_config(source: Path, block: Any, overrides: str) -> Dict[str, Any]:
 
 
 def _choose(source: Path, verdict: Verdict) -> Optional[Position]:
-    """`None` means the start of the run."""
+    """Returns the checkpoint to go on from, or `None` for the start of the run."""
     trouble = verdict.trouble
     if verdict.run.outcome.finished and not trouble and not verdict.has_a_setback:
         raise ReportError(
@@ -206,7 +207,9 @@ def _load(path: Path) -> Dict[str, Any]:
 
 
 def _is_sound(source: Path, checkpoint: Position) -> bool:
-    """Whether it was written whole, and no weight is NaN. A mask may well hold infinities."""
+    """
+    Returns whether it was written whole, and no weight is NaN. A mask may well hold infinities.
+    """
     try:
         for path in checkpoint.paths(source, "training"):
             _load(path)

@@ -29,6 +29,7 @@ _WRITTEN_BEFORE_TRAINING = ("config.json", "meta.json", "vocabulary", "out*.log"
 
 @contextmanager
 def protected(given: Folder, will_replace: bool) -> Iterator[None]:
+    """Hides the run that `--force` will replace, and puts it back if training never starts."""
     folder = Path(os.path.realpath(given))
     will_replace = will_replace and _can_move(given, folder)
     if _hidden(folder).exists() and not (will_replace and _holds_no_training(folder)):
@@ -55,7 +56,7 @@ def protected(given: Folder, will_replace: bool) -> Iterator[None]:
 
 
 def discard_replaced(given: Folder) -> None:
-    """The trainer calls this once it is built, in the first process of each node."""
+    """Deletes the hidden run. The trainer calls this once it is built, on each node."""
     folder = Path(os.path.realpath(given))
     trash = _unique(folder.parent / f".{folder.name}.deleted")
     with suppress(OSError):
@@ -77,7 +78,10 @@ def _put_back(folder: Path) -> None:
 
 
 def _can_move(given: Folder, folder: Path) -> bool:
-    """Not where AllenNLP's own `--force` fails, nor from under this process."""
+    """
+    Returns whether the folder can be hidden. It cannot if `--force` would fail, or if we are inside
+    it.
+    """
     text = os.fspath(given).rstrip(os.sep)
     here = Path(os.path.realpath(os.getcwd()))
     is_plain = os.path.basename(text) not in ("", ".", "..") and not os.path.islink(text)

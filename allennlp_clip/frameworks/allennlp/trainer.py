@@ -93,6 +93,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         gradient_clipper: Optional[GradientClipper] = None,
         **kwargs: Any,
     ) -> Trainer:
+        """Builds the trainer from a config, as the stock one does, with our two keys as well."""
         added = {"amp_dtype": amp_dtype, "gradient_clipper": gradient_clipper}
         kwargs.update({key: value for key, value in added.items() if value is not None})
         return super().from_partial_objects(*args, **kwargs)
@@ -128,7 +129,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             self._patch_batch_outputs()
 
     def _patch_batch_outputs(self) -> None:
-        """Around any override of a subclass, so that it is the final loss that is looked at."""
+        """Wraps `batch_outputs`, outside any subclass's override, so that we see the final loss."""
         Patch(self, "batch_outputs", self._watch_batch)
 
     def _declare_processes(self) -> Any:
@@ -162,6 +163,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return outputs
 
     def rescale_gradients(self) -> Optional[float]:
+        """Unscales the gradients, and applies `grad_norm`. Returns their norm if that is set."""
         if self.gradient_clipper is None:
             return super().rescale_gradients()
         self._rescales_since_clipping += 1
@@ -193,6 +195,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return norm
 
     def clip_gradient(self) -> None:
+        """Runs the first half of the pipeline's step, which clips."""
         if self.gradient_clipper is None:
             super().clip_gradient()
             return
@@ -226,12 +229,13 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return outcome
 
     def _scaler_in_use(self) -> Any:
-        """find-lr never scales its loss, and a disabled scaler scales nothing either."""
+        """Returns the scaler if it has scaled a loss, which under find-lr it never has."""
         return self._scaler if amp.has_scaled(self._scaler) else None
 
     # The loop around it
 
     def train(self) -> Dict[str, Any]:
+        """Trains as the stock trainer does."""
         if self.gradient_clipper is not None:
             self._put_own_callbacks_last()
         return super().train()
@@ -281,13 +285,18 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return list(filter(None, [self._learning_rate_scheduler, self._momentum_scheduler]))
 
     def _put_own_callbacks_last(self) -> None:
-        """AllenNLP restores callbacks by position, and the user's own backward pass comes first."""
+        """
+        Moves our two callbacks behind the user's.
+
+        AllenNLP restores callbacks by position, and the user's own backward pass comes first.
+        """
         own = [self._scaled_backward, self._clip_metrics]
         self._callbacks = [c for c in self._callbacks if c not in own] + own
 
     # Checkpoints
 
     def get_checkpoint_state(self) -> Optional[TrainerCheckpoint]:
+        """Returns the stock state, with the pipeline's and the scaler's added."""
         state = super().get_checkpoint_state()
         if state is not None and self.gradient_clipper is not None:
             if self._checkpointer is not None:

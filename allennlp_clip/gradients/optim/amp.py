@@ -25,6 +25,7 @@ _previous_records: "weakref.WeakKeyDictionary[Any, Dict[int, Record]]" = weakref
 
 
 def is_enabled(scaler: Any) -> bool:
+    """Returns whether `scaler` is a `GradScaler` that is turned on."""
     if scaler is not None and not hasattr(scaler, "is_enabled"):
         raise TypeError(
             f"The gradient clipper got a {type(scaler).__name__} as scaler=, which takes a "
@@ -34,12 +35,12 @@ def is_enabled(scaler: Any) -> bool:
 
 
 def has_scaled(scaler: Any) -> bool:
-    """Whether `scaler` is on, and has ever scaled a loss."""
+    """Returns whether `scaler` is on, and has ever scaled a loss."""
     return is_enabled(scaler) and scaler._scale is not None
 
 
 def is_unscaled(scaler: Any, chain: Sequence[Any]) -> bool:
-    """Whether someone else has had the scaler unscale this step's gradients."""
+    """Returns whether someone else has had the scaler unscale this step's gradients."""
     if not has_scaled(scaler):
         return False
     records = [scaler._per_optimizer_states.get(id(layer)) for layer in chain]
@@ -53,7 +54,9 @@ def forget(scaler: Any) -> None:
 
 
 def scaler_of(optimizer: Any) -> Any:
-    """The scaler that a wrapper steps its optimizer with, as Accelerate's and Fabric's do."""
+    """
+    Returns the scaler that a wrapper steps its optimizer with, as Accelerate's and Fabric's do.
+    """
     for layer in layers(optimizer):
         precision = getattr(vars(layer).get("_strategy"), "precision", None)
         for candidate in (*vars(layer).values(), getattr(precision, "scaler", None)):
@@ -84,6 +87,7 @@ class Scaling:
         self._records = list(map(self._record, optimizers.chains)) if has_scaled(scaler) else []
 
     def check_order(self, caller: Any) -> None:
+        """Raises if the clipper is called after `scaler.step()`, or twice without `update()`."""
         if not self._records:
             return
         self._check_previous_step()
@@ -100,8 +104,8 @@ class Scaling:
 
     def take_over_unscaling(self, views: Views) -> Optional[Tensor]:
         """
-        In the ordinary case, returns the scale, and the caller must divide the gradients by it.
-        That lets it unscale and clip in one write. Otherwise returns `None`.
+        Returns the scale, for the caller to divide by, so that it can unscale and clip in one
+        write. Returns `None` where the scaler itself must unscale.
         """
         is_ordinary = (
             self._records
@@ -158,6 +162,7 @@ class Scaling:
         return self._scaler._scale if self._records else None
 
     def record_visit(self, caller: Any, skipped: bool) -> None:
+        """Notes this call in the scaler's record, so that `check_order` can see a second one."""
         if self._records:
             visit = _Visit(self._call(caller), GradientVersions(self._found.tensors), skipped)
             for record in self._records:
@@ -167,7 +172,9 @@ class Scaling:
         return id(caller), id(self._found.tensors[0])
 
     def _record(self, chain: List[Any]) -> Record:
-        """One record for a wrapper and what it wraps, since either may reach `scaler.step`."""
+        """
+        Returns one record for a wrapper and what it wraps, since either may reach `scaler.step`.
+        """
         records, keys = self._scaler._per_optimizer_states, list(map(id, chain))
         begun = [key for key in keys if key in records and _stage(records[key]) != "READY"]
         record = records[(begun or keys)[0]]
@@ -194,6 +201,8 @@ class Scaling:
 
     def _unscale_through_stand_in(self, views: Views) -> Dict[torch.device, Tensor]:
         """
+        Unscales gradients that the scaler could not handle as they are.
+
         `unscale_` divides a repeated or shared gradient twice, rejects a complex one and
         all-reduces a DTensor. So it is shown a stand-in optimizer that holds plain views.
         """

@@ -42,18 +42,21 @@ class Optimizers:
         return bool(self.given)
 
     def groups(self) -> List[Tuple[type, Dict[str, Any]]]:
-        """Each parameter group, with the class of the optimizer that will step it."""
+        """Returns each parameter group, with the class of the optimizer that will step it."""
         return [(each, group) for each, member in self._members for group in member.param_groups]
 
     def rates(self) -> Rates:
+        """Reads the present learning rate of every group."""
         return Rates([group for _, member in self._members for group in member.param_groups])
 
     def kind(self) -> Optional[str]:
+        """Returns the `kind` that all groups share, or `None`."""
         kinds = {kind(*pair) for pair in self.groups()}
         return kinds.pop() if len(kinds) == 1 else None
 
 
 def as_list(optimizer: Any) -> List[Any]:
+    """Returns one optimizer, several or none as a list, and refuses anything else."""
     given = [] if optimizer is None else optimizer
     optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
     for each in optimizers:
@@ -66,11 +69,12 @@ def as_list(optimizer: Any) -> List[Any]:
 
 
 def owned(optimizers: Sequence[Any]) -> List[Tensor]:
+    """Returns every parameter in the optimizers' groups."""
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def layers(optimizer: Any) -> List[Any]:
-    """`optimizer`, the one that it wraps, and so on, down to one that holds none or several."""
+    """Returns `optimizer`, the one that it wraps, and so on, until one holds none or several."""
     found = [optimizer]
     while len(inner := [each for each in _held(found[-1]) if each not in found]) == 1:
         found += inner
@@ -78,7 +82,9 @@ def layers(optimizer: Any) -> List[Any]:
 
 
 def with_inner(optimizer: Any) -> List[Any]:
-    """`layers`, and also the members of one that holds several, as AllenNLP's 'multi' does."""
+    """
+    Returns `layers`, and also the members of one that holds several, as AllenNLP's 'multi' does.
+    """
     found = [optimizer]
     for each in found:
         found += [inner for inner in _held(each) if inner not in found]
@@ -86,14 +92,14 @@ def with_inner(optimizer: Any) -> List[Any]:
 
 
 def _members(optimizer: Any) -> List[Any]:
-    """The several that `optimizer` holds, or else itself."""
+    """Returns the several that `optimizer` holds, or else itself."""
     own = layers(optimizer)
     several = [each for each in _held(own[-1]) if each not in own]
     return [member for each in several for member in _members(each)] or [optimizer]
 
 
 def _held(optimizer: Any) -> List[Any]:
-    """The optimizers among its attributes, or in a list or a dict there."""
+    """Returns the optimizers among its attributes, or in a list or a dict there."""
     found = []
     for name, value in vars(optimizer).items():
         if isinstance(value, Optimizer):
@@ -105,23 +111,27 @@ def _held(optimizer: Any) -> List[Any]:
 
 
 def _stepping_class(optimizer: Any) -> type:
-    """That of the outermost layer that may change the step. A wrapper is not what it wraps."""
+    """Returns the class of the outermost wrapper that may change the step."""
     own = (each for each in layers(optimizer) if not leaves_the_step_alone(each))
     return type(next(own, optimizer))
 
 
 def kind(optimizer_class: type, group: Dict[str, Any]) -> Optional[str]:
-    """`"sgd"` if a step is as long as its gradient, `"adaptive"` if it is not, or else `None`."""
+    """
+    Returns "sgd" if a step is as long as its gradient, "adaptive" if not, and `None` if unknown.
+    """
     if group.get("initial_accumulator_value"):  # Adagrad then begins as SGD does.
         return None
     return _KINDS.get(getattr(getattr(optimizer_class, "step", None), "__module__", ""))
 
 
 def only_delegates(optimizer: Any) -> bool:
+    """Returns whether it is a wrapper that only chooses when to step the optimizer inside."""
     return not _DELEGATING.isdisjoint(_class_names(optimizer))
 
 
 def leaves_the_step_alone(optimizer: Any) -> bool:
+    """Returns whether it is a wrapper whose steps are exactly those of the optimizer inside."""
     is_known = not (_DELEGATING | _PARTITIONING).isdisjoint(_class_names(optimizer))
     return is_known or not hasattr(optimizer, "step")
 

@@ -24,6 +24,8 @@ _DDP = "module."
 
 
 class Parameters(NamedTuple):
+    """The parameters that a clipper was given, sorted by whether the optimizer owns them."""
+
     names: Names
     tensors: Sequence[Tensor]
     """Those that are clipped: the ones that the caller gave and the optimizer owns."""
@@ -40,10 +42,13 @@ class Parameters(NamedTuple):
 
 
 class FinalNames(List[Tuple[str, Tensor]]):
-    """(name, parameter) pairs whose names are free of wrappers, and are taken as they are."""
+    """
+    A list of (name, parameter) pairs whose names are free of wrappers, and are taken as they are.
+    """
 
 
 def collect(parameters: Any, optimizers: Sequence[Any] = ()) -> Parameters:
+    """Names the parameters, drops repeats, and matches them with the optimizers' own."""
     names, tensors, named = _distinct(parameters)
     if not optimizers:
         return Parameters(names, tensors, names, named, (), (), False)
@@ -71,14 +76,16 @@ def collect(parameters: Any, optimizers: Sequence[Any] = ()) -> Parameters:
 
 
 def come_from_ddp(parameters: Any) -> bool:
-    """Whether a list of pairs has the names that a DDP wrapper gives."""
+    """Returns whether a list of pairs has the names that a DDP wrapper gives."""
     first = parameters[0] if isinstance(parameters, list) and parameters else None
     is_pair = isinstance(first, tuple) and not isinstance(parameters, FinalNames)
     return is_pair and str(first[0]).startswith(_DDP)  # type: ignore[index]
 
 
 def everything_trained(model: Any, optimizer: Any) -> FinalNames:
-    """The model's named parameters, and any that the optimizer trains from outside the model."""
+    """
+    Returns the model's named parameters, and any that the optimizer trains from outside the model.
+    """
     modules: Any = model.modules() if isinstance(model, torch.nn.Module) else ()
     for module in modules:
         if hasattr(module, "reshard") and hasattr(module, "unshard"):
@@ -152,7 +159,7 @@ def _positions(count: int) -> Names:
 
 @lru_cache(maxsize=16)
 def _unwrapped(given: Names, ddp_is_possible: bool, is_whole_model: bool) -> Names:
-    """The names that the model has without wrappers, numbered where two are the same."""
+    """Returns the names that the model has without wrappers, numbered where two are the same."""
     names = [WRAPPERS.sub("", str(name)) for name in given]
     others = [name for name in names if not name.startswith(_DDP)]
     if not others:

@@ -39,7 +39,7 @@ class RateFactor:
         self._lowered: Dict[int, _Lowered] = {}
 
     def plan(self, name: str, rates: Rates, wanted: float, ceiling: float) -> None:
-        """Comes before each step that will be taken."""
+        """Works out the factor for the next step, from a rule's `wanted` one and a `ceiling`."""
         self._rates, asked = rates, rates.highest
         if 0 < (asked or 0) < self._by_hand * self._asked:
             self.highest = 0.0
@@ -50,12 +50,12 @@ class RateFactor:
             self.cannot_scale("has no learning rate that its steps follow")
 
     def resume(self, highest: float, asked: Optional[float]) -> None:
-        """`asked` is the optimizer's rate when the run was saved."""
+        """Restores the schedule's peak. `asked` is the optimizer's rate when the run was saved."""
         self.highest = highest
         self._asked, self._by_hand = asked or 0.0, _BY_HAND_ON_RESUME
 
     def apply(self, optimizer: Any) -> None:
-        """Call it as late as can be, since a wrapper may set the rate as it steps."""
+        """Lowers the rates. Call it as late as can be, since a wrapper may set them as it steps."""
         if self._rates is None:
             return
         self.take_off()
@@ -76,6 +76,7 @@ class RateFactor:
                 self._lowered[id(group)] = _Lowered(group, rate, group["lr"])
 
     def take_off(self) -> None:
+        """Puts back the rates that `apply` lowered."""
         lowered, self._lowered = self._lowered, {}
         for group, asked, written in lowered.values():
             if isinstance(written, Tensor):
@@ -84,15 +85,18 @@ class RateFactor:
                 group["lr"] = asked
 
     def after_the_optimizer(self) -> None:
+        """Puts the rates back, and notices an optimizer that has set its own."""
         if any(each.group["lr"] is not each.written for each in self._lowered.values()):
             self.cannot_scale("sets its own learning rate as it steps")
         self.take_off()
 
     def end_step(self) -> None:
+        """Puts the rates back, and forgets the plan."""
         self.take_off()
         self._rates = None
 
     def cannot_scale(self, reason: str) -> None:
+        """Gives up lowering this optimizer's rate, with a warning."""
         if self.is_scalable:
             self.is_scalable, self.factor = False, 1.0
             logger.warning(

@@ -10,6 +10,8 @@ Group = Dict[str, Any]
 
 class Rates:
     """
+    The learning rates of one step.
+
     One step's. All tensors come from their device together, and again only if one is written.
     A replayed CUDA graph writes unseen, so each step needs new `Rates`.
     """
@@ -20,12 +22,14 @@ class Rates:
         self.highest = self.highest_of(groups)
 
     def of(self, group: Group) -> Optional[float]:
+        """Returns a group's rate, or `None` if its steps follow none."""
         if not has_a_rate(group):
             return None
         rate = self._number(group["lr"])
         return rate * self._number(group["d"]) if finds_its_own_rate(group) else rate
 
     def highest_of(self, groups: Sequence[Group]) -> Optional[float]:
+        """Returns the highest rate of any of the groups."""
         found = [rate for rate in map(self.of, groups) if rate is not None]
         return max(found) if found else None
 
@@ -45,12 +49,18 @@ class Rates:
 
 
 def has_a_rate(group: Group) -> bool:
-    """Under Rprop, and Adafactor's relative steps, a group's steps do not follow its rate."""
+    """
+    Returns whether a group's steps follow its `lr`. Under Rprop and Adafactor's relative steps they
+    do not.
+    """
     return group.get("lr") is not None and not (
         group.get("relative_step") or group.get("step_sizes")
     )
 
 
 def finds_its_own_rate(group: Group) -> bool:
-    """Prodigy and its kin keep that rate in `d`, and `lr` is only a factor on it."""
+    """
+    Returns whether `lr` is only a factor on a rate that the optimizer finds, as Prodigy's is on
+    `d`.
+    """
     return "d" in group and "k" in group

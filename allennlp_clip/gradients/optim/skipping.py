@@ -41,6 +41,7 @@ class Gate:
         return type(None), ()  # The patch comes off a copy of the optimizer, and so does this.
 
     def remove(self) -> None:
+        """Takes the hook off the optimizer."""
         self._patch.remove()
         vars(self._optimizer).pop(GATE, None)
 
@@ -61,7 +62,11 @@ class Gate:
             self.rate.after_the_optimizer()
 
     def _guarded(self, closure: Callable) -> Callable:
-        """Only a closure's first call comes before the optimizer has changed anything."""
+        """
+        Wraps a closure, so that a step can be cancelled once the closure has clipped.
+
+        Only a closure's first call comes before the optimizer has changed anything.
+        """
         calls = 0
 
         def guarded() -> Any:
@@ -78,12 +83,17 @@ class Gate:
         return guarded
 
     def _stops_this_step(self) -> bool:
-        """A loop may leave the skipped step out itself, and come back with new gradients."""
+        """
+        Returns whether this step is the one that was skipped.
+
+        A loop may leave the skipped step out itself, and come back with new gradients.
+        """
         versions, self.closed_on = self.closed_on, None
         return versions is not None and not versions.has_new_gradients()
 
 
 def install_gate(optimizer: Any) -> Gate:
+    """Returns the optimizer's step hook, after installing one if it has none."""
     return vars(optimizer).get(GATE) or Gate(optimizer)
 
 
@@ -117,13 +127,14 @@ def already_attached(owner: Any) -> ConfigurationError:
 
 
 def open_gates(optimizers: Optimizers) -> None:
-    """New gradients end an earlier skip, also where the skipped step was never taken."""
+    """Ends any earlier skip, since there are new gradients."""
     for layer in optimizers.everything:
         if vars(layer).get(GATE):
             vars(layer)[GATE].closed_on = None
 
 
 def cancel_next_step(optimizers: Optimizers, under_scaler: bool) -> None:
+    """Makes each optimizer's next `step()` do nothing, unless it has new gradients by then."""
     for chain in optimizers.chains:
         # A wrapper may be what calls the scaler's `update()`, which must still happen.
         for layer in chain[-1 if under_scaler else 0 :]:
@@ -132,7 +143,11 @@ def cancel_next_step(optimizers: Optimizers, under_scaler: bool) -> None:
 
 
 def through_the_gate(scaler_step: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Just before a scaler's `step`, Accelerate puts a step of its own in a gate's place."""
+    """
+    Runs a scaler's `step` with our hook on the optimizer.
+
+    Just before a scaler's `step`, Accelerate puts a step of its own in a gate's place.
+    """
     gate = vars(optimizer).get(GATE)
     if gate is None or isinstance(optimizer.step, Patch):
         return scaler_step(optimizer, *args, **kwargs)

@@ -17,22 +17,25 @@ Row = Union[Tensor, np.ndarray, Sequence[float]]
 
 
 class Exchange:
+    """Sums or compares short rows of numbers over a process group."""
+
     def __init__(self, group: Any, gradients: torch.device) -> None:
         self._group = group
         self.device = buffer_device(group, gradients)
         self.ranks = dist.get_world_size(group)
 
     def row(self, values: Row) -> Tensor:
-        """`values` in float64, where the backend can reduce them."""
+        """Returns `values` in float64, on a device where the backend can reduce them."""
         if not isinstance(values, Tensor):
             values = torch.from_numpy(np.asarray(values, np.float64))
         return send(values.reshape(-1), self.device).double()
 
     def add_up(self, *rows: Row) -> Tensor:
+        """Joins the rows, and returns their sum over the ranks."""
         return self._all_reduce(rows, dist.ReduceOp.SUM)
 
     def highest(self, *rows: Row) -> Tensor:
-        """Backends differ in what they make of a NaN here, so there must be none."""
+        """Joins the rows, and returns their maximum over the ranks. They must hold no NaN."""
         return self._all_reduce(rows, dist.ReduceOp.MAX)
 
     def _all_reduce(self, rows: Sequence[Row], operation: Any) -> Tensor:
@@ -43,7 +46,7 @@ class Exchange:
 
 
 def buffer_device(group: Any, gradients: torch.device) -> torch.device:
-    """Beside the gradients, unless the group's one backend cannot reduce a buffer there."""
+    """Returns the gradients' device, unless the group's backend cannot reduce a buffer there."""
     backend = str(dist.get_backend(group))
     if backend == "gloo":
         return torch.device("cpu")

@@ -15,6 +15,8 @@ from torch import Tensor
 
 
 class Facts(NamedTuple):
+    """How FSDP shards one parameter."""
+
     group: Any
     pieces: int
     mixes_parameters: bool
@@ -25,6 +27,7 @@ _facts_by_id: Dict[int, Facts] = {}
 
 
 def facts(parameter: Tensor) -> Optional[Facts]:
+    """Returns how FSDP shards a parameter, or `None` if no handle has it."""
     if id(parameter) not in _facts_by_id:
         _read_every_handle()
     return _facts_by_id.get(id(parameter))

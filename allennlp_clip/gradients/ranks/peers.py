@@ -11,7 +11,7 @@ from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, is_distri
 
 
 class Ranks(NamedTuple):
-    """By default, this process alone."""
+    """The processes that decide together. By default, that is this one alone."""
 
     sharding: Optional[Sharding] = None
     device: torch.device = torch.device("cpu")
@@ -21,7 +21,7 @@ class Ranks(NamedTuple):
     """Whether this rank writes the run's files."""
 
     def from_each(self, value: Any) -> List[Any]:
-        """Every peer's `value`, in the order of their ranks."""
+        """Returns every peer's `value`, in the order of their ranks."""
         if self.sharding is None:
             return [value]
         found = [None] * dist.get_world_size(self.sharding.group)
@@ -31,7 +31,9 @@ class Ranks(NamedTuple):
         return found
 
     def mean(self, values: List[float]) -> Optional[float]:
-        """`None` if no rank has any, or if there may be ranks whose values are out of reach."""
+        """
+        Returns the mean of all ranks' values, or `None` if there are none or some are out of reach.
+        """
         count, total = float(len(values)), sum(values)
         if self.sharding is not None:
             exchange = Exchange(self.sharding.group, self.device)
@@ -40,26 +42,31 @@ class Ranks(NamedTuple):
 
 
 def replicas_of(model: Any) -> Optional[Replicas]:
-    """The group of the DDP wrapper in `model`, if it has one."""
+    """Returns the group of the DDP wrapper in `model`, if it has one."""
     return next((Replicas(each.process_group) for each in ddp_wrappers(model)), None)
 
 
 def ddp_wrappers(model: Any) -> List[Any]:
+    """Returns every `DistributedDataParallel` in the model."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     return [each for each in modules if isinstance(each, torch.nn.parallel.DistributedDataParallel)]
 
 
 def is_joining(wrappers: List[Any]) -> bool:
-    """Under DDP's `join()`, a rank that has run out of data answers only DDP's own collectives."""
+    """
+    Returns whether DDP's `join()` is on, under which a finished rank answers only DDP's
+    collectives.
+    """
     return any(each._join_config.enable for each in wrappers)
 
 
 def may_have_others(sharding: Optional[Sharding]) -> bool:
-    """Whether the job has ranks of which nothing is known."""
+    """Returns whether the job has ranks of which nothing is known."""
     if not is_distributed() or (sharding is not None and sharding.has_all_replicas):
         return False
     return (dist.get_world_size(sharding.group) if sharding else 1) < dist.get_world_size()
 
 
 def rank() -> int:
+    """Returns this process's global rank, or 0 if it is alone."""
     return dist.get_rank() if is_distributed() else 0

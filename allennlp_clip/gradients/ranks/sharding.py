@@ -31,6 +31,8 @@ Declared = Union[Replicas, Shards, None]
 
 
 class Sharding(NamedTuple):
+    """How each gradient is spread over a group of processes."""
+
     group: Any
     """The processes that decide together."""
     pieces: List[int]
@@ -52,22 +54,29 @@ class _Spread(NamedTuple):
 
 
 def is_distributed() -> bool:
+    """Returns whether a process group has been started."""
     return dist.is_available() and dist.is_initialized()
 
 
 def says_it_is_sharded(parameter: Tensor) -> bool:
+    """Returns whether a parameter is a DTensor, or carries one of FSDP's marks."""
     marks = ("_fsdp_flattened", "_is_flat_param", "_is_sharded")
     return is_dtensor(parameter) or any(map(vars(parameter).get, marks))
 
 
 def place_like_their_weights(parameters: Sequence[Any]) -> None:
-    """A DTensor's Partial gradient is a term of a sum, whose norm no local figure can give."""
+    """
+    Redistributes each DTensor's gradient as its weights are.
+
+    A DTensor's Partial gradient is a term of a sum, whose norm no local figure can give.
+    """
     for each in filter(is_dtensor, parameters):
         if each.grad is not None and tuple(each.grad.placements) != tuple(each.placements):
             each.grad = each.grad.redistribute(each.device_mesh, each.placements)
 
 
 def refuse_deepspeed(parameters: Sequence[Tensor]) -> None:
+    """Refuses DeepSpeed's parameters, whose gradients are not in `.grad`."""
     if any("ds_id" in vars(p) or "_hp_mapping" in vars(p) for p in parameters):
         raise ConfigurationError(
             "These parameters belong to DeepSpeed, whose ZeRO and bf16 optimizers keep the "
@@ -80,6 +89,8 @@ def find_sharding(
     names: Sequence[str], parameters: Sequence[Tensor], optimizers: Optimizers, declared: Any
 ) -> Optional[Sharding]:
     """
+    Works out how the parameters are spread over the ranks, or returns `None` if nothing says.
+
     For a distributed run. It reads parameters and not gradients, so a rank that has no gradient
     gets the same answer.
     """
@@ -177,7 +188,11 @@ def _dtensor_spread(name: str, parameter: Any) -> _Spread:
 
 
 def _fairscale_spread(name: str, parameter: Tensor, group: Any) -> _Spread:
-    """fairscale's parameters do not name their group, but their padded size tells its size."""
+    """
+    Describes a parameter of fairscale's FSDP.
+
+    fairscale's parameters do not name their group, but their padded size tells its size.
+    """
     ranks, padded = dist.get_world_size(group), vars(parameter).get("_full_param_padded")
     if padded is not None and padded.numel() != ranks * parameter.numel():
         raise ConfigurationError(

@@ -15,6 +15,7 @@ from allennlp_clip.registry import ConfigurationError
 
 
 def refuse_a_stage(parameters: Sequence[Tensor]) -> None:
+    """Refuses parameters that are one of several stages of a pipelined model."""
     base = getattr(
         sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None
     )

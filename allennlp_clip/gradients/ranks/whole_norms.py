@@ -14,6 +14,8 @@ _DIGITS = 280  # A power between 1e-280 and 1e280 can be summed in float64 over 
 
 
 class Whole(NamedTuple):
+    """Each parameter's norm over all ranks, and the sums of the values that went with them."""
+
     norms: List[List[float]]
     """For each norm type, by position."""
     present: List[int]
@@ -30,6 +32,8 @@ def whole_norms(
     beside: Sequence[Row] = (),
 ) -> Whole:
     """
+    Returns each parameter's norm over all its pieces.
+
     `own` has this rank's norms for each norm type, which count where `is_held`. The figures
     `beside` are summed in the same all-reduce. This runs `transfer`.
     """
@@ -60,7 +64,7 @@ def whole_norms(
 
 
 def _is_out_of_range(norms: Tensor, norm_type: float) -> Tensor:
-    """Where a norm's power would overflow or underflow."""
+    """Returns where a norm's power would overflow or underflow."""
     digits = norms.log10().abs()
     return (digits < math.inf) & (digits * (0 if norm_type == math.inf else norm_type) > _DIGITS)
 

@@ -21,14 +21,17 @@ def outside_compile(function: Function) -> Function:
 
 
 def is_compiling() -> bool:
+    """Returns whether `torch.compile` is tracing this code."""
     return TORCH >= (2, 3) and torch.compiler.is_compiling()
 
 
 def is_capturing_a_graph() -> bool:
+    """Returns whether a CUDA graph is being captured."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def refuse_graph_capture() -> None:
+    """Raises during the capture of a CUDA graph, whose replays would not be clipped."""
     if is_capturing_a_graph():
         raise ConfigurationError(
             "The gradient clipper was called during CUDA graph capture. It decides on the host, "
@@ -37,11 +40,12 @@ def refuse_graph_capture() -> None:
 
 
 def sums_in_float64(device: torch.device) -> bool:
-    """Whether a batch of norms can be summed in float64 there, without copies."""
+    """Returns whether a batch of norms can be summed in float64 there, without copies."""
     return TORCH >= (2, 4) and device.type in ("cuda", "cpu")
 
 
 def foreach_multiply_(views: List[Tensor], factor: Tensor) -> None:
+    """Multiplies each tensor in place by one 0-d tensor."""
     if TORCH >= (2, 1):
         torch._foreach_mul_(views, factor)
     else:
@@ -49,6 +53,7 @@ def foreach_multiply_(views: List[Tensor], factor: Tensor) -> None:
 
 
 def foreach_copy_(targets: List[Tensor], sources: List[Tensor]) -> None:
+    """Copies each source into its target."""
     if TORCH >= (2, 1):
         torch._foreach_copy_(targets, sources)
     else:
@@ -57,6 +62,7 @@ def foreach_copy_(targets: List[Tensor], sources: List[Tensor]) -> None:
 
 
 def foreach_clamp_(views: List[Tensor], limit: float) -> None:
+    """Clamps each tensor in place to ±`limit`."""
     if TORCH >= (2, 0):
         torch._foreach_clamp_min_(views, -limit)
         torch._foreach_clamp_max_(views, limit)
@@ -68,8 +74,8 @@ def foreach_clamp_(views: List[Tensor], limit: float) -> None:
 @lru_cache(maxsize=None)
 def cpu_works_in_float32(dtype: torch.dtype) -> bool:
     """
-    Whether the CPU's kernels for a half-precision `dtype` round only their result. Older ones
-    also round the factor of a product, and each partial sum.
+    Returns whether the CPU's kernels for a half-precision `dtype` round only their result. Older
+    ones also round the factor of a product, and each partial sum.
     """
     values = torch.arange(1, 68, device="cpu").to(dtype)
     exact = (values.float() * 0.3004).to(dtype)

@@ -8,6 +8,8 @@ from allennlp_clip.gradients.tensors.views import Views
 
 
 class Factors:
+    """The factors that are still to be written: one that all gradients share, and one for each."""
+
     def __init__(self, count: int) -> None:
         self.shared = 1.0
         self._count = count
@@ -15,13 +17,16 @@ class Factors:
 
     @property
     def are_all_one(self) -> bool:
+        """Whether there is nothing to write."""
         return self.shared == 1 and self._own is None
 
     def by_position(self) -> List[float]:
+        """Returns each gradient's whole factor."""
         own = self._own or [1.0] * self._count
         return list(own) if self.shared == 1 else [self.shared * each for each in own]
 
     def multiply(self, positions: Sequence[int], factors: Sequence[float]) -> None:
+        """Multiplies the factors at `positions` by new ones."""
         self._own = self._own or [1.0] * self._count
         multiply_at(self._own, positions, factors)
 
@@ -33,6 +38,7 @@ class Factors:
                 self._own[i] = 1.0
 
     def write(self, target: Views) -> None:
+        """Multiplies the gradients by their factors, and then forgets those."""
         # A traced graph has the product even where it is by 1, and so never changes.
         if self.are_all_one and not any(map(views.is_traced, target.samples())):
             return
@@ -47,6 +53,7 @@ class Factors:
 
 
 def multiply_at(values: List[float], positions: Sequence[int], factors: Sequence[float]) -> None:
+    """Multiplies the values at `positions` by `factors`, in place."""
     if isinstance(positions, range) and len(positions) == len(values):
         values[:] = map(mul, values, factors)
         return

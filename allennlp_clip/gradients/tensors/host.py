@@ -36,6 +36,7 @@ class Segments:
         self._starts = np.array([0, *accumulate(sizes)][:-1])
 
     def norms(self, values: np.ndarray, norm_type: float) -> np.ndarray:
+        """Returns the norm of each run, in float64."""
         if norm_type == 2 and values.dtype == np.float32:  # Every such square fits in a float64.
             wide = values.astype(np.float64)
             return np.sqrt(np.add.reduceat(np.square(wide, out=wide), self._starts))
@@ -62,7 +63,7 @@ class _Batch:
 
 
 def norms(views: List[Tensor], sizes: Tuple[int, ...], norm_type: float) -> List[float]:
-    """Exact for small views. The rows of a large one may overflow or underflow."""
+    """Returns each view's norm. That of a large view may have overflowed or underflowed."""
     is_half = views[0].element_size() < 4
     found: List[float] = []
     for batch in _plan(sizes, math.isinf(norm_type), is_half):
@@ -102,7 +103,11 @@ def _plan(sizes: Tuple[int, ...], only_extremes: bool, is_half: bool) -> List[_B
 
 
 def _row_width(size: int) -> int:
-    """A width that leaves no remainder saves two calls, and a multiple of 16 vectorises best."""
+    """
+    Picks the width of the rows that a large view is cut into.
+
+    A width that leaves no remainder saves two calls, and a multiple of 16 vectorises best.
+    """
     widths = [*range(2 * _ROW, _ROW // 4, -16), *range(2 * _ROW, _ROW // 4, -1)]
     return next((width for width in widths if size % width == 0), _ROW)
 

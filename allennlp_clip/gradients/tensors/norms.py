@@ -46,17 +46,19 @@ class Reading:
                 self._read_on_device(kind, transfer)
 
     def take_moduli(self) -> None:
+        """Corrects the norms of complex gradients, so that each element counts by its modulus."""
         if self.norm_type != 2:  # The 2-norm is the same either way.
             for i in self._source.complex.intersection(self._positions):
                 if self._source.sizes[i]:
                     self.norms[i] = careful_norm(self._source.tensors[i], self.norm_type, True)
 
     def underflow_matters(self) -> bool:
-        """Whether what underflow may have lost could show in the norm of the whole."""
+        """Returns whether what underflow may have lost could show in the norm of the whole."""
         floor = _floor(sum(self._source.sizes), self.norm_type, _TINY_FLOAT32)
         return combine(self.norms, self.norm_type) < floor
 
     def remeasure_underflowed(self) -> None:
+        """Measures again, in float64, the views whose norms may have underflowed."""
         for i in self.underflowed:
             self.norms[i] = careful_norm(self._source.tensors[i], self.norm_type)
         self.underflowed = set()
@@ -104,7 +106,7 @@ class Reading:
 
 
 def measure(source: Views, positions: Sequence[int], norm_type: float) -> List[float]:
-    """A whole reading, with a transfer of its own."""
+    """Returns the norms of some views, with a read from the device of its own."""
     transfer = Transfer()
     reading = Reading(source, positions, norm_type, transfer)
     transfer.run()
@@ -113,7 +115,7 @@ def measure(source: Views, positions: Sequence[int], norm_type: float) -> List[f
 
 
 def combine(norms: Sequence[float], norm_type: float) -> float:
-    """The norm of a whole, from the norms of its parts."""
+    """Returns the norm of a whole, from the norms of its parts."""
     if norm_type == 2:
         return math.hypot(*norms)
     if any(map(math.isnan, norms)):
@@ -125,7 +127,7 @@ def combine(norms: Sequence[float], norm_type: float) -> float:
 
 
 def peak(view: Tensor) -> float:
-    """The largest magnitude of any element."""
+    """Returns the largest magnitude of any element."""
     if view.element_size() < 4 and views.is_host(view):  # torch 1.12 has no kernel for halves.
         return combine([peak(chunk.float()) for chunk in view.view(-1).split(CHUNK)], math.inf)
     low, high = torch.aminmax(view)
@@ -133,6 +135,7 @@ def peak(view: Tensor) -> float:
 
 
 def careful_norm(view: Tensor, norm_type: float, is_complex: bool = False) -> float:
+    """Returns a view's norm without overflow or underflow. It is slow, and works on the host."""
     largest = peak(view)
     if not 0 < largest < math.inf:
         return largest
@@ -149,14 +152,14 @@ def careful_norm(view: Tensor, norm_type: float, is_complex: bool = False) -> fl
 
 
 def _floor(size: int, norm_type: float, tiny: float) -> float:
-    """The least norm in which powers that underflowed are too small to matter."""
+    """Returns the least norm in which powers that underflowed are too small to matter."""
     if norm_type == 1 or norm_type == math.inf:
         return 0.0
     return (size * tiny * 1e8) ** (1 / norm_type)
 
 
 def _device_norms(tensors: List[Tensor], norm_type: float) -> Tensor:
-    """Each view's norm, on its device, in the widest type that needs no copy."""
+    """Returns each view's norm, on its device, in the widest type that needs no copy."""
     first = tensors[0]
     can_batch = type(first) is Tensor and not views.is_traced(first)
     if can_batch and compat.sums_in_float64(first.device):

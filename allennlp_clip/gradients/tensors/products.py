@@ -7,7 +7,7 @@ from allennlp_clip.gradients.tensors.dtensors import local_part
 
 
 def with_own_gradient(parameter: Tensor) -> Tensor:
-    """Over this rank's part, as one number on the gradient's device."""
+    """Returns the inner product of this rank's part of a parameter with its gradient."""
     assert parameter.grad is not None
     gradient, weights = local_part(parameter.grad), local_part(parameter.detach())
     if gradient.is_sparse and weights.layout == torch.strided:

@@ -30,6 +30,7 @@ class _Recipe(NamedTuple):
 
 
 def sample(tensors: Sequence[Tensor]) -> "Samples":
+    """Returns the sampler that suits the device that the tensors are on."""
     found = [(i, each) for i, each in enumerate(map(_flat, tensors)) if each is not None]
     is_on_host = bool(found) and all(views.is_host(each) for _, each in found)
     return HostSamples(tensors, found) if is_on_host else DeviceSamples(tensors, found)
@@ -37,6 +38,8 @@ def sample(tensors: Sequence[Tensor]) -> "Samples":
 
 class Samples:
     """
+    Reads the same elements of some tensors before and after a step.
+
     Evenly spaced elements, so that no random numbers are drawn. Between steps it keeps no view of
     the tensors, since that would keep alive the memory of weights that are then moved or cast.
     """
@@ -56,15 +59,16 @@ class Samples:
         return bool(self._sampled)
 
     def have_moved(self) -> bool:
-        """Whether a tensor has been moved, cast or sharded again."""
+        """Returns whether a tensor has been moved, cast or sharded again."""
         return self._find_addresses() != self._addresses
 
     def pieces(self) -> List[List[Tensor]]:
-        """Views of the samples, by kind. They are kept until `let_go`."""
+        """Returns views of the samples, by device and dtype. They are kept until `let_go`."""
         self._pieces = self._pieces or list(map(_pieces, self._recipes))
         return self._pieces
 
     def let_go(self) -> None:
+        """Drops the views, so that they keep no weights alive."""
         self._pieces = []
 
     def _find_addresses(self) -> List[int]:
@@ -83,7 +87,7 @@ class Samples:
 
 
 class HostSamples(Samples):
-    """NumPy compares them at once, since its calls cost a fraction of torch's."""
+    """Samples on the CPU. NumPy compares them, since its calls cost a fraction of torch's."""
 
     def __init__(self, tensors: Sequence[Tensor], flat: List[Member]) -> None:
         super().__init__(tensors, flat)
@@ -100,13 +104,14 @@ class HostSamples(Samples):
         self._now, self._before = map(torch.from_numpy, self._rows)
 
     def take(self) -> List[Tensor]:
+        """Copies the samples as they are before the step."""
         return [torch.cat(self.pieces()[0], out=self._before)]
 
     @np.errstate(all="ignore")
     def compare(self, before: List[Tensor]) -> Tuple[np.ndarray, np.ndarray]:
         """
-        For each tensor, an estimate of the squared norm of its change, and of its own before. And
-        the change's sketch.
+        Estimates each tensor's squared norms: of its change, and of itself before. Returns those,
+        and the sketch of the change.
         """
         if before[0] is not self._before:  # They were taken before the tensors moved.
             self._before.copy_(before[0])
@@ -119,7 +124,7 @@ class HostSamples(Samples):
 
 
 class DeviceSamples(Samples):
-    """Each is padded to whole blocks, so that one reduction on the device serves all."""
+    """Samples on a device. Each is padded to whole blocks, so that one reduction serves all."""
 
     def __init__(self, tensors: Sequence[Tensor], flat: List[Member]) -> None:
         super().__init__(tensors, flat)
@@ -137,11 +142,14 @@ class DeviceSamples(Samples):
         ]
 
     def take(self) -> List[Tensor]:
+        """Copies the samples as they now are."""
         taken = map(torch.cat, self.pieces())
         return [each.float() if each.element_size() < 4 else each for each in taken]
 
     def compare(self, before: List[Tensor]) -> Tensor:
-        """For `squares` to read. It ends in the change's sketch."""
+        """
+        Returns the norms of the blocks, and then the sketch of the change, for `squares` to read.
+        """
         changes = [now.sub_(then).view(-1, SKETCH) for now, then in zip(self.take(), before)]
         self.let_go()
         rows = [*changes, *(each.view(-1, SKETCH) for each in before)]
@@ -149,21 +157,23 @@ class DeviceSamples(Samples):
         return torch.cat([each.to(found[0]) for each in found] if changes[1:] else found)
 
     def squares(self, compared: np.ndarray) -> np.ndarray:
-        """As `HostSamples.compare` gives them."""
+        """
+        Turns the result of `compare` into each tensor's squared norms, as `HostSamples` has them.
+        """
         squares = np.square(compared[:-SKETCH].reshape(2, -1), dtype=np.float64)
         found = np.zeros((2, len(self.sizes)))
         found[:, self._positions] = np.add.reduceat(squares, self._first_blocks, 1) * self._shares
         return found
 
     def squares_on_device(self, compared: Tensor) -> Tensor:
-        """The same, from and to a tensor of float64."""
+        """Does what `squares` does, but on the device."""
         shares, positions = (send(each, compared.device) for each in self._by_block)
         squares = compared[:-SKETCH].view(2, -1).square() * shares
         return squares.new_zeros(2, len(self.sizes)).index_add_(1, positions, squares)
 
 
 def _flat(tensor: Tensor) -> Optional[Tensor]:
-    """A 1-D view of this rank's numbers, or `None` where there is none."""
+    """Returns a 1-D view of this rank's numbers, or `None` where there is none."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
         return None
     values = views.stored_values(tensor.detach())
@@ -176,7 +186,9 @@ def _flat(tensor: Tensor) -> Optional[Tensor]:
 
 
 def _stride(size: int, row: int) -> int:
-    """One that has a factor in common with the rows' length would miss most columns."""
+    """
+    Picks a stride with no factor in common with a row's length, so that it meets every column.
+    """
     stride = max(1, size // min(max(_FEWEST, size // _ONE_IN), _MOST))
     while math.gcd(stride, max(1, row)) > 1:
         stride += 1

@@ -11,12 +11,14 @@ from allennlp_clip.gradients.tensors import views
 
 
 class Transfer:
+    """Collects small tensors, and reads them all from the device at once."""
+
     def __init__(self) -> None:
         self._tensors: List[Tensor] = []
         self._receivers: List[Callable[[np.ndarray], Any]] = []
 
     def add(self, tensor: Tensor, receive: Callable[[np.ndarray], Any]) -> None:
-        """`receive` gets the 1-D `tensor` as an array, by the time that `run` returns."""
+        """Queues a 1-D tensor. `receive` gets it as an array by the time that `run` returns."""
         if views.is_host(tensor):
             receive(tensor.numpy())
         elif type(tensor) is not Tensor:  # A subclass gives up its numbers only one by one.
@@ -26,7 +28,7 @@ class Transfer:
             self._receivers.append(receive)
 
     def add_number(self, number: Any, receive: Callable[[float], Any]) -> None:
-        """As `add`, for a Python number or a tensor of one element."""
+        """Queues a Python number or a tensor of one element, as `add` does."""
         if not isinstance(number, Tensor) or views.is_host(number):
             receive(float(number))
         else:
@@ -34,19 +36,20 @@ class Transfer:
             self.add(number.reshape(1).to(wide), lambda array: receive(float(array[0])))
 
     def fetch(self, tensor: Tensor) -> np.ndarray:
-        """An array that holds the 1-D `tensor`, by the time that `run` returns."""
+        """Returns an array that holds the 1-D `tensor`, by the time that `run` returns."""
         array = np.empty(len(tensor))
         self.add(tensor, partial(np.copyto, array))
         return array
 
     def fetch_numbers(self, numbers: Sequence[Any]) -> List[float]:
-        """A list that holds the `numbers`, in any order, by the time that `run` returns."""
+        """Returns a list that holds the `numbers`, in any order, by the time that `run` returns."""
         found: List[float] = []
         for number in numbers:
             self.add_number(number, found.append)
         return found
 
     def run(self) -> None:
+        """Reads everything that has been queued, in one copy."""
         tensors, receivers = self._tensors, self._receivers
         self._tensors, self._receivers = [], []
         if not tensors:
@@ -59,5 +62,5 @@ class Transfer:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy to a CUDA device is queued behind its kernels, so the host need not wait for them."""
+    """Copies a tensor to a device. On CUDA the copy is queued, so the host does not wait."""
     return tensor.to(device, non_blocking=device.type == "cuda")

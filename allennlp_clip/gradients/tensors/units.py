@@ -22,7 +22,9 @@ _LONG = 1 << 16  # A float32 sum over a longer row drifts on the CPU.
 
 
 class Units:
-    """Every unit's norm, as stored, and that of its weights. Both are 0 without a gradient."""
+    """
+    The norm of every unit's gradient, as stored, and of its weights. Both are 0 without a gradient.
+    """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
@@ -36,17 +38,19 @@ class Units:
         self._to_remeasure: List[Tuple[Tensor, np.ndarray]] = []
 
     def indices(self, positions: Sequence[int]) -> np.ndarray:
+        """Returns where these parameters' units stand in `gradients` and `weights`."""
         return np.concatenate(
             [np.arange(self._slices[i].start, self._slices[i].stop) for i in positions]
         )
 
     def is_supported(self, i: int) -> bool:
+        """Returns whether a parameter is dense, with a dense or a COO gradient."""
         parameter = self._parameters[i]
         layout = torch.strided if parameter.grad is None else parameter.grad.layout
         return parameter.layout == torch.strided and layout in (torch.strided, torch.sparse_coo)
 
     def read(self, positions: Sequence[int], transfer: Transfer) -> None:
-        """The norms are there once `transfer` has run, and `settle` has been called."""
+        """Queues the norms. They are there once `transfer` has run and `settle` has been called."""
         for i in positions:
             parameter, own = self._parameters[i], self._slices[i]
             gradient = parameter.grad
@@ -71,7 +75,9 @@ class Units:
         self._to_remeasure = []
 
     def multiply(self, positions: Sequence[int], factors: np.ndarray) -> None:
-        """`factors` has an entry for every unit of the model."""
+        """
+        Scales the units of these parameters. `factors` has an entry for every unit of the model.
+        """
         on_device = {}
         for i in positions:
             gradient = self._parameters[i].grad
@@ -145,7 +151,7 @@ def _widened(values: Tensor) -> torch.dtype:
 
 
 def _pieces(rows: Tensor) -> Sequence[Tensor]:
-    """The CPU copies half-precision numbers to widen them, so it gets a few rows at a time."""
+    """Splits half-precision rows into a few at a time, since the CPU copies them to widen them."""
     if rows.element_size() >= 4:
         return [rows]
     return rows.split(max(1, CHUNK * len(rows) // max(1, rows.numel())))

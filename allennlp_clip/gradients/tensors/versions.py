@@ -7,7 +7,9 @@ from torch import Tensor
 
 
 class GradientVersions:
-    """Which tensors the gradients are, and how often each has been written. It keeps none alive."""
+    """
+    Notes which tensors the gradients are, and how often each was written. It keeps none alive.
+    """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._versions: List[Tuple[Tensor, Any, int]] = [
@@ -16,16 +18,18 @@ class GradientVersions:
         ]
 
     def has_new_gradients(self) -> bool:
+        """Returns whether any gradient has been replaced or written since."""
         return any(
             p.grad is not None and (not seen or seen() is not p.grad or p.grad._version != version)
             for p, seen, version in self._versions
         )
 
     def had_gradients(self) -> bool:
+        """Returns whether any parameter had a gradient at that moment."""
         return any(seen for _, seen, _ in self._versions)
 
     def are_kept(self) -> bool:
-        """Whether anyone still holds one of the noted tensors."""
+        """Returns whether anyone still holds one of the noted tensors."""
         return any(seen and seen() is not None for _, seen, _ in self._versions)
 
     def put_back_if_refilled(self) -> None:

@@ -59,13 +59,13 @@ class Views:
             self._kinds = _by_kind(self.tensors, filled)
 
     def at(self, positions: Sequence[int]) -> List[Tensor]:
-        """The views at `positions`, which must be in order."""
+        """Returns the views at `positions`, which must be in order."""
         if len(positions) == len(self.tensors):
             return self.tensors
         return list(map(self.tensors.__getitem__, positions))
 
     def kinds(self, positions: Sequence[int]) -> List[Sequence[int]]:
-        """The non-empty views among `positions`, grouped by class, device and dtype."""
+        """Returns the non-empty views among `positions`, grouped by class, device and dtype."""
         if len(positions) == len(self.tensors):
             return self._kinds
         filled = [i for i in positions if self.sizes[i]]
@@ -74,11 +74,12 @@ class Views:
         return [filled] if filled else []
 
     def samples(self) -> List[Tensor]:
-        """One view of each kind."""
+        """Returns one view of each kind."""
         return [self.tensors[kind[0]] for kind in self._kinds]
 
     @property
     def device(self) -> torch.device:
+        """The device of the first gradient, or else of the first parameter."""
         return (self.samples() or self._parameters)[0].device
 
     def separate(self) -> None:
@@ -131,7 +132,7 @@ class Views:
         return repeats + [owner for owner in sharing if owner is not None]
 
     def _repeats(self, kind: Sequence[int]) -> List[int]:
-        """Without addresses, all that shows is one tensor that serves as two gradients."""
+        """Finds tensors that serve as two gradients, which is all that shows without addresses."""
         seen: Set[int] = set()
         repeats = []
         for i in kind:
@@ -142,17 +143,19 @@ class Views:
 
 
 def is_host(view: Tensor) -> bool:
-    """Whether `view` is ordinary memory on the CPU, which costs nothing to look at."""
+    """Returns whether `view` is ordinary memory on the CPU, which costs nothing to look at."""
     return type(view) in _ORDINARY and view.device.type == "cpu"
 
 
 def is_traced(view: Tensor) -> bool:
-    """Whether operations on `view` are compiled as a graph, which must not vary between steps."""
+    """
+    Returns whether operations on `view` are compiled as a graph, which must not vary between steps.
+    """
     return view.device.type in ("xla", "lazy")
 
 
 def stored_values(gradient: Tensor) -> Tensor:
-    """The strided tensor that holds this rank's numbers."""
+    """Returns the strided tensor that holds this rank's numbers."""
     gradient = local_part(gradient)
     if type(gradient) is not Tensor and not intercepts_kernels(gradient):
         gradient = gradient.as_subclass(Tensor)
@@ -162,17 +165,21 @@ def stored_values(gradient: Tensor) -> Tensor:
 
 
 def intercepts_kernels(tensor: Tensor) -> bool:
-    """Such a subclass may have no memory of its own, so only torch's operations can reach it."""
+    """
+    Returns whether a tensor's subclass handles its own kernels, and so may have no memory of its
+    own.
+    """
     name = "__torch_dispatch__"
     return getattr(type(tensor), name, None) is not getattr(Tensor, name, None)
 
 
 def has_address(view: Tensor) -> bool:
+    """Returns whether a tensor's `data_ptr()` says where its numbers are."""
     return type(view) is Tensor and not is_traced(view) and not view.is_meta
 
 
 def _overlapping(starts: List[int], ends: List[int]) -> List[int]:
-    """The indices of the stretches of memory that overlap another."""
+    """Returns the indices of the stretches of memory that overlap another."""
     order = sorted(range(len(starts)), key=starts.__getitem__)
     found, reach = [], 0
     for k, following in zip(order, [*order[1:], None]):
@@ -226,6 +233,6 @@ def _view_of(gradient: Tensor) -> Optional[Tensor]:
 
 
 def _reach(tensor: Tensor) -> int:
-    """The length in bytes of the memory that a strided tensor spans."""
+    """Returns the length in bytes of the memory that a strided tensor spans."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return (last + 1) * tensor.element_size()

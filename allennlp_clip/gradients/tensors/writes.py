@@ -13,6 +13,7 @@ _SMALLEST_FACTOR = 2.0**-100  # A smaller factor would itself underflow in float
 
 
 def multiply(tensors: List[Tensor], factor: float) -> None:
+    """Multiplies all the tensors by one factor."""
     while 0 < factor < _SMALLEST_FACTOR:
         multiply(tensors, _SMALLEST_FACTOR)
         factor /= _SMALLEST_FACTOR
@@ -26,6 +27,7 @@ def multiply(tensors: List[Tensor], factor: float) -> None:
 
 
 def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
+    """Multiplies each tensor by its own factor."""
     first = tensors[0]
     if views.is_traced(first):  # As data, and for every view, so that the graph stays the same.
         for tensor, each in zip(tensors, _as_tensor(factors, first)):
@@ -55,7 +57,7 @@ def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
 
 
 def representable(limit: float, dtype: torch.dtype) -> float:
-    """`limit` as `dtype` holds it, but never rounded to zero or to infinity."""
+    """Returns `limit` as `dtype` holds it, but never rounded to zero or to infinity."""
     info = torch.finfo(dtype)
     within = min(max(limit, info.tiny * info.eps), info.max)
     spacing = max(math.ldexp(info.eps, math.frexp(within)[1] - 1), info.tiny * info.eps)
@@ -63,6 +65,7 @@ def representable(limit: float, dtype: torch.dtype) -> float:
 
 
 def clamp(tensors: List[Tensor], sizes: List[int], limit: float) -> None:
+    """Clamps each element to ±`limit`."""
     first = tensors[0]
     if views.is_traced(first):
         bound = torch.tensor(limit, dtype=first.dtype).to(first.device)

@@ -16,6 +16,8 @@ _NAME = re.compile(r"model_state_e(\d+)_b(\d+)(_w\d+)?\.th")
 
 
 class Position(NamedTuple):
+    """Where a checkpoint stands in an AllenNLP run."""
+
     epochs: int
     """How many had been completed."""
     batches: int
@@ -26,15 +28,17 @@ class Position(NamedTuple):
         return f"after {self.epochs} epochs{steps}"
 
     def paths(self, folder: Path, kind: str) -> List[Path]:
-        """`kind` is `"model"` or `"training"`. A sharded run has one file for each rank."""
+        """Returns its "model" or its "training" files. A sharded run has one for each rank."""
         stem = f"{kind}_state_e{self.epochs}_b{self.batches}"
         return sorted([*folder.glob(f"{stem}.th"), *folder.glob(f"{stem}_w*.th")])
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Position":
+        """Reads it from a checkpoint's file name."""
         return cls(*map(int, _NAME.findall(checkpoint.path.name)[0][:2]))
 
     def steps(self, run: Run) -> int:
+        """Returns how many steps the run had taken by then."""
         earlier = np.flatnonzero(run.epoch < self.epochs)
         if len(earlier):
             return int(run.step[earlier[-1]]) + self.batches
@@ -46,14 +50,14 @@ class Position(NamedTuple):
 
 
 def positions(folder: Path) -> List[Position]:
-    """Newest first."""
+    """Returns the positions of a folder's checkpoints, newest first."""
     names = (_NAME.fullmatch(path.name) for path in folder.glob("model_state_*.th"))
     found = {Position(int(name[1]), int(name[2])) for name in names if name}
     return sorted((each for each in found if each.paths(folder, "training")), reverse=True)
 
 
 def read(folder: Path, run: Optional[Run]) -> Log:
-    """Without our step log, the figures go by epoch, counted from 1."""
+    """Reads a run that has no step log. Its metrics go by epoch, counted from 1."""
     log = Log("allennlp", "step" if run else "epoch")
     step = -1
     for number, metrics in allennlp_epochs(folder).items():

@@ -22,7 +22,11 @@ class _Row(NamedTuple):
 
 
 def read(text: str, wanted: Names) -> Log:
-    """Only figures that could matter are kept, so that memory stays in line with the steps."""
+    """
+    Reads the metrics in a console's text.
+
+    Only figures that could matter are kept, so that memory stays in line with the steps.
+    """
     log, clock = Log("torch"), _Clock()
     for row in _rows(text, wanted, log):
         step = clock.step if all(map(logs.is_validation, row.figures)) else clock.step_of(row)
@@ -52,6 +56,7 @@ class _Clock:
         """While each line has been the next epoch, what turns its place into epochs completed."""
 
     def step_of(self, row: _Row) -> int:
+        """Returns the step of a line, from its own count or else from its place."""
         count = row.progress if row.step is None else row.step
         if count is None:
             shift = None if row.epoch is None or row.epoch % 1 else int(row.epoch) - self.step
@@ -124,7 +129,7 @@ def _role(name: str, wanted: Names) -> Optional[str]:
 
 
 def _last_bar(line: str) -> "Optional[re.Match[str]]":
-    """The last count such as 12/400, unless that is of epochs."""
+    """Returns the last count such as 12/400, unless that is of epochs."""
     bars = list(_PROGRESS.finditer(line)) if "/" in line else []
     own = (each for each in reversed(bars) if "epoch" not in line[: each.start()][-8:].lower())
     return next(own, None)

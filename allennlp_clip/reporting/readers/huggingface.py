@@ -14,13 +14,16 @@ NAME = "trainer_state.json"
 
 
 def find(folder: Path, last_step: float = math.inf) -> Optional[Path]:
-    """The newest that is whole, leaving out checkpoints that a resume has not yet reached again."""
+    """
+    Returns the newest whole state file, leaving out those that a resume has not reached again.
+    """
     saved = [each.path / NAME for each in _checkpoints(folder) if each.step <= last_step]
     paths = [path for path in (folder / NAME, *saved[-1:]) if path.is_file()]
     return max(paths, key=lambda path: _step_of(path) or 0, default=None)
 
 
 def read(path: Path, step_name: Optional[str] = None) -> Log:
+    """Reads the logs and the checkpoints that a `trainer_state.json` names."""
     state, folder = _state(path), path.parent
     folder = folder.parent if folder.name.startswith("checkpoint-") else folder
     rows = ((f"{path} is damaged", row) for row in state["log_history"] if isinstance(row, dict))
@@ -31,7 +34,7 @@ def read(path: Path, step_name: Optional[str] = None) -> Log:
 
 
 def _step_of(path: Path) -> Optional[int]:
-    """`None` for a file that a kill has left damaged."""
+    """Returns a state file's step, or `None` if a kill has left it damaged."""
     try:
         return int(_state(path).get("global_step") or 0)
     except (ReportError, TypeError, ValueError):

@@ -14,6 +14,8 @@ NAME = "metrics.csv"
 
 def checkpoints(folder: Path, is_by_our_steps: bool) -> List[Checkpoint]:
     """
+    Returns the checkpoints, each with its step in the log.
+
     Lightning has several counts of steps, which differ under manual optimization. A checkpoint's
     name has one, its loggers use another, and our own log counts those of one optimizer.
     """
@@ -28,7 +30,7 @@ def checkpoints(folder: Path, is_by_our_steps: bool) -> List[Checkpoint]:
 
 @lru_cache(maxsize=1024)
 def _counts(path: Path, written: float) -> Tuple[Optional[int], Optional[int]]:
-    """It reads no weights, and runs no code from the file."""
+    """Reads a checkpoint's counts of steps, without reading its weights or running its code."""
     try:
         saved = torch.load(path, map_location="meta", weights_only=True, mmap=True)
         loop = saved["loops"]["fit_loop"]

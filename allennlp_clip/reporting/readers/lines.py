@@ -31,6 +31,8 @@ _QUALIFIERS = re.compile(r"((train(ing)?|val\w*|eval|test|lm|total|avg|mean|grad
 
 
 class Line(NamedTuple):
+    """One line of a console, with the names and numbers on it."""
+
     text: str
     """Empty for a row of a table."""
     pairs: Pairs
@@ -39,6 +41,7 @@ class Line(NamedTuple):
 
 
 def read(text: str) -> Iterator[Line]:
+    """Yields each line of a console's text, and the error that ends each traceback."""
     is_in_traceback = False
     header: List[str] = []
     for found in _LINE.finditer(text):
@@ -77,7 +80,7 @@ def _pairs(line: str) -> Pairs:
 
 @lru_cache(maxsize=4096)
 def _name(words: str) -> str:
-    """The last word, with those before it that say which figure it is."""
+    """Returns the last word, with those before it that say which figure it is."""
     start, _, last = re.sub(r" (value|is|of|at)$", "", words).rpartition(" ")
     if last.lower() == "iterations" or last.lower() == "scale":  # As in "nan iterations".
         return f"{start.rpartition(' ')[2]} {last}".strip()
@@ -91,7 +94,11 @@ def _cells(line: str) -> List[str]:
 
 
 def _row(header: List[str], line: str) -> Pairs:
-    """Empty unless the line is a row of the table. A score beside a validation loss is one too."""
+    """
+    Returns a line's values under the header's names.
+
+    Empty unless the line is a row of the table. A score beside a validation loss is one too.
+    """
     numbers = list(map(_CELL.fullmatch, _cells(line)))
     if len(numbers) != len(header) or not numbers[0]:
         return []

@@ -43,6 +43,8 @@ class Names(NamedTuple):
 
 @dataclass
 class Log:
+    """What another tool has logged of a run."""
+
     framework: str
     unit: str = "step"
     finished: bool = False
@@ -71,13 +73,17 @@ class Log:
         own[step] = float(value) if -1e300 < number < 1e300 else math.inf
 
     def training(self, *patterns: str) -> Optional[str]:
-        """The training figure that matches the earliest of `patterns`, unless it is far rarer."""
+        """
+        Returns the training figure that matches the earliest of `patterns`, unless it is far rarer.
+        """
         own = [n for n in self.figures if not is_validation(n) and first_match([n], patterns)]
         most = max((len(self.figures[name]) for name in own), default=0)
         return first_match([name for name in own if 3 * len(self.figures[name]) > most], patterns)
 
     def take(self, role: str, wanted: Optional[str], *patterns: Sequence[str]) -> Series:
-        """The figure for a role: the one that the user `wanted`, or else the first to match."""
+        """
+        Returns the figure for a role: the one that the user `wanted`, or else the first to match.
+        """
         name = next(filter(None, (self.training(*each) for each in patterns)), None)
         if wanted is not None:
             alike = (n for n in self.figures if _plain(n) == _plain(wanted))
@@ -89,10 +95,11 @@ class Log:
         return self.series(name)
 
     def listed(self) -> str:
+        """Names the log's first metrics, for a message."""
         return ", ".join([*self.figures, *self.other_names][:30]) or "its loss"
 
     def validation(self) -> Dict[str, str]:
-        """The validation figures' names, by what is left without the word that says so."""
+        """Returns the validation figures' names, by what is left without the word that says so."""
         own = sorted(filter(is_validation, self.figures), key=lambda name: -len(self.figures[name]))
         found: Dict[str, str] = {}
         for name in own:  # The most frequent come first, and so before the one test at the end.
@@ -100,20 +107,24 @@ class Log:
         return found
 
     def series(self, name: Optional[str]) -> Series:
+        """Returns one metric by step."""
         return NOTHING if name is None else Series.of(self.figures[name])
 
 
 def first_match(names: Sequence[str], patterns: Sequence[str]) -> Optional[str]:
+    """Returns the name that matches the earliest of `patterns`, if any does."""
     plain = {name: _TRAINING.sub("", _plain(name)) for name in names}
     return next((name for p in patterns for name in plain if re.fullmatch(p, plain[name])), None)
 
 
 @lru_cache(maxsize=4096)
 def is_validation(name: str) -> bool:
+    """Returns whether a metric's name says that it is of validation."""
     return bool(_VALIDATION.search(_plain(name)))
 
 
 def short_name(name: str) -> str:
+    """Returns a metric's name without its sign, or a word such as "train" or "val"."""
     return _TRAINING.sub("", _VALIDATION.sub("", _plain(name.lstrip("+-"))))
 
 

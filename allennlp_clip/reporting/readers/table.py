@@ -19,7 +19,7 @@ _OF_A_RUN = re.compile(r"(.+) - (.+?)(__MIN|__MAX)?")  # A column of W&B's expor
 
 
 def rows_of(table: Any) -> List[Row]:
-    """Of a list of dicts, or a DataFrame, whose NaN means that a row lacks the figure."""
+    """Returns the rows of a list of dicts, or of a DataFrame, where NaN stands for no value."""
     if not hasattr(table, "columns"):
         return list(table)
     rows = (table.reset_index() if table.index.name else table).to_dict("records")
@@ -31,7 +31,11 @@ def rows_of(table: Any) -> List[Row]:
 
 
 def read_rows(rows: Iterable[Tuple[str, Row]], log: Log, step_name: Optional[str]) -> Log:
-    """Each row comes with its place, for messages. Without a step, the rows are counted."""
+    """
+    Adds rows of named values to a log.
+
+    Each row comes with its place, for messages. Without a step, the rows are counted.
+    """
     rows = list(rows)
     names = list({str(name): None for _, row in rows for name in row})
     if step_name is not None and step_name not in names:
@@ -56,12 +60,13 @@ def read_rows(rows: Iterable[Tuple[str, Row]], log: Log, step_name: Optional[str
 
 
 def runs_in(path: Path) -> List[str]:
-    """The names of the runs in W&B's export, or none for any other table."""
+    """Returns the names of the runs in W&B's export, or none for any other table."""
     found = map(_OF_A_RUN.fullmatch, _header(path, read_text(path))[0])
     return list({each[1]: None for each in found if each})
 
 
 def read(path: Path, step_name: Optional[str], run: Optional[str] = None) -> Log:
+    """Reads a CSV file. In W&B's export of several runs, `run` picks one."""
     text = read_text(path)
     names, reader = _header(path, text, step_name)
     for i, found in enumerate(map(_OF_A_RUN.fullmatch, names if run else ())):
@@ -83,7 +88,9 @@ def read(path: Path, step_name: Optional[str], run: Optional[str] = None) -> Log
 
 
 def _header(path: Path, text: str, step_name: Optional[str] = None) -> Tuple[List[str], Any]:
-    """The names of the columns, and a reader of the lines after them. A title may come first."""
+    """
+    Returns the names of the columns, and a reader of the lines after them. A title may come first.
+    """
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         try:
@@ -101,7 +108,9 @@ def _header(path: Path, text: str, step_name: Optional[str] = None) -> Tuple[Lis
 
 
 def _is_cut(lines: List[List[str]]) -> bool:
-    """Whether a last line with no end is still being written: it is shorter than its like."""
+    """
+    Returns whether a last line with no end is still being written: it is shorter than its like.
+    """
     *earlier, last = lines
     place = len(last) - 1
     alike = [cells for cells in earlier if len(cells) > place and cells[place]]

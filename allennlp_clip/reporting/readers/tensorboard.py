@@ -12,12 +12,13 @@ _FRAME = 16  # The bytes around each record.
 
 
 def find(folder: Path) -> List[Path]:
-    """In the folder, or where Keras and AllenNLP keep those of training and validation."""
+    """Finds the event files in a folder, or where Keras and AllenNLP keep theirs."""
     places = ["", *(f"{log}{kind}/" for log in ("", "log/") for kind in ("train", "validation"))]
     return [path for place in places for path in sorted(folder.glob(f"{place}*{MARK}*"))]
 
 
 def read(paths: Sequence[Path], framework: str) -> Log:
+    """Reads the scalars in some event files."""
     try:
         from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
         from tensorboard.compat.proto.event_pb2 import Event

@@ -16,10 +16,12 @@ _WHOLE, _LAST = 1, 4
 
 
 def wandb_file(folder: Path) -> Optional[Path]:
+    """Returns the file in which W&B keeps a run, if the folder has one."""
     return next(folder.glob("run-*.wandb"), None)
 
 
 def read_wandb(path: Path, step_name: Optional[str]) -> Log:
+    """Reads a run's history, settings and exit code from W&B's file."""
     try:
         records = import_module("wandb.proto.wandb_internal_pb2")
     except ImportError:
@@ -38,11 +40,16 @@ def read_wandb(path: Path, step_name: Optional[str]) -> Log:
 
 
 def is_mlflows(folder: Path) -> bool:
+    """Returns whether a folder is a run in MLflow's file store."""
     return (folder / "meta.yaml").is_file() and (folder / "metrics").is_dir()
 
 
 def read_mlflow(folder: Path) -> Log:
-    """Its own library would need the whole store, where a user may have only one run."""
+    """
+    Reads a run in MLflow's file store.
+
+    Its own library would need the whole store, where a user may have only one run.
+    """
     log = Log("torch", finished="\nstatus: 3" in read_text(folder / "meta.yaml"))
     log.names["step"] = "step"
     for name, path in _files(folder / "metrics"):
@@ -58,7 +65,7 @@ def read_mlflow(folder: Path) -> Log:
 
 
 def _files(folder: Path) -> Iterator[Any]:
-    """A key with a slash is a subfolder."""
+    """Lists a folder's files by key. A key with a slash is in a subfolder."""
     paths = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
     return ((path.relative_to(folder).as_posix(), path) for path in paths)
 
@@ -75,7 +82,11 @@ def _items(items: Any) -> Iterator[Any]:
 
 
 def _records(path: Path) -> Iterator[bytes]:
-    """W&B's library no longer has a reader for its own file, but only the records' classes."""
+    """
+    Reads the records in W&B's file.
+
+    W&B's library no longer has a reader for its own file, but only the records' classes.
+    """
     with open(path, "rb") as file:
         file.seek(_HEADER.size)
         record = b""

@@ -21,6 +21,8 @@ _extras: ContextVar[Optional[Dict[str, Any]]] = ContextVar("extras", default=Non
 
 
 class MissingKeyError(ConfigurationError):
+    """Raised for a block that lacks a required key, which `key` names."""
+
     key = ""
 
 
@@ -42,6 +44,7 @@ def located(place: str) -> Iterator[None]:
 
 
 def as_settings(block: Any) -> Dict[str, Any]:
+    """Returns a block as a new dict. A bare string is its `type`."""
     if isinstance(block, Params):
         block = block.params
     if isinstance(block, str):
@@ -55,7 +58,11 @@ def as_settings(block: Any) -> Dict[str, Any]:
 
 
 def parse(base: Any, requested: type, block: Any, extras: Dict[str, Any]) -> Any:
-    """`requested` is the class that was asked for a clipper, which may stand in for `type`."""
+    """
+    Builds the outermost block, offering `extras` to any constructor that asks for them.
+
+    `requested` is the class that was asked for a clipper, which may stand in for `type`.
+    """
     token = _extras.set({**(_extras.get() or {}), **extras})
     try:
         with located("gradient_clipper"):
@@ -132,6 +139,7 @@ def _construct(
 
 
 def type_name(base: Any, cls: type) -> str:
+    """Returns the name that a class is registered under, or else its import path."""
     for name in base.list_available():
         if base.resolve_class_name(name)[0] is cls:
             return name
@@ -139,7 +147,9 @@ def type_name(base: Any, cls: type) -> str:
 
 
 def settings_of(clipper: Any) -> Dict[str, Any]:
-    """The constructor's arguments, as far as the clipper keeps them under their own names."""
+    """
+    Returns the constructor's arguments, as far as the clipper keeps them under their own names.
+    """
     settings = {}
     for key in _keys(type(clipper), type(clipper)):
         value = getattr(clipper, key, getattr(clipper, f"_{key}", ...))
@@ -174,7 +184,9 @@ def _resolve(base: Any, requested: type, name: Any) -> Tuple[type, Any]:
 
 
 def _keys(cls: type, constructor: Any) -> Dict[str, _Key]:
-    """The constructor's arguments, and those that its `**kwargs` hands to the base classes."""
+    """
+    Returns the constructor's arguments, and those that its `**kwargs` hands to the base classes.
+    """
     functions = [vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)]
     if constructor is not cls:
         functions.insert(0, constructor.__func__)

@@ -9,6 +9,8 @@ from allennlp_clip.callbacks.base import Callback
 
 @dataclass
 class RunSettings:
+    """The outermost block's keys, checked. `GradientClipper`'s docstring describes each."""
+
     on_nonfinite: str = "skip"
     max_consecutive_skips: int = 50
     log_examples: bool = False
@@ -50,12 +52,12 @@ class RunSettings:
             )
 
     def model_keys(self) -> List[str]:
-        """Those that are set, and need to look inside the model."""
+        """Returns the keys that are set, and that look inside the model."""
         keys = "log_activations_every", "max_attention_logit"
         return [key for key in keys if getattr(self, key) is not None]
 
     def rate_keys(self) -> List[str]:
-        """Those that are set, and need to know when a step has ended."""
+        """Returns the keys that are set, and that act after the optimizer's step."""
         is_set = {
             "max_learning_rate": self.max_learning_rate is not None,
             "on_divergence": self.on_divergence == "rollback",
@@ -63,7 +65,7 @@ class RunSettings:
         return [*filter(is_set.__getitem__, is_set), *self.model_keys()]
 
     def pipeline_keys(self) -> List[str]:
-        """Those that are set, and need a pipeline to follow the run."""
+        """Returns the keys that are set, and that need a pipeline to follow the run."""
         is_set = {
             "on_divergence": self.on_divergence == "stop",
             "divergence_metric": self.divergence_metric != "-loss",
@@ -72,6 +74,7 @@ class RunSettings:
         return list(filter(is_set.__getitem__, is_set))
 
     def changed(self) -> Dict[str, Any]:
+        """Returns the keys that are not at their defaults."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {field.name: value for field, value in values if value != field.default}
 

@@ -21,6 +21,8 @@ _PARTS_EVERY = 3  # There may be thousands.
 
 
 class CollapseWatch:
+    """Counts the steps on which a rule cuts a gradient to almost nothing."""
+
     def __init__(self) -> None:
         self._has_warned = False
         self._calls = 0

@@ -10,7 +10,9 @@ logger = logging.getLogger(__name__)
 
 
 def unshared(block: Any) -> GradientClipper:
-    """The block's clipper, or if another run has taken that object, a copy as it was before."""
+    """
+    Returns the block's clipper, or if another run has taken that object, a copy as it was before.
+    """
     clipper = GradientClipper.from_config(block)
     own = clipper.runner
     if own.is_in_use:
@@ -27,7 +29,7 @@ def unshared(block: Any) -> GradientClipper:
 
 
 def unused_copy(clipper: GradientClipper) -> GradientClipper:
-    """Of a clipper that `unshared` has returned."""
+    """Copies a clipper that `unshared` has returned, with the state that it had then."""
     copied = copy.deepcopy(clipper)
     copied.load_state_dict(copied.runner.initial_state or {})
     for callback, state in zip(

@@ -16,6 +16,8 @@ Place = Tuple[str, ...]
 
 
 class Adopted(NamedTuple):
+    """What a clipper could take over from a saved state."""
+
     is_exact: bool
     kept: List[str]
     """The types of the rules that go on with their history."""
@@ -26,7 +28,7 @@ class Adopted(NamedTuple):
 def resume(
     clipper: GradientClipper, saved: Dict[str, Any], block: Optional[str], steps: Optional[int]
 ) -> List[GradientClipper]:
-    """`block` is the one that wrote `saved`. Returns the rules that are left with no history."""
+    """Loads a saved state, which `block` wrote. Returns the rules that are left with no history."""
     adopted = _adopt(clipper, saved)
     if not adopted.is_exact or block not in (None, repr(clipper)):
         kept = " and ".join(f"the history of '{name}'" for name in adopted.kept)
@@ -43,7 +45,7 @@ def resume(
 
 
 def resume_without_state(clipper: GradientClipper, unused: Dict[str, Any], steps: Any) -> None:
-    """With 0 `steps`, that is a new run."""
+    """Resets the clipper for a checkpoint without our state. With 0 `steps`, the run is new."""
     _adopt(clipper, unused)
     if steps != 0:
         clipper.completed_steps = steps or 0
@@ -51,6 +53,7 @@ def resume_without_state(clipper: GradientClipper, unused: Dict[str, Any], steps
 
 
 def warn_of_empty_history() -> None:
+    """Warns that a resumed run's checkpoint had no state of ours."""
     logger.warning(
         "The run was resumed without the state of a gradient clipper, so the clipper's history "
         "starts empty."
@@ -58,6 +61,7 @@ def warn_of_empty_history() -> None:
 
 
 def warn_of_old_state(steps: int) -> None:
+    """Warns that the run went on without the clipper after its state was saved."""
     logger.warning(
         "The gradient clipper's saved state is from step %d, and older than the optimizer's: the "
         "run has gone on without the clipper since. Its history lacks those steps.",
@@ -66,6 +70,7 @@ def warn_of_old_state(steps: int) -> None:
 
 
 def start_from_norms(rules: List[GradientClipper], norms: List[float]) -> None:
+    """Gives rules without a history the norms in the step log, and says so."""
     for rule in rules:
         if norms and rule.start_from(norms):
             logger.warning(

@@ -197,7 +197,7 @@ def every_rule(clipper: "GradientClipper") -> Iterator["GradientClipper"]:
 
 
 def _reason_to_skip(step: Step, norm: float) -> Optional[str]:
-    """Why the step is skipped without asking the rule, or `None` if it is not."""
+    """Returns why the step is skipped without asking the rule, or `None` if it is not."""
     if step.record is not None and step.record.skip_step:
         return SAT_OUT
     loss = step.measured.loss

@@ -23,6 +23,7 @@ def _check_same(key: str, saved: Any, current: Any) -> None:
 
 
 def dump(rule: "GradientClipper") -> Dict[str, Any]:
+    """Returns a rule's `state_dict`, with those of its inner rules."""
     place = f"{type(rule).__name__}'s state"
     saved = schema.RuleState(
         rule.completed_steps,
@@ -41,6 +42,7 @@ def dump(rule: "GradientClipper") -> Dict[str, Any]:
 
 
 def load(rule: "GradientClipper", state_dict: Any) -> None:
+    """Loads a `state_dict` into a rule. It raises `MismatchError` if another block wrote it."""
     saved = schema.read_rule(state_dict)
     _check_same("type", saved.type, rule.type_name)
     inner = rule.inner_rules()
@@ -59,5 +61,5 @@ def load(rule: "GradientClipper", state_dict: Any) -> None:
 
 
 def has_history(value: Any) -> bool:
-    """Whether a state holds anything but empty dicts."""
+    """Returns whether a state holds anything but empty dicts."""
     return any(map(has_history, value.values())) if isinstance(value, dict) else value is not None

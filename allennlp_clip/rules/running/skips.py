@@ -19,6 +19,8 @@ class NonFiniteGradientError(RuntimeError):
 
 
 class Skips:
+    """Carries out `on_nonfinite` and `max_consecutive_skips`, and logs the skipped steps."""
+
     def __init__(self) -> None:
         self.nonfinite_in_a_row = 0
         self._count_by_cause: Counter = Counter()

@@ -16,7 +16,7 @@ class ReportError(Exception):
 
 
 def read_text(path: Path) -> str:
-    """Whether or not it is compressed, and in any encoding that users' tools write."""
+    """Returns whether or not it is compressed, and in any encoding that users' tools write."""
     if path.stat().st_size > MOST_BYTES:
         raise _too_large(path)
     with open(path, "rb") as file:
@@ -24,6 +24,7 @@ def read_text(path: Path) -> str:
 
 
 def text_of(raw: BinaryIO, path: Any) -> str:
+    """Decompresses and decodes an open file. `path` names it in errors."""
     from charset_normalizer import from_bytes  # Only here, so that training needs torch alone.
     from xopen import xopen
 

@@ -21,12 +21,15 @@ _WORST = 10.0  # The severity of a non-finite step.
 
 
 class ExampleLog(StepLog):
-    """When the file outgrows its limit, the mildest spikes make room."""
+    """The file of spikes. When it outgrows its limit, the mildest ones make room."""
 
     most_held_back = 4
 
     def add(self, spike: Dict[str, Any], texts: Sequence[str], ids: Sequence[Any] = ()) -> None:
-        """The `spike` has its step, its place, and its norm's `ratio` to the usual one."""
+        """
+        Writes one spike: its step, its place, its norm's `ratio` to the usual one, and its
+        examples.
+        """
         sizes = accumulate(len(files.encode(text)) + 1 for text in texts[:MOST_EXAMPLES])
         kept = [text for text, size in zip(texts, sizes) if size < _MOST_BYTES_A_STEP]
         ids = ids[: len(kept) if texts else MOST_EXAMPLES]
@@ -47,7 +50,7 @@ class ExampleLog(StepLog):
 
 
 def shortened(text: str) -> str:
-    """Its start and end, with a digest that keeps two long texts apart."""
+    """Cuts a long text down to its start and end, with a digest that keeps two such apart."""
     if len(text) <= _LONGEST_TEXT:
         return text
     digest = hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:8]
@@ -55,6 +58,7 @@ def shortened(text: str) -> str:
 
 
 def read(path: Path) -> List[Dict[str, Any]]:
+    """Returns the well-formed records in a file of spikes."""
     try:
         records = [entry.record for entry in files.entries(path)]
     except files.ReportError:  # A torn line costs only its own spike.
@@ -72,10 +76,11 @@ def read(path: Path) -> List[Dict[str, Any]]:
 
 
 def copied(path: Path, block: Dict[str, Any]) -> List[Dict[str, Any]]:
-    """The records for a run that goes on in another folder, under `block`."""
+    """Returns the records for a run that goes on in another folder, under `block`."""
     return [each if block.get("log_examples") else {**each, "examples": []} for each in read(path)]
 
 
 def severity(record: Dict[str, Any]) -> float:
+    """Scores a spike by the logarithm of its ratio. A step that was not finite scores highest."""
     ratio = record.get("ratio")
     return _WORST if ratio is None else min(math.log(max(ratio, 1.0)), _WORST) + 0.01

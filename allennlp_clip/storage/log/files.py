@@ -24,21 +24,26 @@ encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 class Entry(NamedTuple):
+    """One record of a file, with the number of its line."""
+
     line: int
     record: Any
 
 
 def find(path: Path) -> Optional[Path]:
-    """`path`, or the same file gzipped."""
+    """Returns `path`, or the same file gzipped, or `None` if there is neither."""
     return next((each for each in (path, Path(f"{path}.gz")) if each.exists()), None)
 
 
 def find_examples(folder: Path) -> Optional[Path]:
+    """Returns a run's file of spikes, under its present name or that of an earlier release."""
     return find(folder / EXAMPLES_NAME) or find(folder / RELEASED_EXAMPLES_NAME)
 
 
 def is_as_written(path: Path) -> bool:
-    """Whether the file is UTF-8 with one record a line, so that lines can be added to it."""
+    """
+    Returns whether the file is UTF-8 with one record a line, so that lines can be added to it.
+    """
     with open(path, "rb") as file:
         first = file.readline(1 << 24).strip(b"\0")
     if not first.endswith(b"\n") and first.startswith(b'{"') and _parsed(first) is None:
@@ -47,13 +52,14 @@ def is_as_written(path: Path) -> bool:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether a file of any name starts as a step log does."""
+    """Returns whether a file of any name starts as a step log does."""
     with open(path, "rb") as file:
         first = _parsed(file.readline(1 << 20))
     return isinstance(first, dict) and {"step", "norm", "clipped"} <= first.keys()
 
 
 def entries(path: Path) -> Iterator[Entry]:
+    """Yields the records of a file, in any encoding or compression."""
     if is_as_written(path):
         with open(path, encoding="utf-8", errors="replace") as file:
             yield from lines(path, file)
@@ -62,6 +68,7 @@ def entries(path: Path) -> Iterator[Entry]:
 
 
 def lines(path: Path, source: Iterable[str], first_line: int = 1) -> Iterator[Entry]:
+    """Parses lines of JSON. A torn last line is left out, and any other damage is an error."""
     for number, line in enumerate(source, first_line):
         if "\0" in line:  # Whatever touches the hole is torn, unless it is a whole record.
             before, after = line.partition("\0")[0], line.rpartition("\0")[2]
@@ -84,7 +91,7 @@ def lines(path: Path, source: Iterable[str], first_line: int = 1) -> Iterator[En
 
 
 def read_json(path: Path) -> Any:
-    """A small file's contents, or `None` if it is absent or damaged."""
+    """Returns a small file's contents, or `None` if it is absent or damaged."""
     try:
         return json.loads(read_text(path))
     except (OSError, ValueError, RecursionError, ReportError):
@@ -92,10 +99,12 @@ def read_json(path: Path) -> Any:
 
 
 def records(path: Path) -> Iterator[Dict[str, Any]]:
+    """Yields the records of a file that are JSON objects."""
     return (entry.record for entry in entries(path) if isinstance(entry.record, dict))
 
 
 def replace(path: Path, records: Iterable[Any]) -> None:
+    """Writes a whole file of records, or leaves the old one as it is."""
     with replacing(path) as file:
         file.writelines(f"{json.dumps(each, separators=(',', ':'))}\n".encode() for each in records)
 
@@ -113,6 +122,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def is_record(line: Any) -> bool:
+    """Returns whether a line is a whole JSON object with a step."""
     record = _parsed(line)
     return isinstance(record, dict) and isinstance(record.get("step"), (int, float))
 

@@ -42,6 +42,8 @@ _locks: "weakref.WeakValueDictionary[Tuple[int, Path], _Lock]" = weakref.WeakVal
 
 class Lease:
     """
+    One run's hold on the folder of its step log.
+
     A log that was last written before this lease was made is an earlier run's, and is taken over.
     One that has been written since is another optimizer's, and keeps its folder. So does one that
     another process is writing.
@@ -52,12 +54,15 @@ class Lease:
         self.renew()
 
     def renew(self) -> None:
+        """Starts afresh, so that any log written until now counts as an earlier run's."""
         self._made_at = next(_clock)
         self._folder, self._written_at = Path(), 0
 
     @classmethod
     def for_a_copy(cls) -> "Lease":
-        """It takes over no log that this process has written."""
+        """
+        Returns a hold for a copied pipeline, which takes over no log that this process has written.
+        """
         lease = cls()
         lease._made_at = 0
         return lease
@@ -74,10 +79,15 @@ class Lease:
         return True
 
     def release(self) -> None:
+        """Lets other processes into the folder again."""
         self._lock = None
 
     def take(self, wanted: Path, earlier: Path, rank: int) -> Path:
-        """`earlier` is where the log was before a resume, when the order may have been another."""
+        """
+        Returns the folder to log in: the `wanted` one, or a subfolder if another run has that.
+
+        `earlier` is where the log was before a resume, when the order may have been another.
+        """
         was_moved = earlier.parent == wanted.absolute() and _SUBFOLDER.fullmatch(earlier.name)
         folder, numbers, other = wanted / earlier.name if was_moved else wanted, count(1), ""
         while True:
@@ -106,4 +116,5 @@ class Lease:
         return bool(self._written_at) and _last_written[self._folder] != self._written_at
 
     def note_write(self) -> None:
+        """Notes that this run is the last to have written in the folder."""
         self._written_at = _last_written[self._folder] = next(_clock)

@@ -15,12 +15,15 @@ Marks = Dict[int, Optional[float]]
 
 
 def with_mark(marks: Marks, step: int, norm: Optional[float]) -> Marks:
-    """The last step's, and those of the powers of two."""
+    """Adds a step's norm to the marks, of which only the last and the powers of two are kept."""
     return {**{each: marks[each] for each in marks if each & (each - 1) == 0}, step: norm}
 
 
 def steps_elsewhere(log: Path, earlier_log: Path, marks: Marks) -> Optional[Records]:
-    """`None` if `log` itself has the run's steps. `earlier_log` is where it was before a resume."""
+    """
+    Returns where the run's earlier steps are, or `None` if `log` itself has them. `earlier_log` is
+    where the log was before a resume.
+    """
     own = _agreement(partial(_records, log), marks)
     if files.find(log) and (own is None or own == len(marks)):
         return None  # It has all the marks, or else is damaged, which the log will say.
@@ -37,7 +40,9 @@ def steps_elsewhere(log: Path, earlier_log: Path, marks: Marks) -> Optional[Reco
 
 
 def _agreement(records: Records, marks: Marks) -> Optional[int]:
-    """How many of the marks it has, or -1 if it contradicts one. `None` if it cannot be read."""
+    """
+    Returns how many of the marks it has, or -1 if it contradicts one. `None` if it cannot be read.
+    """
     with suppress(files.ReportError, OSError, KeyError, TypeError):
         early = takewhile(lambda each: each["step"] <= max(marks), records() if marks else ())
         found = [(marks[each["step"]], each["norm"]) for each in early if each["step"] in marks]
@@ -46,7 +51,7 @@ def _agreement(records: Records, marks: Marks) -> Optional[int]:
 
 
 def _is_same(mark: Optional[float], logged: Optional[float]) -> bool:
-    """A log that has been through pandas has fewer digits."""
+    """Compares two norms loosely, since a log that has been through pandas has fewer digits."""
     return math.isclose(mark or 0, logged or 0, rel_tol=1e-6, abs_tol=1e-9)
 
 
@@ -56,7 +61,7 @@ def _records(path: Path) -> Iterator[Dict[str, Any]]:
 
 
 def _joined(log: Path, abandoned: Path) -> Iterator[Dict[str, Any]]:
-    """The run as it was before a resume from an earlier checkpoint."""
+    """Yields the run as it was before a resume from an earlier checkpoint."""
     first = next(_records(abandoned), {"step": 0})["step"]
     yield from takewhile(lambda record: record["step"] < first, _records(log))
     yield from _records(abandoned)

@@ -16,6 +16,7 @@ _DEEPEST = 6  # It ends a value that holds itself.
 
 
 def line(record: StepRecord) -> Dict[str, Any]:
+    """Returns a step's line of the log, without its parts."""
     result = record.result
     found = {
         "step": record.step,
@@ -52,7 +53,7 @@ def line(record: StepRecord) -> Dict[str, Any]:
 
 
 def loggable(value: Any, depth: int = 0) -> Any:
-    """Whatever the caller asks to log, as JSON can hold it. No value may stop training."""
+    """Turns any value into one that JSON can hold. It never raises."""
     if type(value) in (int, str):
         return value
     try:
@@ -69,6 +70,7 @@ def loggable(value: Any, depth: int = 0) -> Any:
 
 
 def finite(value: Optional[float]) -> Optional[float]:
+    """Returns a number as a float, or `None` if it is not finite."""
     return float(value) if value is not None and math.isfinite(value) else None
 
 
@@ -83,6 +85,7 @@ class PartLister:
         self.overspent = overspent
 
     def entries(self, step: int, parts: Dict[str, PartResult], is_spike: bool) -> Dict[str, Any]:
+        """Returns the keys that describe a step's parts."""
         if not parts:
             return {}
         if self._every == 1 or (self._every is None and len(parts) <= _FEW_PARTS):
@@ -106,6 +109,6 @@ def _figures(norm: float, threshold: Optional[float], clipped: bool) -> Dict[str
 
 
 def _brief(part: PartResult) -> Dict[str, Any]:
-    """To the eight digits that a float32 gradient has."""
+    """Returns a part's values, to the eight digits that a float32 gradient has."""
     threshold = None if part.threshold is None else float(f"{part.threshold:.8g}")
     return _figures(float(f"{part.norm:.8g}"), threshold, part.clipped)

@@ -28,6 +28,7 @@ class Series(NamedTuple):
 
     @classmethod
     def of(cls, by_step: Dict[int, float]) -> "Series":
+        """Builds a series from a dict of values by step."""
         steps = sorted(by_step)
         return cls(np.array(steps, dtype=np.int64), np.array([by_step[s] for s in steps], float))
 
@@ -35,6 +36,7 @@ class Series(NamedTuple):
         return len(self.steps) > 0
 
     def between(self, first: float, last: float = math.inf) -> "Series":
+        """Returns the part from step `first` to step `last`, both included."""
         own = slice(self.steps.searchsorted(first), self.steps.searchsorted(last, "right"))
         return Series(self.steps[own], self.values[own])
 
@@ -43,6 +45,8 @@ NOTHING = Series.of({})
 
 
 class Metric(NamedTuple):
+    """A named series, and which way is better."""
+
     name: str
     higher_is_better: bool
     series: Series
@@ -56,12 +60,16 @@ class Metric(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
+    """One of a run's checkpoints."""
+
     step: int
     """How many had been taken."""
     path: Path
 
 
 class Epoch(NamedTuple):
+    """The metrics of one of AllenNLP's epochs."""
+
     number: int
     loss: Optional[float]
     score: Optional[float]
@@ -71,6 +79,8 @@ class Epoch(NamedTuple):
 
 @dataclass
 class Outcome:
+    """All that is known of a run besides its steps."""
+
     finished: bool = False
     error: Optional[str] = None
     settings: Dict[str, Any] = field(default_factory=dict)
@@ -97,10 +107,12 @@ class Outcome:
 
 
 def is_higher_better(name: str) -> bool:
+    """Guesses from a metric's name whether higher is better."""
     return "loss" not in name.lower() and bool(_HIGHER_IS_BETTER.search(name))
 
 
 def read_outcome(folder: Path) -> Outcome:
+    """Reads how a run ended, its settings and any epochs, from the files in its folder."""
     error_file = folder / files.ERROR_NAME
     error = redact(read_text(error_file).strip()) if error_file.is_file() else None
     summary, config = json_object(folder / files.SUMMARY_NAME), json_object(folder / "config.json")
@@ -128,12 +140,14 @@ def read_outcome(folder: Path) -> Outcome:
 
 
 def allennlp_epochs(folder: Path) -> Dict[int, Dict[str, Any]]:
+    """Returns the metrics of each of AllenNLP's epochs, in order."""
     numbers = {p.stem.rpartition("_")[2]: p for p in folder.glob("metrics_epoch_*.json")}
     found = {int(index): json_object(path) for index, path in numbers.items() if index.isdigit()}
     return {index: found[index] for index in sorted(found) if found[index]}
 
 
 def flattened(settings: Any, prefix: str = "") -> Dict[str, Any]:
+    """Turns nested settings into one dict with dotted keys."""
     if not isinstance(settings, dict):
         return {prefix[:-1]: settings}
     found: Dict[str, Any] = {}
@@ -143,12 +157,15 @@ def flattened(settings: Any, prefix: str = "") -> Dict[str, Any]:
 
 
 def json_object(path: Path) -> Dict[str, Any]:
+    """Reads a JSON object, or returns an empty one if the file is absent or damaged."""
     found = files.read_json(path)
     return found if isinstance(found, dict) else {}
 
 
 def number(value: Any) -> Optional[float]:
-    """NaN counts as infinity, which is as bad and can be compared."""
+    """
+    Returns a JSON number as a float. NaN becomes infinity, which is as bad and can be compared.
+    """
     if type(value) not in (int, float):
         return None
     return float(value) if abs(value) <= sys.float_info.max else math.inf

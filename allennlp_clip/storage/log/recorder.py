@@ -24,7 +24,7 @@ _RECENT = 128
 
 
 class Recorder:
-    """Every rank keeps one, so that all agree on what is a spike. Only the first one writes."""
+    """Writes a run's files on the first rank, and tells every rank which steps are spikes."""
 
     def __init__(self, parts_every: Optional[int], saved: Optional[LogState] = None) -> None:
         self._parts_every = parts_every
@@ -36,7 +36,7 @@ class Recorder:
         self.start_again(saved or LogState())
 
     def start_again(self, saved: LogState) -> None:
-        """From what `save` returned, or from nothing."""
+        """Closes the files, and goes on from what `save` returned."""
         self._close_files()
         self._lease.renew()
         self._saved = saved
@@ -45,14 +45,16 @@ class Recorder:
         self._lister = lines.PartLister(self._parts_every, saved.overspent)
 
     def __reduce__(self) -> Any:
-        """A copy carries the log on in a folder of its own."""
+        """Makes a copy carry the log on in a folder of its own."""
         return Recorder, (self._parts_every, self.save()), {"_lease": Lease.for_a_copy()}
 
     @property
     def is_open(self) -> bool:
+        """Whether the log is open, and its folder is still this run's."""
         return self._log is not None and not self._lease.is_lost
 
     def reserve(self, folder: Path) -> None:
+        """Keeps other processes out of a folder before the first step."""
         self._lease.reserve(folder)
 
     def take_folder(self, wanted: Path, rank: int) -> Path:
@@ -86,7 +88,7 @@ class Recorder:
                 (folder / name).unlink()
 
     def compare_with_usual(self, result: ClipResult) -> Tuple[float, bool]:
-        """How many times the usual norm a step's is, and whether to log it as a spike."""
+        """Returns how many times the usual norm a step's is, and whether to log it as a spike."""
         if not (math.isfinite(result.norm) and math.isfinite(result.loss or 0)):
             return math.inf, True
         ratio = result.norm / self._recent.percentile(50) if self._recent else 1.0
@@ -97,6 +99,7 @@ class Recorder:
         return ratio, result.skipped or ratio > SPIKE
 
     def write(self, record: StepRecord) -> None:
+        """Writes a step's line."""
         parts = self._lister.entries(record.step, record.result.parts, record.is_spike)
         self._marks = identity.with_mark(self._marks, record.step, lines.finite(record.result.norm))
         if self._log is None:
@@ -109,7 +112,9 @@ class Recorder:
         self._lease.note_write()
 
     def write_examples(self, spike: Dict[str, Any], found: Sequence[Tuple[int, Any]]) -> None:
-        """`found` has each rank with its examples, of which each is its text and its id."""
+        """
+        Writes a spike. `found` pairs each rank with its examples, each as its text and its id.
+        """
         if self._examples is None or not found:
             return
         everything = [pair for _, own in found for pair in own]
@@ -120,7 +125,7 @@ class Recorder:
             self._examples.add({**spike, "rank": rank}, [], [key for _, key in own])
 
     def readable_run(self, folder: Path) -> Optional[Run]:
-        """The log so far, from `folder` or from where it was before a resume."""
+        """Returns the log so far, from `folder` or from where it was before a resume."""
         for each in (folder, self._earlier_folder(folder)):
             log = each / files.LOG_NAME
             with suppress(files.ReportError):
@@ -144,7 +149,7 @@ class Recorder:
                 (folder / files.SUMMARY_NAME).write_text(_as_json(summary), "utf-8")
 
     def close(self) -> None:
-        """`open` may follow, and carries the same files on."""
+        """Closes the files. A later `open` carries them on."""
         self.start_again(self.save())
         self._lease.release()
 
@@ -160,6 +165,7 @@ class Recorder:
         self._log = self._examples = None
 
     def save(self) -> LogState:
+        """Returns what a checkpoint needs to carry the log on."""
         folder, backlog = self._saved.folder, self._saved.backlog
         if self._log is not None:
             self._log.flush()
@@ -171,7 +177,7 @@ class Recorder:
 
 
 def _as_json(summary: Dict[str, Any]) -> str:
-    """The settings are the user's own, and may hold anything."""
+    """Returns the summary as JSON without secrets. The settings in it may hold anything."""
     try:
         return json.dumps(redact(json.loads(json.dumps(summary, default=str, skipkeys=True))))
     except Exception as error:

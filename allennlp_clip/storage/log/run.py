@@ -48,11 +48,13 @@ _EVENTS = {
 
 
 class NoStepsError(ReportError):
-    """There is nothing to read, at least not yet."""
+    """Raised when there is nothing to read, at least not yet."""
 
 
 @dataclass
 class PartTotals:
+    """What the log says of one part, such as a layer, over the whole run."""
+
     steps: int = 0
     clipped: int = 0
     norm_max: float = 0.0
@@ -66,6 +68,7 @@ class PartTotals:
     spacing: int = 1
 
     def note(self, step: int, norm: float) -> None:
+        """Keeps some of the part's norms, evenly spaced, for the plot."""
         if norm > 0 and (self.steps - 1) % self.spacing == 0:
             self.course.append((step, norm))
             if len(self.course) == _LONGEST_COURSE:
@@ -116,6 +119,7 @@ class Run:
     def of_series(
         cls, name: str, folder: Path, outcome: Outcome, unit: str, **given: Series
     ) -> "Run":
+        """Builds a run from another tool's sparse series."""
         steps = np.unique(np.concatenate([series.steps for series in given.values()]))
         columns: Dict[str, Any] = {
             key: np.full(len(steps), math.nan) if code in "df" else np.zeros(len(steps), code)
@@ -130,16 +134,18 @@ class Run:
         return cls(name, folder, outcome=outcome, unit=unit, is_ours=False, **columns, **nothing)
 
     def series(self, values: np.ndarray) -> Series:
-        """One of the columns, without the steps that lack it."""
+        """Returns one of the columns, without the steps that lack it."""
         known = ~np.isnan(values)
         return Series(self.step, values) if known.all() else Series(self.step[known], values[known])
 
     @property
     def rate_in_force(self) -> Series:
+        """The learning rate with any factor of ours applied."""
         factors = np.where(np.isnan(self.learning_rate_factor), 1, self.learning_rate_factor)
         return self.series(self.learning_rate * factors)
 
     def noted(self, key: str) -> Dict[int, Any]:
+        """Returns the values of one of the log's rare keys, by step."""
         return {step: event[key] for step, event in self.events.items() if key in event}
 
     @property
@@ -156,25 +162,28 @@ class Run:
 
     @property
     def optimizer_kind(self) -> Optional[str]:
-        """As in a rule's `parameter_groups()`, where the log or the run's config tells."""
+        """The `kind` of the run's optimizer, where the log or its config tells."""
         kinds = list(self.noted("optimizer_kind").values())
         named = self.outcome.settings.get("trainer.optimizer.type")
         return kinds[-1] if kinds else "sgd" if named == "sgd" else None
 
     @property
     def block(self) -> Dict[str, Any]:
+        """The last block that the run used."""
         return self.blocks[max(self.blocks)] if self.blocks else {}
 
     @property
     def rule(self) -> Optional[str]:
+        """That block's `type`."""
         return str(self.block["type"]) if "type" in self.block else None
 
     def because(self, *reasons: str) -> np.ndarray:
+        """Returns, for each step, whether its `reason` is one of these."""
         return np.isin(self.reason, [i for i, word in enumerate(self.words) if word in reasons])
 
 
 def rules_in(block: Any) -> Iterator[Dict[str, Any]]:
-    """A block, and all that are nested in it."""
+    """Yields a block, and all that are nested in it."""
     if isinstance(block, dict) and "type" in block:
         yield block
     if isinstance(block, (dict, list)):
@@ -183,6 +192,7 @@ def rules_in(block: Any) -> Iterator[Dict[str, Any]]:
 
 
 def read_run(given: str) -> Run:
+    """Reads a step log, or the one in a folder."""
     return RunReader(given).read()
 
 
@@ -194,6 +204,7 @@ class RunReader:
         self._start_over()
 
     def read(self) -> Run:
+        """Returns the run as it now is."""
         path = Path(self._given)
         try:
             log = _find_log(path)
@@ -327,7 +338,9 @@ def _find_log(path: Path) -> Path:
 
 
 def _is_given(value: Any) -> bool:
-    """pandas fills the keys that a line lacks with null or NaN."""
+    """
+    Returns whether a key has a value. pandas fills the keys that a line lacks with null or NaN.
+    """
     return value is not None and value == value
 
 

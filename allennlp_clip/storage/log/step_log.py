@@ -42,10 +42,12 @@ class StepLog:
         self._is_trimmed = self._has_warned = False
 
     def write(self, record: Dict[str, Any]) -> None:
+        """Appends one record."""
         self.backlog.append(files.encode(record))
         self.flush()
 
     def flush(self) -> None:
+        """Writes any lines that are waiting. If that fails, they go on waiting."""
         try:
             self._trim()
             while self.backlog:
@@ -69,6 +71,7 @@ class StepLog:
             self._is_trimmed = True
 
     def close(self) -> None:
+        """Closes the file. A later write opens it again."""
         if self._file is not None:
             with suppress(OSError):
                 self._file.close()
@@ -120,7 +123,9 @@ def _cut_after(step: int, path: Path) -> None:
 
 
 def set_aside(path: Path, kind: str = "abandoned") -> List[Path]:
-    """The files with steps that a resume has abandoned, or with those of an `earlier_run`."""
+    """
+    Returns the files with steps that a resume has abandoned, or with those of an `earlier_run`.
+    """
     return sorted(path.parent.glob(f"{glob.escape(path.stem)}_{kind}_*"))
 
 
@@ -131,7 +136,7 @@ def _free_name(path: Path, step: int) -> Path:
 
 
 def _append_whole(file: BinaryIO, data: bytes) -> None:
-    """A disk that fills up takes part of a line. That part is taken back."""
+    """Appends a whole line or nothing, even if the disk fills up halfway."""
     written = 0
     try:
         while written < len(data):

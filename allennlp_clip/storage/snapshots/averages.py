@@ -20,7 +20,7 @@ def check_averages(averages: Any) -> None:
 
 
 def tensors_of(averages: Any) -> Dict[Any, Tensor]:
-    """Every tensor in `averages`, under a key that says where it was found."""
+    """Returns every tensor in `averages`, under a key that says where it was found."""
     found: Dict[Any, Tensor] = {}
     for index, average in enumerate(
         averages if isinstance(averages, (list, tuple)) else [averages]

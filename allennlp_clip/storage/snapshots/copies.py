@@ -26,7 +26,11 @@ _SCHEDULED = {"params", "lr", "initial_lr", "betas", "momentum", "weight_decay",
 
 
 class TensorsCopy:
-    """`find` gives the tensors as they are at the time. With no `device`, each stays on its own."""
+    """
+    A copy of some tensors, on `device`.
+
+    `find` gives the tensors as they are at the time. With no `device`, each stays on its own.
+    """
 
     def __init__(self, find: Callable[[], Named], device: Optional[str] = "cpu") -> None:
         self._find, self._device = find, device
@@ -41,12 +45,14 @@ class TensorsCopy:
         return found
 
     def refresh(self) -> None:
+        """Copies all the tensors again."""
         found = self.add_new()
         if found:
             foreach_copy_([self.saved[key] for key in found], list(found.values()))
 
     @torch.no_grad()
     def restore(self, keys: Optional[Container] = None) -> None:
+        """Writes the copies back: all, or those under `keys`."""
         for key, tensor in self._find().items():
             saved = self.saved.get(key) if keys is None or key in keys else None
             if saved is not None and saved.shape == tensor.shape:  # A cache may have grown since.
@@ -64,7 +70,9 @@ class TensorsCopy:
 
 
 class OptimizerCopy:
-    """Its state, and any tensors that it keeps beside that, without the rates."""
+    """
+    A copy of an optimizer's state, and of any tensors that it keeps beside that, without its rates.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self._state = optimizer, _saved(state_of(optimizer))
@@ -75,6 +83,7 @@ class OptimizerCopy:
 
     @torch.no_grad()
     def restore(self) -> None:
+        """Writes the copy back into the optimizer's own tensors."""
         own = self._optimizer
         for name, saved in self._state.items():
             current = getattr(own, name)
@@ -86,36 +95,43 @@ class OptimizerCopy:
 
 
 class AttributeCopy:
+    """A copy of one attribute of an object."""
+
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name, self._value = owner, name, getattr(owner, name)
 
     def restore(self) -> None:
+        """Sets the attribute back."""
         setattr(self._owner, self._name, self._value)
 
 
 class StateDictCopy:
-    """Of a scaler or a clipper."""
+    """A copy of the `state_dict()` of a scaler or a clipper."""
 
     def __init__(self, owner: Any) -> None:
         self._owner, self._saved = owner, copy.deepcopy(owner.state_dict())
 
     def restore(self) -> None:
+        """Loads the copy."""
         self._owner.load_state_dict(copy.deepcopy(self._saved))
 
 
 class RuleCopy:
-    """One that is cheap enough for every step, and that lasts only until the next is made."""
+    """
+    A copy of a rule's `state` that is cheap enough for every step. It lasts until the next is made.
+    """
 
     def __init__(self, rule: Any) -> None:
         self._rule, self._state = rule, _marked(rule.state) if type(rule.state) is dict else None
 
     def restore(self) -> None:
+        """Gives the rule its earlier state back."""
         if self._state is not None:
             self._rule.state = _rolled_back(self._state)
 
 
 def state_of(optimizer: Any) -> Dict[str, Any]:
-    """The attributes that its steps may write, such as a wrapper's slow weights."""
+    """Returns the attributes that its steps may write, such as a wrapper's slow weights."""
     state = getattr(optimizer, "state", None)
     found = {"state": state} if isinstance(state, dict) else {}
     if not leaves_the_step_alone(optimizer):
@@ -125,7 +141,7 @@ def state_of(optimizer: Any) -> Dict[str, Any]:
 
 
 def plain_parts(tensor: Tensor) -> List[Tensor]:
-    """Where its numbers are. Copying a subclass, such as a quantised one, need not copy those."""
+    """Returns the plain tensors that hold a tensor's numbers, as a quantised subclass has them."""
     tensor = local_part(tensor)
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -161,7 +177,7 @@ def _saved(value: Any) -> Any:
 
 
 def _restored(current: Any, saved: Any) -> Any:
-    """The saved value, written into `current` where that is a dict."""
+    """Returns the saved value, written into `current` where that is a dict."""
     if isinstance(saved, _SavedTensor):
         for part, values in zip(plain_parts(saved.live), saved.values):
             part.copy_(values)
@@ -178,7 +194,7 @@ def _restored(current: Any, saved: Any) -> Any:
 
 
 def _marked(value: Any) -> Any:
-    """A `History` is marked, and not copied."""
+    """Copies a state, but only marks each `History` in it."""
     if type(value) is dict:
         return {key: v if type(v) is float else _marked(v) for key, v in value.items()}
     if type(value) in (list, tuple):

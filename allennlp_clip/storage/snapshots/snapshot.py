@@ -34,6 +34,7 @@ class Snapshot:
         ]
 
     def restore(self) -> None:
+        """Puts everything back in place, except for the count of steps."""
         counts = [clipper.completed_steps for clipper in self._clippers]
         for part in (self.tensors, *self._parts):
             part.restore()
@@ -44,7 +45,7 @@ class Snapshot:
 
 
 def size_in_bytes(trained: Sequence[Trained]) -> int:
-    """Of a snapshot that is taken now."""
+    """Returns the size of a snapshot that is taken now."""
     return _bytes([_tensors(trained), *map(state_of, _optimizers(trained))])
 
 

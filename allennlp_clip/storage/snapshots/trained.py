@@ -27,31 +27,37 @@ class Trained(NamedTuple):
     """Averages of the weights, as the user or the framework gave them."""
 
     def has_optimizers(self, given: Optimizers) -> bool:
-        """Whether these are its optimizers. A wrapper and what it wraps count as the same one."""
+        """
+        Returns whether these are its optimizers. A wrapper and what it wraps count as the same one.
+        """
         own = self.optimizers
         return [chain[-1] for chain in given.chains] == [chain[-1] for chain in own.chains]
 
     def weights(self) -> Named:
-        """All that an optimizer's step writes."""
+        """Returns all that an optimizer's step writes."""
         parameters = self.module.parameters() if self.module is not None else ()
         found = self.engine.weights() if self.engine else [p for p in parameters if p.requires_grad]
         return distinct({id(tensor): tensor for tensor in (*found, *self._stepped())})
 
     def weights_written(self) -> None:
+        """Tells any engine that the weights have been changed from outside."""
         if self.engine is not None:
             self.engine.weights_written()
 
     def buffers(self) -> Named:
+        """Returns the module's buffers."""
         named = self.module.named_buffers() if self.module is not None else ()
         return distinct({(id(self.module), name): buffer for name, buffer in named})
 
     def stepping(self) -> List[Any]:
-        """Each optimizer that has a state, wrapped ones too."""
+        """Returns each optimizer that has a state, wrapped ones too."""
         found = self.optimizers.everything
         return [each for each in found if isinstance(getattr(each, "state", None), dict)]
 
     def copies_in_states(self) -> List[Tuple[Tensor, Tensor]]:
-        """Each tensor of an optimizer's state that now equals its parameter, with the latter."""
+        """
+        Returns each tensor of an optimizer's state that now equals its parameter, with the latter.
+        """
         return [
             (value, parameter)
             for each in self.stepping()
@@ -61,7 +67,10 @@ class Trained(NamedTuple):
         ]
 
     def copies_of(self, parameters: Sequence[Tensor]) -> List[Tuple[Tensor, Tensor]]:
-        """The same for some parameters, and with the masters that are stepped in their place."""
+        """
+        Returns the copies of some parameters, in a state or as master weights, each with its
+        original.
+        """
         known = set(map(id, self.module.parameters() if self.module is not None else ()))
         masters = [each for each in self._stepped() if id(each) not in known]
         found = {}
@@ -82,7 +91,9 @@ def _tensors_in(state: Any) -> List[Tensor]:
 
 
 def distinct(tensors: Named) -> Named:
-    """Without those that are empty, or lie inside another, as in an engine's flat buffers."""
+    """
+    Drops the tensors that are empty or that lie inside another, as in an engine's flat buffers.
+    """
     real = {k: t for k, t in tensors.items() if not is_lazy(t) and t.layout == torch.strided}
     local = [stored_values(each.detach()) for each in real.values()]
     spans = sorted(
@@ -100,7 +111,9 @@ def distinct(tensors: Named) -> Named:
 
 
 def _is_a_copy(value: Tensor, weights: Tensor) -> bool:
-    """To within the rounding of a step, and in any precision."""
+    """
+    Returns whether a tensor equals the weights, in any precision and to within a step's rounding.
+    """
     if type(value) is not Tensor or value.is_sparse or value.shape != weights.shape:
         return False
     distance = (value.to(weights) - weights).abs().sum()

@@ -22,6 +22,7 @@ _TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[
 
 
 def install() -> None:
+    """Applies the fixes that the installed versions need."""
     allow_numpy_scalars()
     _fix_checkpointer()
     _fix_tiny_value()
@@ -32,7 +33,7 @@ def install() -> None:
 
 
 def _fix_tiny_value() -> None:
-    """AllenNLP has no tiny value for bfloat16, which has the range of float32."""
+    """Gives AllenNLP a tiny value for bfloat16, which has the range of float32."""
     stock = util.tiny_value_of_dtype
 
     @functools.wraps(stock)
@@ -46,6 +47,8 @@ def _fix_tiny_value() -> None:
 
 def allow_numpy_scalars() -> None:
     """
+    Lets `torch.load` read NumPy's numbers.
+
     Schedulers leave NumPy numbers in checkpoints, which `torch.load` refuses by default. Call this
     before each load: the allow-list is the whole process's, and other libraries take entries off.
     """
@@ -71,7 +74,7 @@ def _fix_checkpointer() -> None:
 
 
 def _fix_reduce_on_plateau() -> None:
-    """AllenNLP passes on a `verbose` argument that torch has dropped."""
+    """Keeps AllenNLP from passing on `verbose`, which torch has dropped."""
     scheduler = ReduceOnPlateauLearningRateScheduler
     signature = inspect.signature(scheduler.__init__)
 
@@ -89,7 +92,7 @@ def _fix_reduce_on_plateau() -> None:
 
 
 def _fix_tokenizers() -> None:
-    """AllenNLP passes `add_special_tokens`, which transformers once ignored and now rejects."""
+    """Keeps AllenNLP from passing `add_special_tokens`, which transformers now rejects."""
     stock = cached_transformers.get_tokenizer
 
     @functools.wraps(stock)

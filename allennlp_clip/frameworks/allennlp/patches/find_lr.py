@@ -8,6 +8,7 @@ from allennlp_clip.pipeline import Pipeline
 
 
 def search_learning_rate(stock: Callable, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs AllenNLP's search with each step clipped, and nothing logged or lowered."""
     if not isinstance(trainer, ClippingGradientDescentTrainer) or trainer.gradient_clipper is None:
         return stock(trainer, *args, **kwargs)
 

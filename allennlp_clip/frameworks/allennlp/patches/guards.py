@@ -23,6 +23,7 @@ _LATER = ("model", "data_loader", "validation_data_loader", "ddp_accelerator")
 
 
 def install() -> None:
+    """Wraps AllenNLP's commands in the checks, and makes the stock trainer refuse a block."""
     commands = [
         (train, "train_model"),
         (find_learning_rate, "find_learning_rate_model"),

@@ -15,6 +15,8 @@ _BLOCK = "gradient_clipper"
 @contextmanager
 def accepting_another_block(folder: Any) -> Iterator[None]:
     """
+    Lets a run be recovered under another block.
+
     AllenNLP compares the configs, and then writes the new one over the old. It is shown the old
     block for the comparison, so no file is changed beforehand, and a kill leaves nothing to undo.
     """

@@ -13,6 +13,8 @@ from allennlp_clip.patching import patched, without_patches
 def stepping_before_clipping(
     trainer: Any, schedulers: Sequence[Any], batch_number: Callable[[], int]
 ) -> Iterator[None]:
+    """Steps the schedulers just before `clip_gradient`, and not again after it."""
+
     def clip_gradient(stock: Callable) -> None:
         for scheduler in schedulers:
             scheduler.step_batch(batch_number())
@@ -30,7 +32,10 @@ def stepping_before_clipping(
 
 
 def forget_saved_methods(schedulers: Sequence[Any]) -> None:
-    """A mid-epoch checkpoint of format 2 has one, which would step a copy of the scheduler."""
+    """
+    Removes the `step_batch` that a mid-epoch checkpoint of format 2 holds. It would step a copy of
+    the scheduler.
+    """
     for scheduler in schedulers:
         vars(scheduler).pop("step_batch", None)
 
