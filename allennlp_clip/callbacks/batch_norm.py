@@ -86,16 +86,16 @@ def _spoilt(statistics: Named) -> List[str]:
     if not statistics:
         return []
     keys, tensors = zip(*statistics.items())
-    joined = torch.cat([each.reshape(-1).to(tensors[0].device) for each in tensors])
-    ends = np.cumsum([each.numel() for each in tensors])
+    joined = torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors])
+    ends = np.cumsum([tensor.numel() for tensor in tensors])
     where = np.flatnonzero(~joined.isfinite().cpu().numpy())
     return list({keys[k][0]: None for k in np.unique(ends.searchsorted(where, "right"))})
 
 
 def _statistics(layers: Dict[str, torch.nn.Module]) -> Named:
     return {
-        (name, part): local_part(each).detach()
+        (name, part): local_part(buffer).detach()
         for name, layer in layers.items()
-        for part, each in layer.named_buffers(recurse=False)
-        if not is_lazy(each) and each.is_floating_point()
+        for part, buffer in layer.named_buffers(recurse=False)
+        if not is_lazy(buffer) and buffer.is_floating_point()
     }

@@ -81,7 +81,7 @@ def _random_state_kept() -> Iterator[None]:
 
 
 def _strings(batch: Any) -> Iterable[str]:
-    is_text = isinstance(batch, (list, tuple)) and all(isinstance(each, str) for each in batch)
+    is_text = isinstance(batch, (list, tuple)) and all(isinstance(item, str) for item in batch)
     return batch if is_text else []
 
 

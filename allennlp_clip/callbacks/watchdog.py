@@ -150,8 +150,8 @@ class Watchdog(Callback):
         ):
             return
         try:
-            weights = (local_part(each).detach() for each in self._watched)
-            sums = [float(each.abs().sum(dtype=torch.float32)) for each in weights]
+            weights = (local_part(parameter).detach() for parameter in self._watched)
+            sums = [float(weight.abs().sum(dtype=torch.float32)) for weight in weights]
         except (RuntimeError, TypeError):  # They are offloaded, or of a kind that has no sum.
             sums = []
         moved = sum(now != then and now == now for now, then in zip(sums, self._sums or sums))
@@ -177,8 +177,10 @@ class Watchdog(Callback):
         Returns whether another pipeline has stepped these weights. Two optimizers may take turns.
         """
         own = set(map(id, self._watched))
-        others = (each for each in _watchdogs if each is not self)
-        steps = sum(each._steps for each in others if not own.isdisjoint(map(id, each._watched)))
+        others = (watchdog for watchdog in _watchdogs if watchdog is not self)
+        steps = sum(
+            watchdog._steps for watchdog in others if not own.isdisjoint(map(id, watchdog._watched))
+        )
         earlier, self._steps_of_others = self._steps_of_others, steps
         return steps > earlier
 

@@ -35,7 +35,7 @@ def find_blow_up(series: Series, trend: Trend) -> Optional[BlowUp]:
     """
     Finds where the loss leapt above its start: to several times that, or early and for a while.
     """
-    steps, values = (each[series.values < math.inf] for each in series)
+    steps, values = (column[series.values < math.inf] for column in series)
     if not trend.is_positive or len(values) <= evidence.A_WHILE:
         return None
     start, third = min(trend.first, trend.opening), len(values) // 3
@@ -50,7 +50,7 @@ def find_blow_up(series: Series, trend: Trend) -> Optional[BlowUp]:
     if not len(found):
         return None
     i, peak, end = int(found[0]), float(lasting[found].max()), trend.now
-    calm = [each.level for each in trend.windows if each.last_step <= steps[i]]
+    calm = [window.level for window in trend.windows if window.last_step <= steps[i]]
     has_recovered: Optional[bool] = None
     if not criteria.is_near(end, start) and end * noise < start:
         # A first line that stands for several steps may have the blow-up in it.

@@ -24,10 +24,12 @@ def cause_of_a_rise(trend: Trend) -> Optional[str]:
     """Returns what the optimizer did that it had not done while the run was well."""
     split = max(0, trend.last_calm_index)
     calm, since = trend.windows[: trend.last_calm_index + 1], trend.windows[split:]
-    was, now = (max((each.rate for each in part), default=0) for part in (calm[:-1] or calm, since))
+    was, now = (
+        max((window.rate for window in part), default=0) for part in (calm[:-1] or calm, since)
+    )
     if now > NEW_RATE * was > 0:
         return f"The learning rate had risen from {was:.3g} to {now:.3g}."
-    longest = max(each.update_ratio for each in since[bool(calm) :] or since)
+    longest = max(window.update_ratio for window in since[bool(calm) :] or since)
     if longest > RUINOUS_UPDATE:
         return f"A typical step moved the weights by {longest:.0%} of their size."
     has_halved = trend.is_positive and trend.best < trend.first / 2
@@ -42,7 +44,7 @@ def is_abrupt(trend: Trend) -> bool:
     because the loss as a whole was scaled up.
     """
     calm, since = trend.last_calm_index, trend.windows[trend.last_calm_index + 1 :]
-    has_leapt = max(each.level for each in since[:2]) - trend.best > MOST * trend.rise
+    has_leapt = max(window.level for window in since[:2]) - trend.best > MOST * trend.rise
     if calm < A_WHILE or not has_leapt or trend.rise < abs(trend.best):
         return False
     before, now = trend.windows[calm], since[-1]
@@ -63,17 +65,17 @@ def cause_of_death(trend: Trend, opening: Window) -> Optional[str]:
     now, everything = trend.windows[-1], [opening, *trend.windows]
     if not trend.is_positive or trend.now < trend.first / FAR:
         return None
-    if 0 < now.share * FAR**2 < max(each.share for each in everything):
+    if 0 < now.share * FAR**2 < max(window.share for window in everything):
         return "The gradient has vanished from most of the model, which now ignores its input."
     if trend.errors(trend.opening, trend.now, trend.point_noise) > 1:
         return None
-    if 0 < now.norm * FAR**2 < max(each.norm for each in everything[:2]):
+    if 0 < now.norm * FAR**2 < max(window.norm for window in everything[:2]):
         return "The gradient has all but vanished."
     return _wrecked_at_once(trend, trend.windows[:2])
 
 
 def _wrecked_at_once(trend: Trend, early: List[Window]) -> Optional[str]:
-    longest, peak = (max(each) for each in zip(*((w.update_ratio, w.level) for w in early)))
+    longest, peak = (max(column) for column in zip(*((w.update_ratio, w.level) for w in early)))
     if longest > RUINOUS_UPDATE and peak > trend.above(trend.opening, criteria.SURE):
         return f"Its first steps moved the weights by {longest:.0%} of their size."
     return None

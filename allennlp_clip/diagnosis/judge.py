@@ -93,7 +93,7 @@ class Judge:
         if len(windows) > _MOST_WINDOWS:
             half = _MOST_WINDOWS // 2
             pairs = zip(windows[1:half:2], windows[2 : half + 1 : 2])
-            windows[1 : half + 1] = [min(pair, key=lambda each: each.level) for pair in pairs]
+            windows[1 : half + 1] = [min(pair, key=lambda window: window.level) for pair in pairs]
         self.alarm = self._look()
         if state.is_calm and len(windows) > 1:
             state.healthy_step = max(state.healthy_step, windows[-2].last_step)
@@ -102,14 +102,14 @@ class Judge:
     def trend(self) -> Optional[Trend]:
         """Returns the trend of the windows so far, or `None` until one has had a finite level."""
         state = self.state
-        if state.opening is None or all(each.level == math.inf for each in state.windows):
+        if state.opening is None or all(window.level == math.inf for window in state.windows):
             return None
         return Trend(state.windows, state.opening[1], state.is_positive)
 
     def rate_at(self, step: int) -> float:
         """Returns the last rate that was in force up to there and has proved healthy, or 0."""
         last = max(1, min(step + 1, self.state.healthy_step))
-        earlier = [each for each in self.state.windows if each.first_step <= last]
+        earlier = [window for window in self.state.windows if window.first_step <= last]
         return earlier[-1].rate if earlier else 0.0
 
     def highest_usual_at(self, step: int) -> float:
@@ -135,7 +135,7 @@ class Judge:
     def go_back_to(self, step: int) -> None:
         """Forgets the steps after `step`, which have been rolled back."""
         state = self.state
-        state.windows = [each for each in state.windows if each.last_step <= step]
+        state.windows = [window for window in state.windows if window.last_step <= step]
         state.points, state.filled, state.is_calm, self.alarm = [], 0, True, None
         state.healthy_step = min(state.healthy_step, step)
 
@@ -187,7 +187,7 @@ class Judge:
         is_sure = criteria.has_diverged(trend) and is_lost and (is_hopeless or not is_recovering)
         healthy = trend.levels[trend.last_calm_index] if trend.best_index >= 0 else trend.best
         limit = (healthy + min(trend.now, max(trend.first, 3 * abs(healthy)))) / 2
-        steps, costs = np.array([each[:2] for each in self.state.points]).T
+        steps, costs = np.array([point[:2] for point in self.state.points]).T
         course = f"had been {self.shown(trend.best)}, and went to {self.shown(trend.now)}"
         return Alarm(
             "diverged",
@@ -259,6 +259,6 @@ def _evidence(record: StepRecord) -> Sequence[float]:
     median = result.median_norm if norm > least else None
     share = max(median / norm, least) if median is not None and median >= 0 else 0.0
     return [
-        each if each and each < math.inf else 0.0
-        for each in (rate, result.update_ratio, norm, share)
+        value if value and value < math.inf else 0.0
+        for value in (rate, result.update_ratio, norm, share)
     ]

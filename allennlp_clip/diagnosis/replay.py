@@ -32,8 +32,8 @@ def records(run: Run, figure: Series) -> Iterator[Tuple[StepRecord, float]]:
     """Yields each value of a series, with what the log says of its step."""
     at = run.step.searchsorted(figure.steps).clip(max=len(run.step) - 1)
     rates = run.learning_rate * np.nan_to_num(run.learning_rate_factor, nan=1)
-    columns = (each[at] for each in (rates, run.norm, run.median_norm, run.update_ratio))
-    rows = zip(*(np.ascontiguousarray(each).data for each in (*figure, *columns)))
+    columns = (column[at] for column in (rates, run.norm, run.median_norm, run.update_ratio))
+    rows = zip(*(np.ascontiguousarray(column).data for column in (*figure, *columns)))
     for step, value, rate, norm, median, ratio in rows:
         result = ClipResult(norm, None, False, False, update_ratio=ratio, median_norm=median)
         yield StepRecord(step, rate, result=result), value

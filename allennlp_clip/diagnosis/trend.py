@@ -27,7 +27,7 @@ def window_of(points: Sequence[Sequence[float]], is_positive: bool) -> Window:
     finite = [cost for cost in costs if cost < math.inf]
     logarithms = list(map(math.log, finite)) if is_positive else []
     spreads = spread(finite), spread(logarithms)
-    usual = (median_low([each for each in values if each] or [0.0]) for values in evidence)
+    usual = (median_low([value for value in values if value] or [0.0]) for values in evidence)
     first, last = int(steps[0]), int(steps[-1])
     return Window(first, last, len(costs), median_low(costs), *spreads, max(rates), *usual)
 

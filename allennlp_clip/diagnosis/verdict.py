@@ -55,7 +55,7 @@ class Verdict:
         self.blow_up = self._find_blow_up()
         stuck = self._stuck()
         found = [self._diverged() or self._stopped_by_the_guard() or self._dead(), stuck]
-        self.trouble = min(filter(None, found), default=None, key=lambda each: each.step)
+        self.trouble = min(filter(None, found), default=None, key=lambda trouble: trouble.step)
         self.is_stuck_on_gradients = (
             bool(stuck) and self.trouble is stuck and run.loss[-1] < math.inf
         )

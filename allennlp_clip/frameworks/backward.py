@@ -122,20 +122,20 @@ class BackwardClipping(Pipeline):
 def _merged(results: Dict[str, ClipResult], norm_type: float) -> ClipResult:
     """Returns the figures of a whole step, from those of its parameters."""
     parts: Dict[str, PartResult] = {}
-    for name, part in (item for each in results.values() for item in each.parts.items()):
+    for name, part in (item for result in results.values() for item in result.parts.items()):
         earlier = parts.get(name, PartResult(0.0, None, False))
         parts[name] = PartResult(
             math.hypot(earlier.norm, part.norm), part.threshold, earlier.clipped or part.clipped
         )
     largest = max(results, key=lambda name: (results[name].skipped, results[name].norm))
     worst, everything = results[largest], results.values()
-    after = combine([each.norm_after or 0.0 for each in everything], norm_type)
+    after = combine([result.norm_after or 0.0 for result in everything], norm_type)
     return replace(
         worst,
-        norm=combine([each.norm for each in everything], norm_type),
-        clipped=any(each.clipped for each in everything),
+        norm=combine([result.norm for result in everything], norm_type),
+        clipped=any(result.clipped for result in everything),
         largest=largest,
         parts=parts,
-        median_norm=sorted(each.norm for each in everything)[len(results) // 2],
+        median_norm=sorted(result.norm for result in everything)[len(results) // 2],
         norm_after=None if worst.skipped else after,
     )

@@ -170,4 +170,4 @@ def _check_supported(engine: Any) -> None:
 
 def _monitor_folder(engine: Any) -> Optional[str]:
     monitors = (getattr(engine.monitor, name, None) for name in ("tb_monitor", "csv_monitor"))
-    return next((each.output_path or "." for each in monitors if each is not None), None)
+    return next((monitor.output_path or "." for monitor in monitors if monitor is not None), None)

@@ -245,7 +245,9 @@ class _Clipping(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Writes the run's settings and its last score for the report."""
         metric = (args.metric_for_best_model or "loss").replace("eval_", "", 1)
-        scores = [each[f"eval_{metric}"] for each in state.log_history if f"eval_{metric}" in each]
+        scores = [
+            entry[f"eval_{metric}"] for entry in state.log_history if f"eval_{metric}" in entry
+        ]
         ignored = ("output_dir", "logging_dir", "run_name")
         settings = {
             k: v for k, v in args.to_dict().items() if k not in ignored and "token" not in k
@@ -291,6 +293,6 @@ def _check_own_limits(trainer: Any) -> None:
 def _decode(trainer: Any, batch: Any) -> List[str]:
     holders = trainer.data_collator, trainer.model
     tokenizer = trainer.processing_class or next(
-        filter(None, (getattr(each, "tokenizer", None) for each in holders)), None
+        filter(None, (getattr(holder, "tokenizer", None) for holder in holders)), None
     )
     return token_text.decode(getattr(tokenizer, "tokenizer", tokenizer), batch)  # A processor's.

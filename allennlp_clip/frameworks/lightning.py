@@ -171,7 +171,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             return None
         if had_stepped and not self._batch_has_loss:
             self._forget_batches()
-        index = [id(each) for each in trainer.optimizers].index(id(optimizer))
+        index = [id(other) for other in trainer.optimizers].index(id(optimizer))
         where: Any = {"process_group": _processes(trainer), "log": {"epoch": trainer.current_epoch}}
         if self not in trainer.callbacks:  # The tuner has put every callback aside.
             if index not in self._searches:
@@ -240,7 +240,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self.teardown(trainer, pl_module, "fit")
 
     def state_dict(self) -> Dict[str, Any]:
-        return {"pipelines": self._saved or [each.state_dict() for each in self.pipelines]}
+        return {"pipelines": self._saved or [pipeline.state_dict() for pipeline in self.pipelines]}
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
         self._saved = state_dict["pipelines"]

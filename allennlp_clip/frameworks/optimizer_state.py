@@ -115,7 +115,7 @@ def _progress(optimizer: Any) -> Optional[float]:
     Returns a number that every step changes: the optimizer's count, or else a sum of some weights.
     """
     states = getattr(optimizer, "state", {}).values()
-    counts = [each["step"] for each in states if isinstance(each, dict) and "step" in each]
+    counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
     if counts:
         return max(map(float, counts))
     trained = [p for p in optimizers.owned([optimizer]) if p.requires_grad and not is_lazy(p)]

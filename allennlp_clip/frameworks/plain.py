@@ -47,7 +47,7 @@ def attach(
     if isinstance(model, Iterator):  # It is read again when the optimizer gains a group.
         model = list(model)
     # Accelerate and Fabric step the optimizer that they wrap only when it is time to.
-    stepping = next((each for each in layers(optimizer) if not only_delegates(each)), optimizer)
+    stepping = next((layer for layer in layers(optimizer) if not only_delegates(layer)), optimizer)
     refuse_if_attached(stepping)
     pipeline = Pipeline(unshared(block), log_dir, describe_batch)
     pipeline.start(model, stepping, scaler, process_group=process_group, averages=averages)

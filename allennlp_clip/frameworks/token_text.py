@@ -29,7 +29,9 @@ def _rows(batch: Mapping[str, Any], key: str) -> Iterator[Tensor]:
     ids = batch[key]
     prefix = key[: -len("input_ids" if key.endswith("input_ids") else "ids")]
     masks = (batch.get(f"{prefix}{name}") for name in ("attention_mask", "mask"))
-    mask = next((each for each in masks if getattr(each, "shape", None) == ids.shape), None)
+    mask = next(
+        (candidate for candidate in masks if getattr(candidate, "shape", None) == ids.shape), None
+    )
     positions: Any = batch.get(f"{prefix}position_ids")
     is_packed = getattr(positions, "shape", None) == ids.shape and ids.dim() == 2
     for i, row in enumerate(ids):

@@ -48,7 +48,9 @@ class Unwrapped:
             for p in found.tensors
         )
         outside = (stand_in[id(p)] for p in self._trained if id(p) not in name_of)
-        self.parameters.extend((f"optimizer_only.{i}", each) for i, each in enumerate(outside))
+        self.parameters.extend(
+            (f"optimizer_only.{i}", fragment) for i, fragment in enumerate(outside)
+        )
         self.processes: Any = Replicas(engine.data_parallel_group)
 
     @property

@@ -53,7 +53,7 @@ def agree(
     weights = exchange.row(factors)
     if facts.scale is not None:
         weights = weights / exchange.row(facts.scale)
-    own = [(each.norm_type, _own_norms(each, exchange) * weights) for each in readings]
+    own = [(reading.norm_type, _own_norms(reading, exchange) * weights) for reading in readings]
     is_held = [view is not None for view in source.tensors]
     for i in sharding.elsewhere:
         is_held[i] = False

@@ -126,7 +126,7 @@ class Gradients:
         members: Dict[Key, List[int]] = {}
         for i, label in zip(self._positions, map(key, self.names)):
             members.setdefault(label, []).append(i)
-        return {label: Gradients(self._step, each) for label, each in members.items()}
+        return {label: Gradients(self._step, positions) for label, positions in members.items()}
 
     def parts(self, scope: str) -> "Parts":
         """Returns the parts under a `scope`, for a rule that decides for all of them at once."""
@@ -202,10 +202,10 @@ class Parts:
     def norms(self, norm_type: float = 2) -> List[float]:
         """Returns each part's norm."""
         norm_type = _norm_type(norm_type)
-        each = self._step.measured.norms(self._positions, norm_type)
+        by_parameter = self._step.measured.norms(self._positions, norm_type)
         if self._are_single:
-            return list(each)
-        return [norms.combine([each[k] for k in own], norm_type) for own in self._members]
+            return list(by_parameter)
+        return [norms.combine([by_parameter[k] for k in own], norm_type) for own in self._members]
 
     def clip_to(self, limits: Sequence[Optional[float]], norm_type: float = 2) -> List[bool]:
         """Scales each part down to its limit, unless that is `None`. Returns which were over."""

@@ -56,12 +56,12 @@ def tally(losses: Sequence[Any], exchange: Exchange) -> Row:
     """
     if not losses:
         return [0.0] * TALLY_SIZE
-    rows = [exchange.row(each if type(each) is Tensor else [float(each)]) for each in losses]
+    rows = [exchange.row(loss if type(loss) is Tensor else [float(loss)]) for loss in losses]
     values = torch.cat(rows)
     is_finite = values.isfinite()
     finite_total = values.masked_fill(~is_finite, 0).sum()
     figures = values.new_ones(()), values.sum(), is_finite.any(), finite_total, (~is_finite).sum()
-    return torch.stack([each.double() for each in figures])
+    return torch.stack([figure.double() for figure in figures])
 
 
 def from_tally(summed: np.ndarray) -> Loss:

@@ -164,7 +164,9 @@ class Measurements:
     def _read(
         self, positions: Sequence[int], norm_types: List[float], facts: Facts, transfer: Transfer
     ) -> Agreed:
-        readings = [norms.Reading(self._source, positions, each, transfer) for each in norm_types]
+        readings = [
+            norms.Reading(self._source, positions, norm_type, transfer) for norm_type in norm_types
+        ]
         if self._sharding is None:
             agreed = self._finish_alone(readings, facts, transfer)
         else:

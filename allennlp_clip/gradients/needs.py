@@ -36,9 +36,9 @@ def check(needs: Needs, layout: Layout, rule: str) -> None:
         for_rules.require_separate_parameters(layout, rule)
 
 
-def reads(each: Iterable[Tuple[float, Needs]]) -> Needs:
+def reads(rules: Iterable[Tuple[float, Needs]]) -> Needs:
     """Returns all that some rules will read, given each one's `norm_type` and needs."""
-    pairs = list(each)
+    pairs = list(rules)
     types = {float(kind) for own, needs in pairs for kind in (own, *needs.norm_types)}
     return Needs(
         norm_types=tuple(types),

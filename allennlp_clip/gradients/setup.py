@@ -53,8 +53,8 @@ class Setup:
     def has_finite_weights_here(self) -> bool:
         """Returns whether all of this rank's weights are finite."""
         weights = (stored_values(p.detach()) for p in self.found.tensors if p.is_floating_point())
-        sums = (each.sum(dtype=torch.float32) for each in weights if each.element_size() > 1)
-        return all(each.isfinite() for each in sums)
+        sums = (weight.sum(dtype=torch.float32) for weight in weights if weight.element_size() > 1)
+        return all(total.isfinite() for total in sums)
 
 
 class ModelSetup(Setup):

@@ -140,9 +140,9 @@ class Step:
         transfer, products = Transfer(), torch.stack(found) if found else torch.zeros(0)
         if self.sharding is not None:
             products = exchange.add_up((exchange.row(products) * exchange.row(factors[own])).sum())
-        each = transfer.fetch(products)
+        totals = transfer.fetch(products)
         transfer.run()
-        return float(each.sum() if self.sharding is not None else each @ factors[own])
+        return float(totals.sum() if self.sharding is not None else totals @ factors[own])
 
     def unit_norms(self, positions: Sequence[int]) -> np.ndarray:
         """Returns the 2-norm of each unit's gradient."""

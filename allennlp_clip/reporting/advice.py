@@ -114,7 +114,11 @@ def healthy_checkpoints(verdict: Verdict) -> List[Checkpoint]:
     if not (trouble or verdict.has_a_setback) and causes.too_high_a_rate(verdict):
         return []  # It was made worse from the start.
     end = trouble.step if trouble else verdict.onset() if verdict.has_a_setback else np.inf
-    return [each for each in reversed(verdict.run.outcome.checkpoints) if each.step < end]
+    return [
+        checkpoint
+        for checkpoint in reversed(verdict.run.outcome.checkpoints)
+        if checkpoint.step < end
+    ]
 
 
 def block_for(verdict: Verdict) -> Optional[Block]:
@@ -197,8 +201,12 @@ def _stop_earlier(verdict: Verdict) -> Recommendation:
     assert scores is not None
     steps, costs = scores.metric.costs
     cost_at = dict(zip(steps.tolist(), costs.tolist()))
-    kept = [each for each in run.outcome.checkpoints if cost_at.get(each.step, np.inf) < costs[-1]]
-    best: Any = min(kept, key=lambda each: cost_at[each.step]).path if kept else None
+    kept = [
+        checkpoint
+        for checkpoint in run.outcome.checkpoints
+        if cost_at.get(checkpoint.step, np.inf) < costs[-1]
+    ]
+    best: Any = min(kept, key=lambda checkpoint: cost_at[checkpoint.step]).path if kept else None
     if run.outcome.framework == "allennlp" and (run.folder / "best.th").is_file():
         best = run.folder / "best.th"
     use = f"Use {best}. " if best else ""

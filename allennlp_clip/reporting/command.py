@@ -101,7 +101,7 @@ def _watch(readers: List[Source], args: argparse.Namespace) -> List[ReportError]
     shown: Any = None
     while True:
         runs, problems = _read(readers)
-        waiting = [str(each) for each in problems if isinstance(each, NoStepsError)]
+        waiting = [str(problem) for problem in problems if isinstance(problem, NoStepsError)]
         progress = [(len(run.step), run.step[-1], run.outcome) for run in runs], waiting
         if progress != shown:
             if sys.stdout.isatty() and not args.json:

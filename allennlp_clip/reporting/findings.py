@@ -150,13 +150,13 @@ def _explosions(verdict: Verdict) -> Iterator[Finding]:
     An epoch's mean shows even one huge loss. A stretch of high ones shows in the windows.
     """
     run, trend = verdict.run, verdict.trend
-    epochs = [(each.number, each.loss) for each in run.outcome.epochs if each.loss is not None]
+    epochs = [(epoch.number, epoch.loss) for epoch in run.outcome.epochs if epoch.loss is not None]
     opening = run.loss[np.isfinite(run.loss)][:_OPENING] if run.unit == "step" else np.zeros(0)
     start = [lower_median(opening)] if len(opening) else []
     for i, (number, loss) in enumerate(epochs):
-        earlier = [*start, *(each for _, each in epochs[:i])][:2]
+        earlier = [*start, *(earlier for _, earlier in epochs[:i])][:2]
         # With nothing to start from, only an absurd figure can be told from fast learning.
-        usual = min(earlier) if earlier else 100 * max(1.0, min(each for _, each in epochs))
+        usual = min(earlier) if earlier else 100 * max(1.0, min(epoch for _, epoch in epochs))
         if loss > HARMFUL_SPIKE * usual > 0:
             shown = f"{loss:,.0f}" if 100 <= loss < 1e9 else f"{loss:.3g}"
             yield "loss_exploded", f"The training loss of epoch {number} exploded, to {shown}."

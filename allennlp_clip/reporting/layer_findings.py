@@ -45,7 +45,7 @@ def layer_findings(verdict: Verdict) -> Iterator[Finding]:
             f"max_attention_logit to {LARGE_LOGIT} or less.",
         )
     sizes = courses(run, "activation")
-    growth = _first_past(sizes, {name: _too_large(each, verdict) for name, each in sizes.items()})
+    growth = _first_past(sizes, {name: _too_large(size, verdict) for name, size in sizes.items()})
     if growth is not None:
         yield (
             "activations_growing",
@@ -66,9 +66,9 @@ def _first_past(series: Dict[str, Series], limits: Dict[str, float]) -> Optional
     """
     Returns the first layer to pass its limit, of those that end past it, and the record's index.
     """
-    ending = [name for name, each in series.items() if each.values[-1] > limits[name]]
+    ending = [name for name, values in series.items() if values.values[-1] > limits[name]]
     passed = [(name, int((series[name].values > limits[name]).argmax())) for name in ending]
-    return min(passed, key=lambda each: series[each[0]].steps[each[1]], default=None)
+    return min(passed, key=lambda item: series[item[0]].steps[item[1]], default=None)
 
 
 def _told(series: Dict[str, Series], name: str, index: int) -> str:

@@ -91,9 +91,9 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
     curves, *rest = figure.subplots(1, 2 if advice else 1, squeeze=False)[0]
     names = [printable(name)[-24:] for name in short_names([run.name for run in runs])]
     lines, smooth = [], [_smoothed(*_judged(run)) for run in runs]
-    for i, (each, summary) in enumerate(zip(smooth, summaries)):
+    for i, (curve, summary) in enumerate(zip(smooth, summaries)):
         style = {"color": f"C{i}", "ls": "-" if summary["trouble_step"] is None else "--"}
-        lines += curves.plot(*each, lw=1.2, **style)
+        lines += curves.plot(*curve, lw=1.2, **style)
     curves.set(xlabel="Step" if runs[0].unit == "step" else "Epochs completed")
     curves.set_ylabel(printable(Verdict(runs[0]).name.capitalize()), parse_math=False)
     _fit_axis(curves, [values for _, values in smooth if len(values)])
@@ -125,14 +125,14 @@ def _judged(run: Run) -> Tuple[np.ndarray, np.ndarray]:
 def _smoothed(steps: np.ndarray, values: np.ndarray) -> Sequence[np.ndarray]:
     size = max(1, min(len(values) // 30, 20), len(values) // 300)
     start = len(values) % size
-    return [np.median(each[start:].reshape(-1, size), axis=1) for each in (steps, values)]
+    return [np.median(column[start:].reshape(-1, size), axis=1) for column in (steps, values)]
 
 
 def _fit_axis(axes: Any, curves: Sequence[np.ndarray]) -> None:
     """Limits an axis, so that an explosion to 1e30 does not flatten all that led up to it."""
     values = np.concatenate([*curves, []])
     if len(values) and values.min() > 0 and values.max() > 30 * values.min():
-        top = min(values.max(), 1000 * min(each[:3].max() for each in curves))
+        top = min(values.max(), 1000 * min(curve[:3].max() for curve in curves))
         axes.set(yscale="log", ylim=(values.min() / 1.3, 1.3 * top))
 
 
@@ -231,7 +231,7 @@ def _draw_update(axes: Any, run: Run) -> None:
 def _draw_parts(axes: Any, run: Run) -> None:
     largest = sorted(run.parts, key=lambda name: -run.parts[name].norm_max)[:_MOST_PARTS]
     parts = {name: dict(part.course) for name, part in run.parts.items() if name in largest}
-    _heat_map(axes, run, {name: Series.of(each) for name, each in parts.items() if each})
+    _heat_map(axes, run, {name: Series.of(part) for name, part in parts.items() if part})
 
 
 def _layers_panel(label: str, figure: str) -> "_Panel":
@@ -244,7 +244,7 @@ def _layers_panel(label: str, figure: str) -> "_Panel":
 def _heat_map(axes: Any, run: Run, rows: Dict[str, Series]) -> None:
     from matplotlib.colors import LogNorm
 
-    names, every = list(rows), np.concatenate([each.values for each in rows.values()])
+    names, every = list(rows), np.concatenate([row.values for row in rows.values()])
     low = max(every.min(), 1e-100)
     colours = LogNorm(low, max(2 * low, min(every.max(), 1e4 * np.median(every), 1e100)))
     for row, name in enumerate(names):
@@ -277,7 +277,7 @@ def _label(column: Sequence[Any], verdict: Verdict) -> None:
     from matplotlib.ticker import MaxNLocator
 
     run, top, bottom = verdict.run, column[0], column[-1]
-    saved = [each.step for each in run.outcome.checkpoints]
+    saved = [checkpoint.step for checkpoint in run.outcome.checkpoints]
     if saved:
         style = {"color": "0.2", "ms": 4, "transform": top.get_xaxis_transform(), "clip_on": False}
         top.plot(saved, np.zeros(len(saved)), "^", label="Checkpoint", **style)

@@ -21,8 +21,8 @@ def find_sources(given: Any, names: Names) -> List[Source]:
         return _at(os.fspath(given), names)
     if not hasattr(given, "columns"):
         given = list(given)
-        if not (given and all(isinstance(each, Mapping) for each in given)):
-            return [source for each in given for source in find_sources(each, names)]
+        if not (given and all(isinstance(row, Mapping) for row in given)):
+            return [source for item in given for source in find_sources(item, names)]
     return [Source("the rows", names, content=table.rows_of(given))]
 
 
@@ -42,19 +42,21 @@ def _at(given: str, names: Names) -> List[Source]:
 
 def _below(folder: Path, depth: int = 1) -> Iterator[Path]:
     """Runs in folders or, where there are none, console logs."""
-    inside = sorted((each for each in folder.iterdir() if each.name[0] != "."), key=_in_order)
+    inside = sorted((child for child in folder.iterdir() if child.name[0] != "."), key=_in_order)
     found: List[Path] = []
-    for each in (each for each in inside if each.is_dir() and each.name != "latest-run"):
-        deeper = _below(each, depth + 1) if depth < _DEEPEST else ()
-        found += [each] if _holds_a_run(each) else deeper
-    yield from found or (each for each in inside if each.suffix in CONSOLE_LOGS and each.is_file())
+    for subfolder in (child for child in inside if child.is_dir() and child.name != "latest-run"):
+        deeper = _below(subfolder, depth + 1) if depth < _DEEPEST else ()
+        found += [subfolder] if _holds_a_run(subfolder) else deeper
+    yield from found or (
+        child for child in inside if child.suffix in CONSOLE_LOGS and child.is_file()
+    )
 
 
 def _holds_a_run(folder: Path) -> bool:
     names = (files.LOG_NAME, huggingface.NAME, lightning.NAME, "metrics_epoch_*.json")
     patterns = (*(f"{name}*" for name in names), f"checkpoint-*/{huggingface.NAME}", "meta.json")
     is_tracked = trackers.wandb_file(folder) or trackers.is_mlflows(folder)
-    return any(any(folder.glob(each)) for each in patterns) or bool(
+    return any(any(folder.glob(pattern)) for pattern in patterns) or bool(
         tensorboard.find(folder) or is_tracked
     )
 

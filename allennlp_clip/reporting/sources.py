@@ -133,7 +133,7 @@ class Source:
             return own
         outcome.names = log.names
         theirs["learning_rate"] = rate or _constant_rate(outcome, loss)
-        judged = [each.series for each in (outcome.signal, outcome.validation) if each]
+        judged = [metric.series for metric in (outcome.signal, outcome.validation) if metric]
         if not (loss or norm or any(judged)):
             if outcome.error is not None:
                 raise ReportError(f"{self._name} stopped before it logged a loss. {outcome.error}")
@@ -146,7 +146,7 @@ class Source:
                 f"{self._name} has no loss. Name one with --loss NAME, or another figure to judge "
                 f"by with --metric +NAME or --metric=-NAME. {found}"
             )
-        others: Dict[str, Series] = {f"other {i}": each for i, each in enumerate(judged)}
+        others: Dict[str, Series] = {f"other {i}": series for i, series in enumerate(judged)}
         return Run.of_series(self._name, folder, outcome, log.unit, **theirs, **others)
 
 
@@ -163,7 +163,7 @@ def _with_hidden_nans(loss: Series, norm: Series) -> Series:
 def _with_later_events(log: Log, folder: Path) -> Log:
     """Adds what the Trainer's event files have from after its last checkpoint."""
     events = sorted(folder.glob(f"runs/*/*{tensorboard.MARK}*"), key=lambda path: path.name)
-    last = max((max(each, default=0) for each in log.figures.values()), default=0)
+    last = max((max(values, default=0) for values in log.figures.values()), default=0)
     try:
         later = tensorboard.read(events, "huggingface").figures if events else {}
     except ReportError as problem:

@@ -33,7 +33,7 @@ def summarise(run: Run) -> Summary:
     trouble, found = verdict.trouble, list(findings(verdict))
     records = _spike_records(run, trouble)
     suspected = _suspects(run, trouble, records)
-    strong = sum(each["stands_out"] for each in suspected.examples)
+    strong = sum(example["stands_out"] for example in suspected.examples)
     if strong:
         which = "One example is" if strong == 1 else f"{strong} examples are"
         common = f" They all contain '{suspected.word}'." if suspected.word and strong > 1 else ""
@@ -64,7 +64,7 @@ def summarise(run: Run) -> Summary:
         "spikes": _spikes(run),
         "batches": _batches(records),
         "suspects": suspected.examples,
-        "rollbacks": [{"step": step, **each} for step, each in run.rollbacks.items()],
+        "rollbacks": [{"step": step, **rollback} for step, rollback in run.rollbacks.items()],
         "parts": {
             name: {
                 "clip_rate": part.clipped / part.steps,
@@ -82,8 +82,11 @@ def summarise(run: Run) -> Summary:
 def summarise_all(runs: Sequence[Run]) -> List[Summary]:
     """Returns the report on each run, with the settings in which the runs differ."""
     settings = list(map(_settings, runs))
-    keys = dict.fromkeys(key for each in settings for key in each)
-    shown = {key: {repr(each[key]) for each in settings if key in each} for key in keys}
+    keys = dict.fromkeys(key for run_settings in settings for key in run_settings)
+    shown = {
+        key: {repr(run_settings[key]) for run_settings in settings if key in run_settings}
+        for key in keys
+    }
     # Where a run does not say what a setting was, it is not known to differ.
     differing = [key for key in keys if len(shown[key]) > 1]
     return [
@@ -162,10 +165,10 @@ def _spike_records(run: Run, trouble: Optional[Trouble]) -> List[Dict[str, Any]]
 
 def _batches(records: List[Dict[str, Any]]) -> List[Dict[str, Any]]:
     """Returns where the batches of the worst spikes stood."""
-    placed = [each for each in records if "batch" in each and suspects.is_strong(each)]
+    placed = [record for record in records if "batch" in record and suspects.is_strong(record)]
     keys = "step", "epoch", "batch", "batches", "rank", "ids"
     worst = sorted(placed, key=examples.severity, reverse=True)[:_MOST_SPIKES]
-    return [{key: each.get(key) for key in keys} for each in worst]
+    return [{key: record.get(key) for key in keys} for record in worst]
 
 
 def _suspects(

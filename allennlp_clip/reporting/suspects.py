@@ -33,26 +33,30 @@ class Suspects(NamedTuple):
 
 def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -> Suspects:
     """Examples of the `severe` steps are listed too, though one step cannot tell them apart."""
-    has_text = any(each["examples"] for each in records)
-    records = [each for each in records if each["examples"]] if has_text else _by_ids(records)
+    has_text = any(record["examples"] for record in records)
+    records = [record for record in records if record["examples"]] if has_text else _by_ids(records)
     strong = list(filter(is_strong, records))
-    batches = [list(map(str, each["examples"])) for each in strong]
+    batches = [list(map(str, record["examples"])) for record in strong]
     word = _common_word(batches, _SURE) if has_text else None
     # Something caused the severe steps, so the likeliest word leads even where it proves nothing.
-    worst = [list(map(str, each["examples"])) for each in records if each["step"] in severe]
+    worst = [list(map(str, record["examples"])) for record in records if record["step"] in severe]
     hint = _common_word(worst, 0) if has_text and word is None and len(worst) > 2 else None
     carriers = {text for batch in batches for text in batch if word in _words(text)}
     if word is not None:  # A spike that the word explains is no evidence against its batch-mates.
-        strong = [each for each, batch in zip(strong, batches) if carriers.isdisjoint(batch)]
+        strong = [record for record, batch in zip(strong, batches) if carriers.isdisjoint(batch)]
     named = carriers | _recurring(strong, records, steps, epochs)
-    ids = {str(t): i for each in records for t, i in zip(each["examples"], each.get("ids") or ())}
+    ids = {
+        str(t): i for record in records for t, i in zip(record["examples"], record.get("ids") or ())
+    }
     listed = [
-        {**each, "stands_out": each["text"] in named, "id": ids.get(each["text"])}
-        for each in ranked(records)
-        if each["text"] in named or not (named or severe.isdisjoint(each["steps"]))
+        {**example, "stands_out": example["text"] in named, "id": ids.get(example["text"])}
+        for example in ranked(records)
+        if example["text"] in named or not (named or severe.isdisjoint(example["steps"]))
     ]
-    listed.sort(key=lambda each: hint not in _words(each["text"]))
-    return Suspects([each if has_text else {**each, "text": ""} for each in listed[:MOST]], word)
+    listed.sort(key=lambda example: hint not in _words(example["text"]))
+    return Suspects(
+        [example if has_text else {**example, "text": ""} for example in listed[:MOST]], word
+    )
 
 
 def is_strong(record: Record) -> bool:
@@ -63,10 +67,10 @@ def is_strong(record: Record) -> bool:
 def _by_ids(records: Sequence[Record]) -> List[Record]:
     """Returns one record for each step, over all ranks, in which the ids stand in for the texts."""
     ids: Dict[int, List[Any]] = {}
-    for each in records:
-        ids.setdefault(each["step"], []).extend(each.get("ids") or ())
-    one_each = {each["step"]: each for each in records if ids[each["step"]]}.items()
-    return [{**each, "ids": ids[n], "examples": list(map(str, ids[n]))} for n, each in one_each]
+    for record in records:
+        ids.setdefault(record["step"], []).extend(record.get("ids") or ())
+    one_each = {record["step"]: record for record in records if ids[record["step"]]}.items()
+    return [{**record, "ids": ids[n], "examples": list(map(str, ids[n]))} for n, record in one_each]
 
 
 def ranked(records: Sequence[Record]) -> List[Dict[str, Any]]:
@@ -114,7 +118,7 @@ def _common_word(batches: List[List[str]], least_surprise: float) -> Optional[st
     spikes: Counter = Counter()
     for batch in batches:
         words = list(map(_words, batch))
-        examples.update(word for each in words for word in each)
+        examples.update(word for example_words in words for word in example_words)
         spikes.update(set().union(*words))
     slots, count = sum(map(len, batches)), len(batches)
     sizes = Counter(map(len, batches))
@@ -134,11 +138,11 @@ def _common_word(batches: List[List[str]], least_surprise: float) -> Optional[st
 def _recurring(
     strong: Sequence[Record], records: Sequence[Record], steps: int, epochs: int
 ) -> Set[str]:
-    counts = Counter(str(text) for each in strong for text in set(map(str, each["examples"])))
-    everywhere = Counter(str(text) for each in records for text in each["examples"])
+    counts = Counter(str(text) for record in strong for text in set(map(str, record["examples"])))
+    everywhere = Counter(str(text) for record in records for text in record["examples"])
     named: Set[str] = set()
-    for each in ranked(strong)[:MOST]:
-        text, count = each["text"], counts[each["text"]]
+    for example in ranked(strong)[:MOST]:
+        text, count = example["text"], counts[example["text"]]
         others = [r for r in strong if text in r["examples"] and named.isdisjoint(r["examples"])]
         if len(others) < max(3, count / 2):
             continue

@@ -23,12 +23,12 @@ def results(summaries: Sequence[Summary]) -> Results:
     """
     Returns the best validation figure, if every sound run has the same one, or else the last loss.
     """
-    sound = [each for each in summaries if not has_failed(each)] or summaries
-    names = {each["best"] and each["best"]["metric"] for each in sound}
+    sound = [summary for summary in summaries if not has_failed(summary)] or summaries
+    names = {summary["best"] and summary["best"]["metric"] for summary in sound}
     if len(names) > 1 or None in names:
-        return Results("final loss", [each["loss"] for each in summaries])
-    best = [each["best"] or {} for each in summaries]
-    values = [each["value"] if each.get("metric") in names else None for each in best]
+        return Results("final loss", [summary["loss"] for summary in summaries])
+    best = [summary["best"] or {} for summary in summaries]
+    values = [entry["value"] if entry.get("metric") in names else None for entry in best]
     return Results(f"best {names.pop()}", values, sound[0]["best"]["higher_is_better"])
 
 
@@ -39,7 +39,7 @@ def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
     `None` unless the runs are a sweep of rates. Runs that share a rate count by their mean.
     """
     others = [key for key in summaries[0]["settings"] if not _RATE_OR_NO_MATTER.search(key)]
-    if others or len({each["framework"] for each in summaries}) > 1:
+    if others or len({summary["framework"] for summary in summaries}) > 1:
         return None
     found = results(summaries)
     costs: Dict[float, List[float]] = {}

@@ -48,22 +48,22 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
     """Lays out one row for each run, in the order of their rates if those differ."""
     advice = sweep.advise(summaries)
     if advice is not None:
-        summaries = sorted(summaries, key=lambda each: each["learning_rate"] or 0)
+        summaries = sorted(summaries, key=lambda summary: summary["learning_rate"] or 0)
     keys = sorted(summaries[0]["settings"], key=lambda key: not re.search("lr$|rate$", key))
     shown, found = keys[:_MOST_SETTINGS], sweep.results(summaries)
     columns = [
         *(
             [_cut(_label(key), _WIDEST_SETTING)]
-            + [_setting(each["settings"][key], _WIDEST_SETTING) for each in summaries]
+            + [_setting(summary["settings"][key], _WIDEST_SETTING) for summary in summaries]
             for key in shown
         ),
-        ["verdict", *(each["verdict"]["word"] for each in summaries)],
+        ["verdict", *(summary["verdict"]["word"] for summary in summaries)],
         [found.name[:_WIDEST_SETTING], *map(_number, found.values)],
-        ["broke at", *(_setting(each["trouble_step"]) for each in summaries)],
+        ["broke at", *(_setting(summary["trouble_step"]) for summary in summaries)],
     ]
-    columns = [each for each in columns if set(each[1:]) != {"-"}]
-    room = _WIDTH - sum(max(map(len, each)) + 2 for each in columns)
-    names = [_cut(name, room) for name in short_names([each["run"] for each in summaries])]
+    columns = [column for column in columns if set(column[1:]) != {"-"}]
+    room = _WIDTH - sum(max(map(len, column)) + 2 for column in columns)
+    names = [_cut(name, room) for name in short_names([summary["run"] for summary in summaries])]
     rows = list(map(list, zip(["run", *names], *columns)))
     lines = [*_table(rows, "<" + ">" * len(columns)), *_more(len(keys) - len(shown), "settings")]
     return lines + (["", *_wrapped(advice["text"])] if advice else [])
@@ -87,7 +87,9 @@ def _details(summary: Summary) -> List[str]:
         lines += ["", f"    gradient_clipper: {_jsonnet(advice['block'])},"]
     if advice["command"] is not None:
         lines += ["", "This command does so:", "", f"    {advice['command']}"]
-    others = [each["text"] for each in summary["findings"] if each["text"] != verdict["text"]]
+    others = [
+        finding["text"] for finding in summary["findings"] if finding["text"] != verdict["text"]
+    ]
     lines += [
         "",
         *(line for text in others for line in _wrapped(f"- {text}")),
@@ -138,16 +140,16 @@ def _parts(summary: Summary) -> List[str]:
 
 def _batches(summary: Summary) -> List[str]:
     """Lists where the worst batches stood, unless their text is known, which says more."""
-    if not summary["batches"] or any(each["text"] for each in summary["suspects"]):
+    if not summary["batches"] or any(suspect["text"] for suspect in summary["suspects"]):
         return []
     rows = [["batches that spiked", "epoch", "batch", "rank", "ids"]]
-    for each in summary["batches"]:
-        first, count = each["batch"], each["batches"]
+    for place in summary["batches"]:
+        first, count = place["batch"], place["batches"]
         several = type(first) is type(count) is int and count > 1
         batch = f"{first} to {first + count - 1}" if several else first
-        ids = textwrap.shorten(", ".join(map(str, each["ids"] or "-")), 50, placeholder=" …")
+        ids = textwrap.shorten(", ".join(map(str, place["ids"] or "-")), 50, placeholder=" …")
         rows.append(
-            [f"step {each['step']}", *map(_setting, [each["epoch"], batch, each["rank"]]), ids]
+            [f"step {place['step']}", *map(_setting, [place["epoch"], batch, place["rank"]]), ids]
         )
     return [*_table(rows, "<>>><"), "To keep their text too, set log_examples to true.", ""]
 
@@ -159,22 +161,22 @@ def _suspects(summary: Summary) -> List[str]:
     stands_out = suspects[0]["stands_out"]
     shown = suspects[: _MOST_SUSPECTS if stands_out else 3]
     rows = [["spikes", "first", "id", "suspects" if stands_out else "suspects (none stands out)"]]
-    for each in shown:
-        text = each["text"] if len(each["text"]) <= 76 else f"{each['text'][:75]}…"
+    for spike in shown:
+        text = spike["text"] if len(spike["text"]) <= 76 else f"{spike['text'][:75]}…"
         rows.append(
-            [str(len(each["steps"])), f"step {each['steps'][0]}", _setting(each["id"]), text]
+            [str(len(spike["steps"])), f"step {spike['steps'][0]}", _setting(spike["id"]), text]
         )
-    if all(each["id"] is None for each in shown):
+    if all(spike["id"] is None for spike in shown):
         rows = [[*row[:2], row[3]] for row in rows]
     return [*_table(rows, "><<<"), *_more(len(suspects) - len(shown), "examples"), ""]
 
 
 def _jsonnet(block: Summary) -> str:
-    def value(each: Any) -> str:
-        is_word = isinstance(each, str) and re.fullmatch(r"\w+", each)
-        return f"'{each}'" if is_word else json.dumps(each)
+    def value(item: Any) -> str:
+        is_word = isinstance(item, str) and re.fullmatch(r"\w+", item)
+        return f"'{item}'" if is_word else json.dumps(item)
 
-    return "{ " + ", ".join(f"{key}: {value(each)}" for key, each in block.items()) + " }"
+    return "{ " + ", ".join(f"{key}: {value(item)}" for key, item in block.items()) + " }"
 
 
 def _setting(value: Any, width: int = 30) -> str:

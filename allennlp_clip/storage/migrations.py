@@ -75,7 +75,7 @@ def _guard_from_format_2(watch: Any, recovery: Any, guard: Any) -> Dict[str, Any
         **{key: watch[key] for key in ("is_calm", "says_nothing", "healthy_step")},
         "figure": ("-" if watch["_sign"] > 0 else "+") + watch["name"],
         "opening": None if levels["opening"] is None else [0, levels["opening"], *unknown],
-        "points": [[*each, *unknown] for each in watch["_recent"]],
+        "points": [[*point, *unknown] for point in watch["_recent"]],
         "is_sized": len(watch["_recent"]) > 1 or bool(levels["windows"]),
         "filled": len(levels["_values"]),
     }

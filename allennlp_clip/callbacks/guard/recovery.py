@@ -240,13 +240,15 @@ class Recovery:
         """
         state, given_back = self.state, ""
         is_retrying = state.phase == Phase.RETRYING and not state.was_the_data
-        for each in self._together():
-            if is_retrying and each.state.lowered_to:
-                each.state.ceiling, each.state.lowered_to = math.inf, 0.0
-                given_back += f" {each._optimizer}'s rate of {each._asked:.3g} is given back."
-            each.state.attempts, each.state.was_the_data = 0, False
-            each._enter(Phase.WATCHING, 0)
-            each._judge.start_again(step)
+        for recovery in self._together():
+            if is_retrying and recovery.state.lowered_to:
+                recovery.state.ceiling, recovery.state.lowered_to = math.inf, 0.0
+                given_back += (
+                    f" {recovery._optimizer}'s rate of {recovery._asked:.3g} is given back."
+                )
+            recovery.state.attempts, recovery.state.was_the_data = 0, False
+            recovery._enter(Phase.WATCHING, 0)
+            recovery._judge.start_again(step)
         state.highest_normal = max(state.highest_normal, level)
         self._snapshots.start_again(step)
         self._has_explained = self._has_explained and not given_back
@@ -287,16 +289,18 @@ class Recovery:
         """
         Marks as stale any gradients that the model's other optimizers have of the old weights.
         """
-        for each in self._together():
-            assert each._member is not None
-            each._forget_skips()
-            owned = optimizers.owned(each._member.trained.optimizers.given)
-            each._has_stale_gradients = each is not self and any(p.grad is not None for p in owned)
+        for recovery in self._together():
+            assert recovery._member is not None
+            recovery._forget_skips()
+            owned = optimizers.owned(recovery._member.trained.optimizers.given)
+            recovery._has_stale_gradients = recovery is not self and any(
+                p.grad is not None for p in owned
+            )
 
     def _together(self) -> List["Recovery"]:
         """Returns the `Recovery` of each of the model's optimizers, which all go back as one."""
         assert self._member is not None
-        return [each.recovery for each in self._member.with_others()]
+        return [member.recovery for member in self._member.with_others()]
 
     @property
     def _snapshots(self) -> Snapshots:

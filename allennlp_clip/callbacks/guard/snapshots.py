@@ -40,7 +40,7 @@ class Member:
         """
         parameters = sum(len(group["params"]) for _, group in self.trained.optimizers.groups())
         if self.snapshots is None:
-            shared = (each.snapshots for each in self.with_others() if each.snapshots)
+            shared = (member.snapshots for member in self.with_others() if member.snapshots)
             self.snapshots = next(shared, None) or Snapshots(self, ranks.from_each, weights_of_step)
         if parameters != self._parameters:
             self._parameters = parameters
@@ -48,13 +48,15 @@ class Member:
 
     def with_others(self) -> List["Member"]:
         """Returns this member, and those whose optimizers train a part of the same model."""
-        _members[:] = [each for each in _members if each() is not None]
-        everyone = [member for member in (each() for each in _members) if member is not None]
-        return [each for each in everyone if _overlap(self, each) or _overlap(each, self)]
+        _members[:] = [reference for reference in _members if reference() is not None]
+        everyone = [
+            member for member in (reference() for reference in _members) if member is not None
+        ]
+        return [other for other in everyone if _overlap(self, other) or _overlap(other, self)]
 
     def leave(self) -> None:
         """Takes this member out of any shared snapshots."""
-        _members[:] = [each for each in _members if each() is not self]
+        _members[:] = [reference for reference in _members if reference() is not self]
         self.snapshots = self.recovery = None
 
 
@@ -101,8 +103,8 @@ class Snapshots:
 
     def take_in_new_weights(self) -> None:
         """Adds to the snapshots any weights that an optimizer has just been given."""
-        for each in filter(None, [self.healthy, self._next]):
-            each.snapshot.tensors.add_new()
+        for kept in filter(None, [self.healthy, self._next]):
+            kept.snapshot.tensors.add_new()
 
     def go_back(self, keeps_the_present: bool) -> None:
         """
@@ -138,7 +140,10 @@ class Snapshots:
 
     def _kept(self, step: int) -> Kept:
         members = self._owner.with_others()
-        trained, clippers = [each.trained for each in members], [each.clipper for each in members]
+        trained, clippers = (
+            [member.trained for member in members],
+            [member.clipper for member in members],
+        )
         try:
             return Kept(step, Snapshot(trained, clippers))
         except RuntimeError as error:  # torch's allocator has no error of its own on the host.
@@ -147,7 +152,7 @@ class Snapshots:
             raise MemoryError from error
 
     def _check_room(self) -> str:
-        needed = 2 * size_in_bytes([each.trained for each in self._owner.with_others()])
+        needed = 2 * size_in_bytes([member.trained for member in self._owner.with_others()])
         room = _free_memory() // self._ranks_on_this_machine()
         for own, free in self._from_each_rank((needed, room)):
             if own > free:

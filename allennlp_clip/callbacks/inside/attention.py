@@ -46,7 +46,7 @@ class Attention(NamedTuple):
 def find(model: nn.Module) -> Dict[str, Attention]:
     """Returns the model's attention layers whose layout is known, by name."""
     found = {name: layout_of(module) for name, module in modules.named(model).items()}
-    return {name: each for name, each in found.items() if each is not None}
+    return {name: layout for name, layout in found.items() if layout is not None}
 
 
 def layout_of(module: Any) -> Optional[Attention]:
@@ -75,7 +75,11 @@ def _rows(layer: Any, span: slice = slice(None)) -> List[Rows]:
 def _of_torch(module: Any) -> Attention:
     width, packed = module.embed_dim, (module.in_proj_weight, module.in_proj_bias)
     first, second = (
-        [Rows(each, slice(i * width, (i + 1) * width)) for each in packed if each is not None]
+        [
+            Rows(packed_tensor, slice(i * width, (i + 1) * width))
+            for packed_tensor in packed
+            if packed_tensor is not None
+        ]
         for i in (0, 1)
     )
     if module.q_proj_weight is not None:

@@ -64,8 +64,8 @@ class LayerStatistics(Callback):
         norms = {id(parameter): _norm(gradient) for parameter, gradient in gradients}
         self._add("whole gradient", "", list(norms.values()))
         for name, layer in self._layers.items():
-            own = [each for each in layer.parameters() if id(each) in norms]
-            self._add("gradient", name, [norms[id(each)] for each in own])
+            own = [parameter for parameter in layer.parameters() if id(parameter) in norms]
+            self._add("gradient", name, [norms[id(parameter)] for parameter in own])
             self._before[name] = _samples(layer)
 
     def after_optimizer_step(self, record: StepRecord) -> None:
@@ -106,7 +106,7 @@ class LayerStatistics(Callback):
 
     def _add(self, kind: str, name: str, terms: Sequence[Tensor]) -> None:
         if terms:
-            self._figures[kind, name] = torch.stack([each.to(terms[0].device) for each in terms])
+            self._figures[kind, name] = torch.stack([term.to(terms[0].device) for term in terms])
 
 
 def as_logged(
@@ -120,16 +120,16 @@ def as_logged(
 
     def ratio(part: str, whole: Tuple[str, str]) -> float:
         above, below = (
-            math.sqrt(sum(float(np.square(each[key]).sum()) for each in ranks if key in each))
+            math.sqrt(sum(float(np.square(values[key]).sum()) for values in ranks if key in values))
             for key in ((part, name), whole)
         )
         return above / below if below else math.nan
 
-    sizes = [each["activation", name] for each in ranks if ("activation", name) in each]
+    sizes = [values["activation", name] for values in ranks if ("activation", name) in values]
     logits = [
         float(values.max())
-        for each in ranks
-        for (kind, inner), values in each.items()
+        for rank in ranks
+        for (kind, inner), values in rank.items()
         if kind == "logits" and modules.is_within(inner, name)
     ]
     found = {
@@ -145,9 +145,13 @@ def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
     """
     Yields the members of the outermost lists of modules, and whatever has weights beside them.
     """
-    own = [each for each in module.children() if next(each.parameters(), None) is not None]
+    own = [
+        submodule
+        for submodule in module.children()
+        if next(submodule.parameters(), None) is not None
+    ]
     for child in own:
-        has_a_list = any(isinstance(each, nn.ModuleList) for each in child.modules())
+        has_a_list = any(isinstance(inner, nn.ModuleList) for inner in child.modules())
         is_a_holder = has_a_list or isinstance(child, nn.Sequential) or len(own) == 1
         if is_a_holder and not isinstance(module, nn.ModuleList):
             yield from _layers_in(child)
@@ -165,6 +169,10 @@ def _norm(tensor: Tensor) -> Tensor:
 def _samples(layer: nn.Module) -> List[Tensor]:
     """Samples a layer's weights evenly, scaled so that their squares add up as the whole would."""
     trained = (p for p in layer.parameters() if p.requires_grad and not is_lazy(p))
-    flat = [local_part(each.detach()).reshape(-1) for each in trained if each.is_floating_point()]
-    strides = [len(each) // _SAMPLE | 1 for each in flat]
-    return [each[::stride].float() * math.sqrt(stride) for each, stride in zip(flat, strides)]
+    flat = [
+        local_part(parameter.detach()).reshape(-1)
+        for parameter in trained
+        if parameter.is_floating_point()
+    ]
+    strides = [len(weights) // _SAMPLE | 1 for weights in flat]
+    return [weights[::stride].float() * math.sqrt(stride) for weights, stride in zip(flat, strides)]

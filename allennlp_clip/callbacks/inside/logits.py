@@ -46,7 +46,7 @@ class Logits:
         for name, passes in self._largest.items():
             if passes:  # DataParallel's are on several devices.
                 found["logits", name] = torch.stack(
-                    [each.float().to(passes[0].device) for each in passes]
+                    [largest.float().to(passes[0].device) for largest in passes]
                 ).amax(0)
                 passes.clear()
         return found
@@ -103,7 +103,9 @@ class _LogitReader(overrides.TorchFunctionMode):
             shape = logits.shape if logits.dim() == 4 else (-1, heads, *logits.shape[1:])
             self._largest.append(logits.detach().reshape(shape).amax((0, 2, 3)))
             if self._check is not None:
-                self._check.compare([each.reshape(shape) for each in self._check.variants(logits)])
+                self._check.compare(
+                    [variant.reshape(shape) for variant in self._check.variants(logits)]
+                )
 
     def _read_fused(self, given: Dict[str, Any]) -> None:
         query, key = given["query"], given["key"]

@@ -47,5 +47,5 @@ def floats_in(value: Any) -> Iterator[Tensor]:
         if is_plain and value.is_floating_point() and value.dim() and local_part(value).numel():
             yield value
     elif isinstance(value, (Mapping, list, tuple)):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from floats_in(each)
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from floats_in(item)

@@ -133,7 +133,11 @@ class NanTracer(Callback):
 
     def _around(self, name: str) -> Optional[str]:
         """Returns the innermost module that is running, and holds this one."""
-        outer = (each for each in self._inside() if each != name and modules.is_within(name, each))
+        outer = (
+            running
+            for running in self._inside()
+            if running != name and modules.is_within(name, running)
+        )
         return max(outer, key=len, default=None)
 
     def _see(
@@ -166,9 +170,9 @@ class NanTracer(Callback):
                 tensor.register_hook(partial(self._see_gradient, sight._replace(maker=user)))
 
     def _see_gradient(self, sight: _Sight, gradient: Any) -> None:
-        for each in modules.floats_in(gradient) if self._hooks else ():
+        for tensor in modules.floats_in(gradient) if self._hooks else ():
             with suppress(RuntimeError):
-                self._backward.append(sight._replace(ends=_ends(each)))
+                self._backward.append(sight._replace(ends=_ends(tensor)))
 
     def _origin(self, record: StepRecord) -> Optional[Origin]:
         if not self._forward:
@@ -176,7 +180,7 @@ class NanTracer(Callback):
         self._forward.sort(key=lambda sight: sight.order)
         transfer = Transfer()
         forward, backward = (
-            [transfer.fetch(each.ends.float()) for each in sights]
+            [transfer.fetch(sight.ends.float()) for sight in sights]
             for sights in (self._forward, self._backward)
         )
         transfer.run()
@@ -190,7 +194,7 @@ class NanTracer(Callback):
             owner = (record.result.largest or "").rpartition(".")[0]
             is_known = owner in modules.named(self._model)
             return Origin(owner, "backward", "weight_gradient") if is_known else None
-        same = next((i for i, each in enumerate(bad) if each.tensor != bad[0].tensor), len(bad))
+        same = next((i for i, sight in enumerate(bad) if sight.tensor != bad[0].tensor), len(bad))
         user = bad[same - 1].maker  # The last to be handed that tensor.
         return Origin("", "backward", "loss") if user is None else Origin(user, "backward", "code")
 
@@ -205,7 +209,7 @@ class NanTracer(Callback):
                 sight = later if later.tensor == sight.tensor else sight
             return Origin(sight.module, "forward", "input")
         weights = modules.named(self._model)[sight.maker].parameters()
-        if not all(local_part(each).isfinite().all() for each in weights):
+        if not all(local_part(weight).isfinite().all() for weight in weights):
             return Origin(sight.maker, "forward", "weight")
         has_overflowed = sight.ends.dtype == torch.float16 and any(map(math.isinf, ends))
         return Origin(sight.maker, "forward", "overflow" if has_overflowed else "code")
@@ -240,9 +244,11 @@ def _first_bad(sights: Sequence[_Sight], ends: Sequence[np.ndarray]) -> Optional
 
 def _tell(record: StepRecord, found: Sequence[Optional[Origin]]) -> None:
     """Logs the origin. A rank that made the NaN says more than one that was handed it."""
-    known = [each for each in found if each is not None]
+    known = [candidate for candidate in found if candidate is not None]
     if known:
         order = list(CAUSES)
-        origin = min(known, key=lambda each: (each.way != "forward", order.index(each.cause)))
+        origin = min(
+            known, key=lambda candidate: (candidate.way != "forward", order.index(candidate.cause))
+        )
         record.log.update(origin.as_logged())
         logger.warning("Step %d: %s", record.step, origin)

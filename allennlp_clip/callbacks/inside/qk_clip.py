@@ -95,17 +95,17 @@ class QkClip(Callback):
 
 def _multiply(rows: Rows, tensor: torch.Tensor, factors: np.ndarray) -> None:
     view = rows.of(tensor)
-    each = torch.as_tensor(factors.repeat(len(view) // len(factors)), dtype=torch.float32)
-    view.mul_(each.to(view.device).reshape(-1, *[1] * (view.dim() - 1)))
+    by_row = torch.as_tensor(factors.repeat(len(view) // len(factors)), dtype=torch.float32)
+    view.mul_(by_row.to(view.device).reshape(-1, *[1] * (view.dim() - 1)))
 
 
 def _trainable_layers(model: nn.Module) -> Dict[str, Attention]:
     """Returns the attention layers that are trained, and refuses any that cannot be scaled."""
     found = attention.find(model)
     layers = {
-        name: each
-        for name, each in found.items()
-        if any(parameter.requires_grad for parameter in each.module.parameters())
+        name: layout
+        for name, layout in found.items()
+        if any(parameter.requires_grad for parameter in layout.module.parameters())
     }
     if not layers:
         refuse("every attention layer is frozen" if found else "no attention layer was found")
@@ -120,7 +120,7 @@ def _trainable_layers(model: nn.Module) -> Dict[str, Attention]:
         if kernel not in (None, "sdpa", "eager"):
             refuse(f"{name!r} uses {kernel}, and only 'sdpa' and 'eager' show their logits")
     for name, module in modules.named(model).items():
-        is_known = any(modules.is_within(each, name) for each in found)
+        is_known = any(modules.is_within(layer_name, name) for layer_name in found)
         if type(module).__name__.endswith("Attention") and not is_known:
             logger.warning("max_attention_logit leaves out %r, whose layout is not known.", name)
     return layers
@@ -128,7 +128,7 @@ def _trainable_layers(model: nn.Module) -> Dict[str, Attention]:
 
 def _check_setting(model: nn.Module, ranks: Ranks) -> None:
     engine = ranks.sharding.engine if ranks.sharding else None
-    if engine or any("ds_id" in vars(each) for each in model.parameters()):
+    if engine or any("ds_id" in vars(parameter) for parameter in model.parameters()):
         refuse(f"{engine or 'DeepSpeed'} shards the weights")
     if ranks.has_unknown_peers:
         refuse("the other ranks are not known. Give the DDP wrapper as the model")

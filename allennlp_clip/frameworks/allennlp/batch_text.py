@@ -40,10 +40,10 @@ def _indexers(reader: Any) -> Dict[str, TokenIndexer]:
     """
     held = (value for value in vars(reader).values() if isinstance(value, dict)) if reader else ()
     return {
-        name: each
+        name: indexer
         for found in held
-        for name, each in found.items()
-        if isinstance(each, TokenIndexer)
+        for name, indexer in found.items()
+        if isinstance(indexer, TokenIndexer)
     }
 
 
@@ -74,7 +74,8 @@ def _decoded(
         elif key == "token_characters":
             spelt = ([i for i in word if i] for word in row.reshape(-1, row.shape[-1]).tolist())
             words = (
-                "".join(vocab.get_token_from_index(i, namespace) for i in each) for each in spelt
+                "".join(vocab.get_token_from_index(i, namespace) for i in letters)
+                for letters in spelt
             )
             yield " ".join(filter(None, words))
         else:

@@ -44,7 +44,9 @@ class MetricsCallback(TrainerCallback):
 
     def write_to(self, callbacks: Sequence[TrainerCallback]) -> None:
         """Finds the log writers, such as TensorBoard's, among the trainer's callbacks."""
-        self._writers = [each for each in callbacks if isinstance(each, LogWriterCallback)]
+        self._writers = [
+            callback for callback in callbacks if isinstance(callback, LogWriterCallback)
+        ]
         self._intervals = [Tally() for _ in self._writers]
 
     def flush(self, only_due: bool = False) -> None:

@@ -80,7 +80,9 @@ def _changes(old: Dict[str, Any], new: Dict[str, Any]) -> Dict[str, str]:
     both = flattened(old), flattened(new)
     changed = (key for key in {**both[0], **both[1]} if both[0].get(key) != both[1].get(key))
     return {
-        key: " -> ".join(json.dumps(each[key]) if key in each else "unset" for each in both)
+        key: " -> ".join(
+            json.dumps(settings[key]) if key in settings else "unset" for settings in both
+        )
         for key in changed
     }
 
@@ -98,7 +100,7 @@ def _health(folder: Path) -> str:
     found = report(folder)
     score = found.validation and found.validation["value"]
     figure = f" Validation {found.validation['metric']} is {score:.3g}." if score else ""
-    codes = {each["code"] for each in found.findings}
+    codes = {finding["code"] for finding in found.findings}
     is_well = Verdict(Source(str(folder)).read()).was_ever_well
     if (
         is_well
@@ -184,7 +186,7 @@ def _choose(source: Path, verdict: Verdict) -> Optional[Position]:
             return None
     healthy = list(map(Position.of, advice.healthy_checkpoints(verdict)))
     if not verdict.run.is_ours:  # Only whole epochs have metrics to vouch for them.
-        healthy.sort(key=lambda each: each.batches > 0)
+        healthy.sort(key=lambda position: position.batches > 0)
     for checkpoint in healthy:
         if _is_sound(source, checkpoint):
             return checkpoint
@@ -215,7 +217,9 @@ def _is_sound(source: Path, checkpoint: Position) -> bool:
             _load(path)
         states = map(_load, checkpoint.paths(source, "model"))
         weights = (value for state in states for value in state.values())
-        return not any(isinstance(each, torch.Tensor) and each.isnan().any() for each in weights)
+        return not any(
+            isinstance(weight, torch.Tensor) and weight.isnan().any() for weight in weights
+        )
     except Exception as error:  # Each stage of unpickling has errors of its own.
         print(f"Passing over the checkpoint {checkpoint}, which cannot be read: {error!r:.200}")
         return False

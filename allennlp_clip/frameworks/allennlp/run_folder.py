@@ -91,7 +91,8 @@ def _can_move(given: Folder, folder: Path) -> bool:
 def _holds_no_training(folder: Path) -> bool:
     names = os.listdir(folder) if folder.exists() else []
     return all(
-        any(fnmatch.fnmatch(name, each) for each in _WRITTEN_BEFORE_TRAINING) for name in names
+        any(fnmatch.fnmatch(name, pattern) for pattern in _WRITTEN_BEFORE_TRAINING)
+        for name in names
     )
 
 

@@ -210,7 +210,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             self._pytorch_model,
             self.optimizer,
             self._scaler_in_use(),
-            loss=BatchLosses(each / len(losses) for each in losses) or None,
+            loss=BatchLosses(loss / len(losses) for loss in losses) or None,
             process_group=self._process_group,
             log={"epoch": self._epochs_completed, **self._line_in_log},
         )

@@ -44,7 +44,9 @@ def is_unscaled(scaler: Any, chain: Sequence[Any]) -> bool:
     if not has_scaled(scaler):
         return False
     records = [scaler._per_optimizer_states.get(id(layer)) for layer in chain]
-    return any(each and _stage(each) == "UNSCALED" and _VISIT not in each for each in records)
+    return any(
+        record and _stage(record) == "UNSCALED" and _VISIT not in record for record in records
+    )
 
 
 def forget(scaler: Any) -> None:
@@ -139,7 +141,9 @@ class Scaling:
         for record in self._records:
             if not record["found_inf_per_device"]:  # Without gradients, scaler.step() would raise.
                 record["found_inf_per_device"] = self._flag(False)
-        return [flag for each in self._records for flag in each["found_inf_per_device"].values()]
+        return [
+            flag for record in self._records for flag in record["found_inf_per_device"].values()
+        ]
 
     def record_overflow(self) -> None:
         """Makes the scaler skip and back off, even if the overflow was on another rank."""
@@ -187,8 +191,12 @@ class Scaling:
         _previous_records[self._scaler] = current
         if previous is current:
             return
-        ours = [each for each in previous.values() if _VISIT in each and not each[_VISIT].skipped]
-        others = [each for each in previous.values() if _VISIT not in each]
+        ours = [
+            record
+            for record in previous.values()
+            if _VISIT in record and not record[_VISIT].skipped
+        ]
+        others = [record for record in previous.values() if _VISIT not in record]
         if "UNSCALED" in map(_stage, ours) and "STEPPED" in map(_stage, others):
             raise RuntimeError(
                 "On the last step, scaler.step() got another optimizer than the gradient clipper "
@@ -207,7 +215,9 @@ class Scaling:
         all-reduces a DTensor. So it is shown a stand-in optimizer that holds plain views.
         """
         pairs = zip(self._optimizers, self._records)
-        done = set(map(id, owned([each for each, record in pairs if _stage(record) != "READY"])))
+        done = set(
+            map(id, owned([optimizer for optimizer, record in pairs if _stage(record) != "READY"]))
+        )
         others = Views(self._found.left_out)
         others.separate()
         holders = []

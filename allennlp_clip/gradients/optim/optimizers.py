@@ -28,22 +28,26 @@ class Optimizers:
 
     def __init__(self, given: Any) -> None:
         self.given = as_list(given)
-        self.everything = [each for outer in self.given for each in with_inner(outer)]
-        self.chains = [[each] for each in self.given]
-        self._members = [(type(each), each) for each in self.given]
+        self.everything = [layer for outer in self.given for layer in with_inner(outer)]
+        self.chains = [[optimizer] for optimizer in self.given]
+        self._members = [(type(optimizer), optimizer) for optimizer in self.given]
         if len(self.everything) > len(self.given):
             self.chains = list(map(layers, self.given))
-            self._members = [(_stepping_class(m), m) for each in self.given for m in _members(each)]
-        self.name = " and ".join(dict.fromkeys(each.__name__ for each, _ in self._members))
+            self._members = [
+                (_stepping_class(m), m) for optimizer in self.given for m in _members(optimizer)
+            ]
+        self.name = " and ".join(dict.fromkeys(stepping.__name__ for stepping, _ in self._members))
         """For messages: that of the class that steps, or of each where there are several."""
-        self.fairscale_oss = [each for each in self.everything if "OSS" in _class_names(each)]
+        self.fairscale_oss = [layer for layer in self.everything if "OSS" in _class_names(layer)]
 
     def __bool__(self) -> bool:
         return bool(self.given)
 
     def groups(self) -> List[Tuple[type, Dict[str, Any]]]:
         """Returns each parameter group, with the class of the optimizer that will step it."""
-        return [(each, group) for each, member in self._members for group in member.param_groups]
+        return [
+            (stepping, group) for stepping, member in self._members for group in member.param_groups
+        ]
 
     def rates(self) -> Rates:
         """Reads the present learning rate of every group."""
@@ -59,10 +63,10 @@ def as_list(optimizer: Any) -> List[Any]:
     """Returns one optimizer, several or none as a list, and refuses anything else."""
     given = [] if optimizer is None else optimizer
     optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
-    for each in optimizers:
-        if not hasattr(each, "param_groups"):
+    for candidate in optimizers:
+        if not hasattr(candidate, "param_groups"):
             raise TypeError(
-                f"The gradient clipper got a {type(each).__name__} as optimizer=, which takes an "
+                f"The gradient clipper got a {type(candidate).__name__} as optimizer=, which takes an "
                 "optimizer or a list of them."
             )
     return optimizers
@@ -70,13 +74,15 @@ def as_list(optimizer: Any) -> List[Any]:
 
 def owned(optimizers: Sequence[Any]) -> List[Tensor]:
     """Returns every parameter in the optimizers' groups."""
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    return [
+        p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
+    ]
 
 
 def layers(optimizer: Any) -> List[Any]:
     """Returns `optimizer`, the one that it wraps, and so on, until one holds none or several."""
     found = [optimizer]
-    while len(inner := [each for each in _held(found[-1]) if each not in found]) == 1:
+    while len(inner := [held for held in _held(found[-1]) if held not in found]) == 1:
         found += inner
     return found
 
@@ -86,16 +92,16 @@ def with_inner(optimizer: Any) -> List[Any]:
     Returns `layers`, and also the members of one that holds several, as AllenNLP's 'multi' does.
     """
     found = [optimizer]
-    for each in found:
-        found += [inner for inner in _held(each) if inner not in found]
+    for outer in found:
+        found += [inner for inner in _held(outer) if inner not in found]
     return found
 
 
 def _members(optimizer: Any) -> List[Any]:
     """Returns the several that `optimizer` holds, or else itself."""
     own = layers(optimizer)
-    several = [each for each in _held(own[-1]) if each not in own]
-    return [member for each in several for member in _members(each)] or [optimizer]
+    several = [held for held in _held(own[-1]) if held not in own]
+    return [member for held in several for member in _members(held)] or [optimizer]
 
 
 def _held(optimizer: Any) -> List[Any]:
@@ -106,13 +112,13 @@ def _held(optimizer: Any) -> List[Any]:
             found.append(value)
         elif type(value) in (list, tuple, dict) and name not in STOCK_ATTRIBUTES:
             items = value.values() if isinstance(value, dict) else value
-            found += takewhile(lambda each: isinstance(each, Optimizer), items)
+            found += takewhile(lambda item: isinstance(item, Optimizer), items)
     return list(dict.fromkeys(found))
 
 
 def _stepping_class(optimizer: Any) -> type:
     """Returns the class of the outermost wrapper that may change the step."""
-    own = (each for each in layers(optimizer) if not leaves_the_step_alone(each))
+    own = (layer for layer in layers(optimizer) if not leaves_the_step_alone(layer))
     return type(next(own, optimizer))
 
 
@@ -137,4 +143,4 @@ def leaves_the_step_alone(optimizer: Any) -> bool:
 
 
 def _class_names(optimizer: Any) -> Iterator[str]:
-    return (each.__name__ for each in type(optimizer).__mro__)
+    return (base.__name__ for base in type(optimizer).__mro__)

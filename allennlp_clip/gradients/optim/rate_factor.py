@@ -86,7 +86,7 @@ class RateFactor:
 
     def after_the_optimizer(self) -> None:
         """Puts the rates back, and notices an optimizer that has set its own."""
-        if any(each.group["lr"] is not each.written for each in self._lowered.values()):
+        if any(lowered.group["lr"] is not lowered.written for lowered in self._lowered.values()):
             self.cannot_scale("sets its own learning rate as it steps")
         self.take_off()
 

@@ -39,13 +39,15 @@ class Rates:
         if id(value) not in self._known or self._known[id(value)][1] != value._version:
             others = [group.get("lr") for group in self._groups]
             others += [group["d"] for group in self._groups if finds_its_own_rate(group)]
-            self._read([value, *(each for each in others if isinstance(each, Tensor))])
+            self._read([value, *(other for other in others if isinstance(other, Tensor))])
         return self._known[id(value)][2]
 
     def _read(self, tensors: List[Tensor]) -> None:
-        numbers = torch.cat([each.detach().to(tensors[0].device).reshape(1) for each in tensors])
-        for each, number in zip(tensors, numbers.tolist()):
-            self._known[id(each)] = each, each._version, float(number)
+        numbers = torch.cat(
+            [tensor.detach().to(tensors[0].device).reshape(1) for tensor in tensors]
+        )
+        for tensor, number in zip(tensors, numbers.tolist()):
+            self._known[id(tensor)] = tensor, tensor._version, float(number)
 
 
 def has_a_rate(group: Group) -> bool:

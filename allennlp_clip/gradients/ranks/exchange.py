@@ -39,7 +39,7 @@ class Exchange:
         return self._all_reduce(rows, dist.ReduceOp.MAX)
 
     def _all_reduce(self, rows: Sequence[Row], operation: Any) -> Tensor:
-        buffer = torch.cat([self.row(each) for each in rows])
+        buffer = torch.cat([self.row(values) for values in rows])
         if self.ranks > 1:
             dist.all_reduce(buffer, operation, group=self._group)
         return buffer

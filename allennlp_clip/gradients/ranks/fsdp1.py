@@ -50,7 +50,7 @@ def _read(handle: Any) -> None:
         group=dist.group.WORLD if is_hybrid else handle.process_group,
         pieces=handle.world_size if handle.uses_sharded_strategy else 1,
         mixes_parameters=originals is None,
-        over_tensor_parallelism=any(each is not None for each in flat._param_extensions),
+        over_tensor_parallelism=any(extension is not None for extension in flat._param_extensions),
     )
     for parameter in originals or [flat]:
         if id(parameter) not in _facts_by_id:

@@ -43,13 +43,17 @@ class Ranks(NamedTuple):
 
 def replicas_of(model: Any) -> Optional[Replicas]:
     """Returns the group of the DDP wrapper in `model`, if it has one."""
-    return next((Replicas(each.process_group) for each in ddp_wrappers(model)), None)
+    return next((Replicas(wrapper.process_group) for wrapper in ddp_wrappers(model)), None)
 
 
 def ddp_wrappers(model: Any) -> List[Any]:
     """Returns every `DistributedDataParallel` in the model."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    return [each for each in modules if isinstance(each, torch.nn.parallel.DistributedDataParallel)]
+    return [
+        module
+        for module in modules
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel)
+    ]
 
 
 def is_joining(wrappers: List[Any]) -> bool:
@@ -57,7 +61,7 @@ def is_joining(wrappers: List[Any]) -> bool:
     Returns whether DDP's `join()` is on, under which a finished rank answers only DDP's
     collectives.
     """
-    return any(each._join_config.enable for each in wrappers)
+    return any(wrapper._join_config.enable for wrapper in wrappers)
 
 
 def may_have_others(sharding: Optional[Sharding]) -> bool:

@@ -70,9 +70,13 @@ def place_like_their_weights(parameters: Sequence[Any]) -> None:
 
     A DTensor's Partial gradient is a term of a sum, whose norm no local figure can give.
     """
-    for each in filter(is_dtensor, parameters):
-        if each.grad is not None and tuple(each.grad.placements) != tuple(each.placements):
-            each.grad = each.grad.redistribute(each.device_mesh, each.placements)
+    for parameter in filter(is_dtensor, parameters):
+        if parameter.grad is not None and tuple(parameter.grad.placements) != tuple(
+            parameter.placements
+        ):
+            parameter.grad = parameter.grad.redistribute(
+                parameter.device_mesh, parameter.placements
+            )
 
 
 def refuse_deepspeed(parameters: Sequence[Tensor]) -> None:
@@ -106,7 +110,7 @@ def find_sharding(
                 "or ShardedDDP alone, and leave process_group= out."
             )
         # ShardedDDP reduces each gradient only on the rank that steps it.
-        here = set(map(id, owned([each.optim for each in oss])))
+        here = set(map(id, owned([optimizer.optim for optimizer in oss])))
         group, theirs = oss[0].group, set(map(id, owned(oss))) - here
         elsewhere = [i for i, parameter in enumerate(parameters) if id(parameter) in theirs]
         return Sharding(group, [1] * len(parameters), elsewhere=elsewhere, has_all_replicas=True)

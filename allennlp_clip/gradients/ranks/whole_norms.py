@@ -60,7 +60,7 @@ def whole_norms(
         else:
             found.append((total / copies) ** (1 / p))
     present = np.flatnonzero(holders).tolist()
-    return Whole([each.tolist() for each in found], present, rest[len(rows) :])
+    return Whole([array.tolist() for array in found], present, rest[len(rows) :])
 
 
 def _is_out_of_range(norms: Tensor, norm_type: float) -> Tensor:

@@ -23,7 +23,7 @@ class Factors:
     def by_position(self) -> List[float]:
         """Returns each gradient's whole factor."""
         own = self._own or [1.0] * self._count
-        return list(own) if self.shared == 1 else [self.shared * each for each in own]
+        return list(own) if self.shared == 1 else [self.shared * factor for factor in own]
 
     def multiply(self, positions: Sequence[int], factors: Sequence[float]) -> None:
         """Multiplies the factors at `positions` by new ones."""
@@ -43,12 +43,12 @@ class Factors:
         if self.are_all_one and not any(map(views.is_traced, target.samples())):
             return
         target.separate()
-        each = None if self._own is None else self.by_position()
+        factors = None if self._own is None else self.by_position()
         for kind in target.kinds(range(self._count)):
-            if each is None:
+            if factors is None:
                 writes.multiply(target.at(kind), self.shared)
             else:
-                writes.multiply_each(target.at(kind), list(map(each.__getitem__, kind)))
+                writes.multiply_each(target.at(kind), list(map(factors.__getitem__, kind)))
         self.drop()
 
 

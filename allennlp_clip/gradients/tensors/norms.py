@@ -167,4 +167,6 @@ def _device_norms(tensors: List[Tensor], norm_type: float) -> Tensor:
     if can_batch and first.element_size() >= 4:
         return torch.stack(torch._foreach_norm(tensors, norm_type))
     dtype = torch.promote_types(first.dtype, torch.float32)
-    return torch.stack([torch.linalg.vector_norm(each, norm_type, dtype=dtype) for each in tensors])
+    return torch.stack(
+        [torch.linalg.vector_norm(tensor, norm_type, dtype=dtype) for tensor in tensors]
+    )

@@ -16,5 +16,5 @@ def with_own_gradient(parameter: Tensor) -> Tensor:
     elif gradient.layout != torch.strided:
         gradient, weights = gradient.to_dense(), weights.to_dense()
     wide = torch.promote_types(gradient.dtype, torch.float32)
-    both = (each.to(gradient.device, wide).reshape(-1) for each in (weights, gradient))
+    both = (tensor.to(gradient.device, wide).reshape(-1) for tensor in (weights, gradient))
     return torch.vdot(*both).real

@@ -31,8 +31,8 @@ class _Recipe(NamedTuple):
 
 def sample(tensors: Sequence[Tensor]) -> "Samples":
     """Returns the sampler that suits the device that the tensors are on."""
-    found = [(i, each) for i, each in enumerate(map(_flat, tensors)) if each is not None]
-    is_on_host = bool(found) and all(views.is_host(each) for _, each in found)
+    found = [(i, view) for i, view in enumerate(map(_flat, tensors)) if view is not None]
+    is_on_host = bool(found) and all(views.is_host(view) for _, view in found)
     return HostSamples(tensors, found) if is_on_host else DeviceSamples(tensors, found)
 
 
@@ -50,8 +50,8 @@ class Samples:
         self._has_dtensors = any(map(is_dtensor, self._sampled))
         self._addresses = self._find_addresses()
         self.sizes = [0.0] * len(tensors)
-        for i, each in flat:
-            self.sizes[i] = float(len(each))
+        for i, view in flat:
+            self.sizes[i] = float(len(view))
         self._recipes: List[List[_Recipe]] = []
         self._pieces: List[List[Tensor]] = []
 
@@ -77,13 +77,13 @@ class Samples:
 
     def _spaced(self, flat: List[Member]) -> List[Member]:
         rows = (self.tensors[i].shape[-1] if self.tensors[i].dim() else 1 for i, _ in flat)
-        return [(i, each[:: _stride(len(each), row)]) for (i, each), row in zip(flat, rows)]
+        return [(i, view[:: _stride(len(view), row)]) for (i, view), row in zip(flat, rows)]
 
     def _recipe(self, member: Member, padding: List[Tensor]) -> _Recipe:
-        tensor, each = self.tensors[member[0]], member[1]
+        tensor, view = self.tensors[member[0]], member[1]
         is_plain = not (tensor.is_complex() or views.intercepts_kernels(tensor))
         is_plain = is_plain and type(tensor.data) is Tensor
-        return _Recipe(tensor, is_plain, each.shape, each.stride(), padding)
+        return _Recipe(tensor, is_plain, view.shape, view.stride(), padding)
 
 
 class HostSamples(Samples):
@@ -93,11 +93,11 @@ class HostSamples(Samples):
         super().__init__(tensors, flat)
         members = self._spaced(flat)
         self._recipes = [[self._recipe(member, []) for member in members]]
-        self._slots = np.concatenate([np.arange(len(each)) % SKETCH for _, each in members])
+        self._slots = np.concatenate([np.arange(len(view)) % SKETCH for _, view in members])
         counts = np.zeros(len(tensors), int)
-        counts[[i for i, _ in members]] = [len(each) for _, each in members]
+        counts[[i for i, _ in members]] = [len(view) for _, view in members]
         self._starts, self._shares = counts.cumsum() - counts, self.sizes / np.maximum(counts, 1)
-        is_wide = any(each.dtype == torch.float64 for _, each in members)
+        is_wide = any(view.dtype == torch.float64 for _, view in members)
         # The one number more is where a last tensor without samples starts.
         self._both = np.zeros((2, counts.sum() + 1), np.float64 if is_wide else np.float32)
         self._rows = list(self._both[:, :-1])
@@ -129,22 +129,23 @@ class DeviceSamples(Samples):
     def __init__(self, tensors: Sequence[Tensor], flat: List[Member]) -> None:
         super().__init__(tensors, flat)
         kinds: Dict[Tuple[torch.device, torch.dtype], List[Member]] = {}
-        for i, each in self._spaced(flat):
-            kinds.setdefault((each.device, each.dtype), []).append((i, each))
+        for i, view in self._spaced(flat):
+            kinds.setdefault((view.device, view.dtype), []).append((i, view))
         self._recipes = [[self._recipe(m, _padding(m[1])) for m in kind] for kind in kinds.values()]
         members = [member for kind in kinds.values() for member in kind]
         self._positions = np.array([i for i, _ in members], dtype=int)
-        self._shares = np.array([self.sizes[i] / len(each) for i, each in members])
-        blocks = [math.ceil(len(each) / SKETCH) for _, each in members]
+        self._shares = np.array([self.sizes[i] / len(view) for i, view in members])
+        blocks = [math.ceil(len(view) / SKETCH) for _, view in members]
         self._first_blocks = np.array([0, *accumulate(blocks)][:-1], dtype=int)
         self._by_block = [
-            torch.from_numpy(np.repeat(each, blocks)) for each in (self._shares, self._positions)
+            torch.from_numpy(np.repeat(values, blocks))
+            for values in (self._shares, self._positions)
         ]
 
     def take(self) -> List[Tensor]:
         """Copies the samples as they now are."""
         taken = map(torch.cat, self.pieces())
-        return [each.float() if each.element_size() < 4 else each for each in taken]
+        return [values.float() if values.element_size() < 4 else values for values in taken]
 
     def compare(self, before: List[Tensor]) -> Tensor:
         """
@@ -152,9 +153,9 @@ class DeviceSamples(Samples):
         """
         changes = [now.sub_(then).view(-1, SKETCH) for now, then in zip(self.take(), before)]
         self.let_go()
-        rows = [*changes, *(each.view(-1, SKETCH) for each in before)]
-        found = [*(torch.linalg.vector_norm(each, 2, 1) for each in rows), changes[0].sum(0)]
-        return torch.cat([each.to(found[0]) for each in found] if changes[1:] else found)
+        rows = [*changes, *(values.view(-1, SKETCH) for values in before)]
+        found = [*(torch.linalg.vector_norm(row, 2, 1) for row in rows), changes[0].sum(0)]
+        return torch.cat([part.to(found[0]) for part in found] if changes[1:] else found)
 
     def squares(self, compared: np.ndarray) -> np.ndarray:
         """
@@ -167,7 +168,7 @@ class DeviceSamples(Samples):
 
     def squares_on_device(self, compared: Tensor) -> Tensor:
         """Does what `squares` does, but on the device."""
-        shares, positions = (send(each, compared.device) for each in self._by_block)
+        shares, positions = (send(values, compared.device) for values in self._by_block)
         squares = compared[:-SKETCH].view(2, -1).square() * shares
         return squares.new_zeros(2, len(self.sizes)).index_add_(1, positions, squares)
 

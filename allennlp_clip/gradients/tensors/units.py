@@ -108,7 +108,8 @@ class Units:
                 rows = rows.reshape(len(into), -1)
             pieces = _pieces(rows) if is_host and rows.dim() == 2 else [rows]
             found = [
-                vector_norm(each, 2, -1, each.dim() == 1, dtype=_widened(each)) for each in pieces
+                vector_norm(piece, 2, -1, piece.dim() == 1, dtype=_widened(piece))
+                for piece in pieces
             ]
             receive = partial(self._receive, values, into, is_host)
             transfer.add(torch.cat(found) if len(found) > 1 else found[0], receive)

@@ -35,6 +35,8 @@ class GradientVersions:
     def put_back_if_refilled(self) -> None:
         """Makes the noted tensors the gradients again, if someone has kept and written them."""
         kept = [(p, seen(), version) for p, seen, version in self._versions if seen]
-        if any(each is not None and each._version != version for _, each, version in kept):
+        if any(
+            gradient is not None and gradient._version != version for _, gradient, version in kept
+        ):
             for parameter, gradient, _ in kept:
                 parameter.grad = gradient

@@ -30,8 +30,8 @@ def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
     """Multiplies each tensor by its own factor."""
     first = tensors[0]
     if views.is_traced(first):  # As data, and for every view, so that the graph stays the same.
-        for tensor, each in zip(tensors, _as_tensor(factors, first)):
-            tensor.mul_(each)
+        for tensor, scalar in zip(tensors, _as_tensor(factors, first)):
+            tensor.mul_(scalar)
         return
     if min(factors) < _SMALLEST_FACTOR:
         for tensor, factor in zip(tensors, factors):

@@ -53,7 +53,9 @@ def positions(folder: Path) -> List[Position]:
     """Returns the positions of a folder's checkpoints, newest first."""
     names = (_NAME.fullmatch(path.name) for path in folder.glob("model_state_*.th"))
     found = {Position(int(name[1]), int(name[2])) for name in names if name}
-    return sorted((each for each in found if each.paths(folder, "training")), reverse=True)
+    return sorted(
+        (position for position in found if position.paths(folder, "training")), reverse=True
+    )
 
 
 def read(folder: Path, run: Optional[Run]) -> Log:

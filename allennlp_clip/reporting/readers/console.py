@@ -131,5 +131,5 @@ def _role(name: str, wanted: Names) -> Optional[str]:
 def _last_bar(line: str) -> "Optional[re.Match[str]]":
     """Returns the last count such as 12/400, unless that is of epochs."""
     bars = list(_PROGRESS.finditer(line)) if "/" in line else []
-    own = (each for each in reversed(bars) if "epoch" not in line[: each.start()][-8:].lower())
+    own = (bar for bar in reversed(bars) if "epoch" not in line[: bar.start()][-8:].lower())
     return next(own, None)

@@ -17,7 +17,11 @@ def find(folder: Path, last_step: float = math.inf) -> Optional[Path]:
     """
     Returns the newest whole state file, leaving out those that a resume has not reached again.
     """
-    saved = [each.path / NAME for each in _checkpoints(folder) if each.step <= last_step]
+    saved = [
+        checkpoint.path / NAME
+        for checkpoint in _checkpoints(folder)
+        if checkpoint.step <= last_step
+    ]
     paths = [path for path in (folder / NAME, *saved[-1:]) if path.is_file()]
     return max(paths, key=lambda path: _step_of(path) or 0, default=None)
 

@@ -61,7 +61,7 @@ def read(text: str) -> Iterator[Line]:
 
 
 def _pairs(line: str) -> Pairs:
-    phases = [(each.start(), not each[1]) for each in _PHASE.finditer(line)]
+    phases = [(phase.start(), not phase[1]) for phase in _PHASE.finditer(line)]
     pairs: Pairs = []
     for found in _FIGURE.finditer(line):
         name = _name(found["name"])

@@ -84,7 +84,7 @@ class Log:
         """
         Returns the figure for a role: the one that the user `wanted`, or else the first to match.
         """
-        name = next(filter(None, (self.training(*each) for each in patterns)), None)
+        name = next(filter(None, (self.training(*pattern) for pattern in patterns)), None)
         if wanted is not None:
             alike = (n for n in self.figures if _plain(n) == _plain(wanted))
             name = wanted if wanted in self.figures else next(alike, None)

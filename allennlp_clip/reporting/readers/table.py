@@ -62,7 +62,7 @@ def read_rows(rows: Iterable[Tuple[str, Row]], log: Log, step_name: Optional[str
 def runs_in(path: Path) -> List[str]:
     """Returns the names of the runs in W&B's export, or none for any other table."""
     found = map(_OF_A_RUN.fullmatch, _header(path, read_text(path))[0])
-    return list({each[1]: None for each in found if each})
+    return list({match[1]: None for match in found if match})
 
 
 def read(path: Path, step_name: Optional[str], run: Optional[str] = None) -> Log:

@@ -78,7 +78,7 @@ def _setting(text: str) -> Any:
 
 
 def _items(items: Any) -> Iterator[Any]:
-    return ((each.key or ".".join(each.nested_key), json.loads(each.value_json)) for each in items)
+    return ((item.key or ".".join(item.nested_key), json.loads(item.value_json)) for item in items)
 
 
 def _records(path: Path) -> Iterator[bytes]:

@@ -42,8 +42,8 @@ def convert(
         return _SEQUENCES[origin](inner(item, kinds[0]) for item in items)
     if origin is tuple and kinds:
         items = _expect(value, (list, tuple))
-        each = [kinds[0]] * len(items) if kinds[-1] is ... else kinds
-        return tuple(map(inner, items, each))
+        item_kinds = [kinds[0]] * len(items) if kinds[-1] is ... else kinds
+        return tuple(map(inner, items, item_kinds))
     if origin in (dict, collections.abc.Mapping) and len(kinds) == 2:
         if not isinstance(value, Mapping):
             raise TypeError

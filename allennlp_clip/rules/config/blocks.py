@@ -198,7 +198,7 @@ def _keys(cls: type, constructor: Any) -> Dict[str, _Key]:
             has_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if has_name and parameter.name not in run_settings.KEYS:
                 keys.setdefault(parameter.name, _Key(parameter, is_built_in))
-        if is_built_in or all(each.kind != each.VAR_KEYWORD for each in parameters):
+        if is_built_in or all(other.kind != other.VAR_KEYWORD for other in parameters):
             break  # A built-in's **kwargs carry only the run settings.
     return keys
 

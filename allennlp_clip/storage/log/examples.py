@@ -33,7 +33,7 @@ class ExampleLog(StepLog):
         sizes = accumulate(len(files.encode(text)) + 1 for text in texts[:MOST_EXAMPLES])
         kept = [text for text, size in zip(texts, sizes) if size < _MOST_BYTES_A_STEP]
         ids = ids[: len(kept) if texts else MOST_EXAMPLES]
-        known = {"ids": list(ids)} if any(each is not None for each in ids) else {}
+        known = {"ids": list(ids)} if any(identifier is not None for identifier in ids) else {}
         self.write({**spike, "examples": kept, **known})
         with suppress(OSError, files.ReportError):  # Writing has warned of it.
             if self.path.stat().st_size > _MOST_BYTES:
@@ -77,7 +77,9 @@ def read(path: Path) -> List[Dict[str, Any]]:
 
 def copied(path: Path, block: Dict[str, Any]) -> List[Dict[str, Any]]:
     """Returns the records for a run that goes on in another folder, under `block`."""
-    return [each if block.get("log_examples") else {**each, "examples": []} for each in read(path)]
+    return [
+        record if block.get("log_examples") else {**record, "examples": []} for record in read(path)
+    ]
 
 
 def severity(record: Dict[str, Any]) -> float:

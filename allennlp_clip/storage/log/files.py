@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 def find(path: Path) -> Optional[Path]:
     """Returns `path`, or the same file gzipped, or `None` if there is neither."""
-    return next((each for each in (path, Path(f"{path}.gz")) if each.exists()), None)
+    return next((candidate for candidate in (path, Path(f"{path}.gz")) if candidate.exists()), None)
 
 
 def find_examples(folder: Path) -> Optional[Path]:
@@ -106,7 +106,9 @@ def records(path: Path) -> Iterator[Dict[str, Any]]:
 def replace(path: Path, records: Iterable[Any]) -> None:
     """Writes a whole file of records, or leaves the old one as it is."""
     with replacing(path) as file:
-        file.writelines(f"{json.dumps(each, separators=(',', ':'))}\n".encode() for each in records)
+        file.writelines(
+            f"{json.dumps(record, separators=(',', ':'))}\n".encode() for record in records
+        )
 
 
 @contextmanager

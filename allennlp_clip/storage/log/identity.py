@@ -16,7 +16,7 @@ Marks = Dict[int, Optional[float]]
 
 def with_mark(marks: Marks, step: int, norm: Optional[float]) -> Marks:
     """Adds a step's norm to the marks, of which only the last and the powers of two are kept."""
-    return {**{each: marks[each] for each in marks if each & (each - 1) == 0}, step: norm}
+    return {**{marked: marks[marked] for marked in marks if marked & (marked - 1) == 0}, step: norm}
 
 
 def steps_elsewhere(log: Path, earlier_log: Path, marks: Marks) -> Optional[Records]:
@@ -29,9 +29,9 @@ def steps_elsewhere(log: Path, earlier_log: Path, marks: Marks) -> Optional[Reco
         return None  # It has all the marks, or else is damaged, which the log will say.
     others: List[Records] = [partial(_records, earlier_log)] if earlier_log != log else []
     for path in dict.fromkeys([log, earlier_log] if marks else []):
-        others += [partial(_records, each) for each in set_aside(path, "earlier_run")]
-        others += [partial(_joined, path, each) for each in set_aside(path)]
-    scores = [_agreement(each, marks) or 0 for each in others]
+        others += [partial(_records, aside) for aside in set_aside(path, "earlier_run")]
+        others += [partial(_joined, path, aside) for aside in set_aside(path)]
+    scores = [_agreement(other, marks) or 0 for other in others]
     if files.find(log) and max(scores, default=0) <= max(own or 0, 0):
         return None if (own or 0) >= 0 else list  # A crash may have cost it its last lines.
     if not others or max(scores) < 0 or not (max(scores) or files.find(earlier_log)):
@@ -44,8 +44,10 @@ def _agreement(records: Records, marks: Marks) -> Optional[int]:
     Returns how many of the marks it has, or -1 if it contradicts one. `None` if it cannot be read.
     """
     with suppress(files.ReportError, OSError, KeyError, TypeError):
-        early = takewhile(lambda each: each["step"] <= max(marks), records() if marks else ())
-        found = [(marks[each["step"]], each["norm"]) for each in early if each["step"] in marks]
+        early = takewhile(lambda record: record["step"] <= max(marks), records() if marks else ())
+        found = [
+            (marks[record["step"]], record["norm"]) for record in early if record["step"] in marks
+        ]
         return len(found) if all(_is_same(*pair) for pair in found) else -1
     return None
 

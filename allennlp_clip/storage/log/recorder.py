@@ -126,11 +126,11 @@ class Recorder:
 
     def readable_run(self, folder: Path) -> Optional[Run]:
         """Returns the log so far, from `folder` or from where it was before a resume."""
-        for each in (folder, self._earlier_folder(folder)):
-            log = each / files.LOG_NAME
+        for candidate in (folder, self._earlier_folder(folder)):
+            log = candidate / files.LOG_NAME
             with suppress(files.ReportError):
                 if identity.steps_elsewhere(log, log, self._marks) is None:
-                    return read_run(str(each))
+                    return read_run(str(candidate))
         return None
 
     def write_ending(

@@ -145,7 +145,7 @@ def plain_parts(tensor: Tensor) -> List[Tensor]:
     tensor = local_part(tensor)
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return [part for each in inner if isinstance(each, Tensor) for part in plain_parts(each)]
+        return [part for held in inner if isinstance(held, Tensor) for part in plain_parts(held)]
     if intercepts_kernels(tensor):
         raise ConfigurationError(
             f"on_divergence is 'rollback', but the optimizer's state is a {type(tensor).__name__}, "
@@ -168,7 +168,7 @@ class _SavedTensor(NamedTuple):
 
 def _saved(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _SavedTensor([each.to("cpu", copy=True) for each in plain_parts(value)], value)
+        return _SavedTensor([part.to("cpu", copy=True) for part in plain_parts(value)], value)
     if isinstance(value, dict):
         return {key: _saved(item) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -53,11 +53,15 @@ def _bytes(value: Any) -> int:
     if isinstance(value, (dict, list, tuple)):
         return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
     parts = plain_parts(value) if isinstance(value, Tensor) else ()
-    return sum(each.numel() * each.element_size() for each in parts)
+    return sum(part.numel() * part.element_size() for part in parts)
 
 
 def _optimizers(trained: Sequence[Trained]) -> List[Any]:
-    return list({id(each): each for own in trained for each in own.optimizers.everything}.values())
+    return list(
+        {
+            id(optimizer): optimizer for own in trained for optimizer in own.optimizers.everything
+        }.values()
+    )
 
 
 def _tensors(trained: Sequence[Trained]) -> Named:

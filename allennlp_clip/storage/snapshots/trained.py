@@ -52,7 +52,9 @@ class Trained(NamedTuple):
     def stepping(self) -> List[Any]:
         """Returns each optimizer that has a state, wrapped ones too."""
         found = self.optimizers.everything
-        return [each for each in found if isinstance(getattr(each, "state", None), dict)]
+        return [
+            optimizer for optimizer in found if isinstance(getattr(optimizer, "state", None), dict)
+        ]
 
     def copies_in_states(self) -> List[Tuple[Tensor, Tensor]]:
         """
@@ -60,8 +62,8 @@ class Trained(NamedTuple):
         """
         return [
             (value, parameter)
-            for each in self.stepping()
-            for parameter, state in each.state.items()
+            for optimizer in self.stepping()
+            for parameter, state in optimizer.state.items()
             for value in _tensors_in(state)
             if _is_a_copy(local_part(value), local_part(parameter))
         ]
@@ -72,22 +74,28 @@ class Trained(NamedTuple):
         original.
         """
         known = set(map(id, self.module.parameters() if self.module is not None else ()))
-        masters = [each for each in self._stepped() if id(each) not in known]
+        masters = [stepped for stepped in self._stepped() if id(stepped) not in known]
         found = {}
         for parameter in parameters:
-            states = (each.state.get(parameter) for each in self.stepping())
-            for value in (*masters, *(each for state in states for each in _tensors_in(state))):
+            states = (optimizer.state.get(parameter) for optimizer in self.stepping())
+            for value in (*masters, *(tensor for state in states for tensor in _tensors_in(state))):
                 if _is_a_copy(value.detach(), parameter.detach()):
                     found[id(value)] = value, parameter
         return list(found.values())
 
     def _stepped(self) -> List[Tensor]:
-        return owned([each for each in self.optimizers.everything if hasattr(each, "param_groups")])
+        return owned(
+            [
+                optimizer
+                for optimizer in self.optimizers.everything
+                if hasattr(optimizer, "param_groups")
+            ]
+        )
 
 
 def _tensors_in(state: Any) -> List[Tensor]:
     values = state.values() if isinstance(state, dict) else ()
-    return [each for each in values if isinstance(each, Tensor)]
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def distinct(tensors: Named) -> Named:
@@ -95,11 +103,11 @@ def distinct(tensors: Named) -> Named:
     Drops the tensors that are empty or that lie inside another, as in an engine's flat buffers.
     """
     real = {k: t for k, t in tensors.items() if not is_lazy(t) and t.layout == torch.strided}
-    local = [stored_values(each.detach()) for each in real.values()]
+    local = [stored_values(tensor.detach()) for tensor in real.values()]
     spans = sorted(
-        (str(each.device), each.data_ptr(), -each.numel() * each.element_size(), i)
-        for i, each in enumerate(local)
-        if has_address(each) and each.is_contiguous()
+        (str(values.device), values.data_ptr(), -values.numel() * values.element_size(), i)
+        for i, values in enumerate(local)
+        if has_address(values) and values.is_contiguous()
     )
     inside, reach = set(), ("", 0)
     for device, start, minus_length, i in spans:
@@ -107,7 +115,7 @@ def distinct(tensors: Named) -> Named:
             inside.add(i)
         reach = max(reach, (device, start - minus_length))
     pairs = enumerate(zip(real, local))
-    return {key: each for i, (key, each) in pairs if i not in inside and each.numel()}
+    return {key: values for i, (key, values) in pairs if i not in inside and values.numel()}
 
 
 def _is_a_copy(value: Tensor, weights: Tensor) -> bool:
