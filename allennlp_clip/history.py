@@ -7,7 +7,7 @@ from typing import Iterable, List, Optional
 
 import numpy as np
 
-_LEAST_MARGIN = 128  # So a short history is all in the band.
+_MIN_MARGIN = 128  # So a short history is all in the band.
 
 
 class History:
@@ -102,7 +102,7 @@ class History:
         self._asked = lowest, highest = min(self._asked[0], share), max(self._asked[1], share)
         numbers = np.asarray(self.values)  # A copy, which may be reordered.
         numbers[np.isnan(numbers)] = math.inf
-        last, margin = len(numbers) - 1, max(_LEAST_MARGIN, 4 * math.isqrt(len(numbers)))
+        last, margin = len(numbers) - 1, max(_MIN_MARGIN, 4 * math.isqrt(len(numbers)))
         start, end = max(0, int(last * lowest) - margin), min(last, int(last * highest) + margin)
         numbers.partition([start, end])
         self._floor = float(numbers[start]) if start else -math.inf

@@ -25,7 +25,7 @@ from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.gradients.setup import ModelSetup
-from allennlp_clip.gradients.step import PreparedParameters, Step
+from allennlp_clip.gradients.step import PreparedParameters, StepGradients
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.patching import Patches
 from allennlp_clip.registry import ConfigurationError
@@ -37,7 +37,7 @@ from allennlp_clip.rules.running.skips import NonFiniteGradientError
 from allennlp_clip.storage import schema
 from allennlp_clip.storage.snapshots.averages import check_averages
 from allennlp_clip.storage.snapshots.snapshot import Snapshot
-from allennlp_clip.storage.snapshots.trained import Trained
+from allennlp_clip.storage.snapshots.training_state import TrainingState
 
 Block = Union[Dict[str, Any], str, GradientClipper]
 Folder = Union[str, "os.PathLike[str]", None]
@@ -71,7 +71,7 @@ class Pipeline:
         """An adapter names its own here, so that the report can advise in its terms."""
         self.module: Optional[torch.nn.Module] = None
         self.setup: Optional[ModelSetup] = None
-        self.training: Optional[Trained] = None
+        self.training: Optional[TrainingState] = None
         """The model, the optimizers and the scaler, between `start` and `finish`."""
         self.ranks = Ranks()
         self.logger = StepLogger(self, describe_batch)
@@ -197,7 +197,7 @@ class Pipeline:
         self.log_dir = self.log_dir if log_dir is None else Path(log_dir)
         setup = self.bind(model, optimizer, process_group)
         self.module = model if isinstance(model, torch.nn.Module) else module
-        self.training = Trained(self.module, setup.optimizers, scaler, engine, averages)
+        self.training = TrainingState(self.module, setup.optimizers, scaler, engine, averages)
         self._losses, self._is_running = BatchLosses(), True
         self._start_callbacks(list(self.callbacks.values()))
 
@@ -293,7 +293,7 @@ class Pipeline:
 
     def observe_figures(self, figures: Mapping[str, Any], are_all: bool = False) -> None:
         """Takes a framework's metrics by name. `are_all` says that it has no others to give."""
-        self._guard.note_figures(figures, are_all)
+        self._guard.note_metrics_by_name(figures, are_all)
 
     def note_checkpoint(self, path: Any, keep_a_copy: Optional[Callable[[], None]] = None) -> None:
         """
@@ -320,7 +320,7 @@ class Pipeline:
             self.logger.close(error, None)
             raise
 
-    def require_training(self) -> Trained:
+    def require_training(self) -> TrainingState:
         """Returns `training`, or raises if the pipeline has not been started."""
         if self.training is None:
             raise RuntimeError("This needs a run. Call the pipeline's start() first.")
@@ -417,7 +417,7 @@ class Pipeline:
         """Goes through the clipper's `__call__`, which a subclass may have extended."""
         observed, self._losses = self._losses, BatchLosses()
         loss = observed if loss is None else loss
-        parameters = PreparedParameters(Step(setup, scaler, loss, loss_scale, record))
+        parameters = PreparedParameters(StepGradients(setup, scaler, loss, loss_scale, record))
         result = self.clipper(
             parameters,
             optimizer,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class PartResult(NamedTuple):
-    """The figures of one scope, group or link of a chain."""
+    """The values of one scope, group or link of a chain."""
 
     norm: float
     threshold: Optional[float]
@@ -71,7 +71,7 @@ class ClipResult:
     largest: Optional[str] = None
     """The parameter with the largest gradient norm; on a skipped step, a non-finite one."""
     parts: Dict[str, PartResult] = field(default_factory=dict)
-    """The figures of each scope, group and link of a chain."""
+    """The values of each scope, group and link of a chain."""
     reason: Optional[str] = None
     """Why the step was skipped, or which of a rule's several limits bound."""
     loss: Optional[float] = None
@@ -79,7 +79,7 @@ class ClipResult:
     norm_after: Optional[float] = None
     """`norm` after clipping. `None` on a skip, and after a clamp, where it would cost a read."""
     nonfinite_batches: int = 0
-    """In a step whose gradient is sound, how many batches had a loss that was not finite."""
+    """In a step whose gradient is finite, how many batches had a loss that was not finite."""
     learning_rate_factor: float = 1.0
     """The factor on the rate that was asked for."""
     update_ratio: Optional[float] = None
@@ -93,7 +93,8 @@ class ClipResult:
 
 
 NONFINITE_GRADIENT, NONFINITE_LOSS = "nonfinite_gradient", "nonfinite_loss"
-SAT_OUT = "sat_out"
+SKIPPED_BY_CALLBACK = "sat_out"
+"""The `reason` of a step for which a callback has set `skip_step`."""
 
 SPIKE = 3
 """A step is a spike if its norm is over so many times the usual one."""

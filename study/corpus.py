@@ -10,7 +10,7 @@ from conllu.exceptions import ParseException
 Sentence = List[Tuple[str, str]]
 
 # The training and validation sets are cut to this, so that any treebank takes about as long.
-MOST_SENTENCES = 2100
+MAX_SENTENCES = 2100
 
 
 class CorpusError(Exception):
@@ -43,7 +43,7 @@ def load(folder: Path) -> Corpus:
 
 def read(path: Path) -> List[Sentence]:
     try:
-        sentences = list(islice(_sentences(path), MOST_SENTENCES))
+        sentences = list(islice(_sentences(path), MAX_SENTENCES))
     except (OSError, UnicodeError, ParseException) as error:
         raise CorpusError(f"{path} cannot be read as UTF-8 CoNLL-U: {error}") from None
     if not sentences:

@@ -10,7 +10,7 @@ from study.report import markdown
 from study.results import Results
 
 _RATES = [float(f"{digit}e{power}") for power in range(-6, 3) for digit in (1, 3)]
-_MOST_LOST = {1: 0.02, 10: 0.05, 100: 0.05}
+_MAX_LOST = {1: 0.02, 10: 0.05, 100: 0.05}
 
 
 def _recipe(problem: str, optimizer: str, rate: float, schedule: str = "") -> Workload:
@@ -89,7 +89,7 @@ def table(results: Results, recipes: List[Workload]) -> str:
     met = [0] * len(columns)
     for recipe in recipes:
         lost = [share_lost(results, recipe, *column) for column in columns]
-        met = [n + (each <= _MOST_LOST[k]) for n, each, (k, _) in zip(met, lost, columns)]
+        met = [n + (each <= _MAX_LOST[k]) for n, each, (k, _) in zip(met, lost, columns)]
         rows.append([recipe.name, f"{recipe.lr:g}", *(f"{each:.1%}" for each in lost)])
     totals = ["Within 2% at 1×, or 5% above", "", *(f"{n} of {len(recipes)}" for n in met)]
     return markdown([*rows, totals])

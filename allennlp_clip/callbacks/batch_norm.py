@@ -13,7 +13,7 @@ from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.results import StepRecord
 from allennlp_clip.storage.snapshots.copies import TensorsCopy
-from allennlp_clip.storage.snapshots.trained import Named
+from allennlp_clip.storage.snapshots.training_state import Named
 from allennlp_clip.warn_once import WarnOnce
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class BatchNormRepair(Callback):
     Restores batch norm's running statistics after a batch has made them NaN.
 
     A running mean that has met a NaN stays NaN. Training would not show it, and the model would
-    be useless in evaluation. So those of the last sound step are kept.
+    be useless in evaluation. So those of the last finite step are kept.
     """
 
     def __init__(self, pipeline: "Pipeline") -> None:
@@ -44,7 +44,7 @@ class BatchNormRepair(Callback):
         self._model = model
         modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
         self._layers = {name: m for name, m in modules if hasattr(m, "reset_running_stats")}
-        self._sound: Optional[TensorsCopy] = None
+        self._last_finite: Optional[TensorsCopy] = None
 
     def before_optimizer_step(self, record: StepRecord) -> None:
         model, result = self._pipeline.module, record.result
@@ -55,31 +55,36 @@ class BatchNormRepair(Callback):
             self._watch(model)
         if self._layers:
             find = partial(_statistics, self._layers)
-            self._sound = self._sound or TensorsCopy(find, device=None)
-            self._sound.refresh()
+            self._last_finite = self._last_finite or TensorsCopy(find, device=None)
+            self._last_finite.refresh()
 
     def repair(self, model: Any, step: int) -> None:
         """Restores each layer's statistics that are not finite, or else resets them."""
         if model is not self._model:
             self._watch(model)
-        found, kept = _statistics(self._layers), self._sound.saved if self._sound else {}
-        spoilt = _spoilt(found)
-        for name in {name for name, part in found if name in spoilt and (name, part) not in kept}:
+        found, kept = (
+            _statistics(self._layers),
+            self._last_finite.saved if self._last_finite else {},
+        )
+        nonfinite = _nonfinite_layers(found)
+        for name in {
+            name for name, part in found if name in nonfinite and (name, part) not in kept
+        }:
             self._layers[name].reset_running_stats()
-        if self._sound is not None:
-            self._sound.restore({key for key in found if key[0] in spoilt})
-        if spoilt:
+        if self._last_finite is not None:
+            self._last_finite.restore({key for key in found if key[0] in nonfinite})
+        if nonfinite:
             self._warn_once(
                 "repair",
                 "Step %d: a batch left the running statistics of %r not finite, so they go back "
                 "to %s.",
                 step,
-                spoilt[0],
-                "those of the last sound step" if self._sound else "their initial values",
+                nonfinite[0],
+                "those of the last finite step" if self._last_finite else "their initial values",
             )
 
 
-def _spoilt(statistics: Named) -> List[str]:
+def _nonfinite_layers(statistics: Named) -> List[str]:
     """
     Returns the names of the layers whose statistics are not finite, in one read from the device.
     """

@@ -9,8 +9,8 @@ from typing import Any, Callable, Deque, Dict, Iterable, Iterator, List, Mapping
 import numpy as np
 import torch
 
-from allennlp_clip.gradients.losses import MOST_BATCHES
-from allennlp_clip.storage.log.examples import MOST_EXAMPLES, shortened
+from allennlp_clip.gradients.losses import MAX_BATCHES
+from allennlp_clip.storage.log.examples import MAX_EXAMPLES, shortened
 from allennlp_clip.storage.schema import PlaceState
 from allennlp_clip.warn_once import WarnOnce
 
@@ -27,7 +27,7 @@ class Batches:
 
     def __init__(self, describe_batch: Optional[Describe]) -> None:
         self._describe_batch = describe_batch or _strings
-        self._batches: Deque[Any] = deque(maxlen=MOST_BATCHES)
+        self._batches: Deque[Any] = deque(maxlen=MAX_BATCHES)
         self._warn_once = WarnOnce(logger)
         self.loss_count = 0
         """How many losses the step has had, which counts the batches where none is shown."""
@@ -57,7 +57,7 @@ class Batches:
                 return [(None, key) for batch in self._batches for key in _ids(batch, None)]
             with _random_state_kept():
                 found = [pair for batch in self._batches for pair in self._described(batch)]
-                return [(shortened(str(text)), key) for text, key in found[:MOST_EXAMPLES]]
+                return [(shortened(str(text)), key) for text, key in found[:MAX_EXAMPLES]]
         except Exception as error:
             self._warn_once("text", "Cannot turn a batch into text (%r), so it is not kept.", error)
             return []

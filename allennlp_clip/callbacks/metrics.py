@@ -1,4 +1,4 @@
-"""Running figures over a stretch of steps."""
+"""Running values over a stretch of steps."""
 
 import math
 from dataclasses import dataclass, field

@@ -16,12 +16,12 @@ from allennlp_clip.results import StepRecord, Update
 from allennlp_clip.storage import schema
 from allennlp_clip.storage.schema import RateState
 from allennlp_clip.storage.snapshots.copies import TensorsCopy
-from allennlp_clip.storage.snapshots.trained import Trained
+from allennlp_clip.storage.snapshots.training_state import TrainingState
 
 if TYPE_CHECKING:
     from allennlp_clip.pipeline import Pipeline
 
-_MOST_BYTES_TO_REVIEW = 2 << 30
+_MAX_BYTES_TO_REVIEW = 2 << 30
 
 
 class RateControl(Callback):
@@ -37,9 +37,9 @@ class RateControl(Callback):
 
     def on_start(self, pipeline: "Pipeline") -> None:
         trained = pipeline.require_training()
-        skipping.attach_gates(trained.optimizers, self.rate, self._patches)
+        skipping.attach_step_hooks(trained.optimizers, self.rate, self._patches)
         if amp.is_enabled(trained.scaler):
-            self._patches.add(trained.scaler, "step", skipping.through_the_gate)
+            self._patches.add(trained.scaler, "step", skipping.step_with_our_hook)
 
     def before_clipping(self, record: StepRecord) -> None:
         if record.is_measured:
@@ -57,7 +57,7 @@ class RateControl(Callback):
             size = sum(
                 tensor.numel() * tensor.element_size() for tensor in trained.weights().values()
             )
-            if size <= _MOST_BYTES_TO_REVIEW:
+            if size <= _MAX_BYTES_TO_REVIEW:
                 self._weights_before = TensorsCopy(trained.weights)
 
     def after_optimizer_step(self, record: StepRecord) -> None:
@@ -84,7 +84,7 @@ class RateControl(Callback):
 
     def on_finish(self, error: Optional[BaseException]) -> None:
         self.rate.end_step()
-        self.meter.let_go()
+        self.meter.release()
         self._read_asked_rate()
         self._weights_before = None
         self._patches.remove()
@@ -103,7 +103,7 @@ class RateControl(Callback):
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
         saved = schema.from_dict(RateState, state_dict)
-        self.meter.let_go()
+        self.meter.release()
         self._read_asked_rate()
         if saved.asked_rate is not None:
             self._asked_rate = saved.asked_rate
@@ -118,7 +118,7 @@ class RateControl(Callback):
             self._asked_rate = self._pipeline.training.optimizers.rates().highest
 
     @torch.no_grad()
-    def _review(self, weights: TensorsCopy, trained: Trained) -> float:
+    def _review(self, weights: TensorsCopy, trained: TrainingState) -> float:
         """Shortens the step that has just been taken, if a rule asks to."""
         self.meter.read_now()
         update = self.meter.last

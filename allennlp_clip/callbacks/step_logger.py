@@ -7,7 +7,7 @@ from allennlp_clip.callbacks.batches import Batches, Describe
 from allennlp_clip.diagnosis.verdict import healthy_norms
 from allennlp_clip.gradients.optim.rates import finds_its_own_rate
 from allennlp_clip.gradients.ranks import peers
-from allennlp_clip.results import SAT_OUT, StepRecord
+from allennlp_clip.results import SKIPPED_BY_CALLBACK, StepRecord
 from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.rules.running import resuming
 from allennlp_clip.storage import schema
@@ -41,7 +41,7 @@ class StepLogger(Callback):
     def before_optimizer_step(self, record: StepRecord) -> None:
         ratio, record.is_spike = self.recorder.compare_with_usual(record.result)
         examples = []
-        if record.is_spike and record.result.reason != SAT_OUT:
+        if record.is_spike and record.result.reason != SKIPPED_BY_CALLBACK:
             own = self.batches.examples(with_text=self._pipeline.clipper.run_settings.log_examples)
             examples = self._pipeline.ranks.from_each((peers.rank(), own))
         place = self.batches.end_step(loggable(record.log.get("epoch", 0)))

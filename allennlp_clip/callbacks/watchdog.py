@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _WATCHED = 4
-_MOST_CHANGES = 1  # Sharpness-aware methods move the weights once in the middle of a step.
-_MOST_PASSES = 1024  # More than anyone accumulates.
+_MAX_CHANGES = 1  # Sharpness-aware methods move the weights once in the middle of a step.
+_MAX_PASSES = 1024  # More than anyone accumulates.
 _SAME_NORMS = 3
 
 _watchdogs: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
@@ -157,7 +157,7 @@ class Watchdog(Callback):
         moved = sum(now != then and now == now for now, then in zip(sums, self._sums or sums))
         self._changes += moved >= min(2, len(sums)) > 0  # One may renormalise itself as it runs.
         self._sums = sums
-        if self._changes <= _MOST_CHANGES and passes <= _MOST_PASSES:
+        if self._changes <= _MAX_CHANGES and passes <= _MAX_PASSES:
             return
         if self._another_has_stepped():
             self._passes.clear()

@@ -1,4 +1,4 @@
-"""Whether the figures show why a run went wrong: too high a rate, or nothing to learn from."""
+"""Whether the metrics show why a run went wrong: too high a rate, or nothing to learn from."""
 
 import math
 from typing import NamedTuple, Optional
@@ -13,7 +13,7 @@ _RISEN = 1.2
 _AT_ONCE = 20  # Trouble within so many steps needs no other cause than the rate.
 _LONG_UPDATE = 0.05
 _SLIDE = 3  # Windows. A bad batch does its harm at once, and too high a rate bit by bit.
-_LEAST_STEPS = 10
+_MIN_STEPS = 10
 
 
 class Rate(NamedTuple):
@@ -66,7 +66,7 @@ def _made_worse(verdict: Verdict) -> Optional[Rate]:
     if scores is None or trend is None or scores.has_improved or not verdict.series:
         return None
     costs, fatal = scores.metric.costs.values, float(rates.values.max())
-    has_gained = trend.errors(trend.first, trend.late) > criteria.SURE
+    has_gained = trend.errors(trend.first, trend.late) > criteria.SIGNIFICANT_Z_SCORE
     if has_gained or costs[-1] - costs[0] <= scores.margin:
         return None
     return Rate(
@@ -82,7 +82,7 @@ def stands_still(verdict: Verdict) -> Optional[str]:
     run = verdict.run
     rates, norms = run.series(run.learning_rate).values, run.series(run.norm)
     losses = run.series(run.loss).values
-    if run.step[-1] < _LEAST_STEPS and (run.outcome.error is None or not run.is_ours):
+    if run.step[-1] < _MIN_STEPS and (run.outcome.error is None or not run.is_ours):
         return None
     if len(losses) and (losses == math.inf).all() and run.is_ours:
         return "No loss was ever finite. Look at the labels: if all are masked, the loss is 0 / 0."
@@ -96,7 +96,7 @@ def stands_still(verdict: Verdict) -> Optional[str]:
             "The gradient is exactly 0 on every step. The usual causes are labels that are all "
             "masked, a loss that is detached or constant, and zero_grad() after backward()."
         )
-    if not is_excused and last and run.step[-1] - norms.steps[last - 1] > _LEAST_STEPS:
+    if not is_excused and last and run.step[-1] - norms.steps[last - 1] > _MIN_STEPS:
         is_lasting = len(norms.values) - last > 2 and not verdict.trouble
         since = f"The gradient has been exactly 0 since step {norms.steps[last - 1] + 1}."
         return f"{since} Look for weights that were frozen there." if is_lasting else None
@@ -114,12 +114,12 @@ def not_learning(verdict: Verdict) -> Optional[str]:
     classes, is_scored = criteria.chance_level(trend), scores and scores.metric.higher_is_better
     has_improved = scores is not None and scores.has_improved
     count = len(verdict.series.steps)
-    if classes and count >= _LEAST_STEPS and not (is_scored and has_improved):
+    if classes and count >= _MIN_STEPS and not (is_scored and has_improved):
         return (
             f"The loss began at {trend.first:.3g} and is {trend.late:.3g}, which is that of "
             f"guessing among {classes} classes."
         )
-    if has_improved or verdict.has_a_setback or count < (_LEAST_STEPS if run.unit == "step" else 3):
+    if has_improved or verdict.has_a_setback or count < (_MIN_STEPS if run.unit == "step" else 3):
         return None
     start = f"The {verdict.name} began at {verdict.shown(trend.first)}"
     hidden = course.most_gained(verdict.series, trend)
@@ -127,7 +127,7 @@ def not_learning(verdict: Verdict) -> Optional[str]:
         text = f"{start}, and is no better at {verdict.shown(trend.late)}."
         if scores is not None and scores.is_unmoved:
             return f"{text} Validation {scores.metric.name} stays at {scores.last:.3g}."
-        return text if hidden < criteria.MATTERS else None
+        return text if hidden < criteria.MEANINGFUL_CHANGE else None
     has_never_improved = (
         scores and len(scores.metric.series.steps) > 2 and scores.best == scores.first
     )
@@ -138,7 +138,7 @@ def not_learning(verdict: Verdict) -> Optional[str]:
 
 def doubt(verdict: Verdict) -> Optional[str]:
     """
-    Returns why the figures do not show whether a run without any trouble has learnt, if they do
+    Returns why the metrics do not show whether a run without any trouble has learnt, if they do
     not.
     """
     trend, scores, blow_up = verdict.trend, verdict.scores, verdict.blow_up
@@ -175,7 +175,7 @@ def is_too_slow(verdict: Verdict) -> bool:
     trend = verdict.trend
     if trend is None or not criteria.is_near(trend.late, trend.first):
         return False
-    return trend.late_fall_errors > criteria.SURE and not _was_hit(verdict)
+    return trend.late_fall_errors > criteria.SIGNIFICANT_Z_SCORE and not _was_hit(verdict)
 
 
 def has_never_moved(verdict: Verdict) -> bool:
@@ -203,8 +203,12 @@ def _was_hit(verdict: Verdict) -> bool:
     assert trend is not None
     early = verdict.series.values[: max(_AT_ONCE, tenth(verdict.series.values))]
     updates = run.series(run.update_ratio).values
-    has_jumped = (early[early < math.inf] > trend.above(trend.opening, criteria.SURE)).any()
-    has_sunk_at_once = criteria.has_learnt(trend) and trend.late_fall_errors < criteria.SURE
+    has_jumped = (
+        early[early < math.inf] > trend.above(trend.opening, criteria.SIGNIFICANT_Z_SCORE)
+    ).any()
+    has_sunk_at_once = (
+        criteria.has_learnt(trend) and trend.late_fall_errors < criteria.SIGNIFICANT_Z_SCORE
+    )
     has_leapt = has_jumped or verdict.blow_up is not None
     return bool(has_leapt or has_sunk_at_once or (len(updates) and updates.max() > _LONG_UPDATE))
 

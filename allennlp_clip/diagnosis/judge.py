@@ -12,18 +12,18 @@ from allennlp_clip.diagnosis.trend import Trend, window_of
 from allennlp_clip.results import NONFINITE_GRADIENT, NONFINITE_LOSS, StepRecord
 from allennlp_clip.storage.schema import JudgeState, Window
 
-NONFINITE_STEPS = 10
+NONFINITE_STEPS_TO_ALARM = 10
 """So many in a row are no longer bad luck."""
 
-SEARCH_FOR_A_SCALE = 30
+MAX_OVERFLOWS_OF_A_NEW_SCALER = 30
 """The same under a new scaler, which overflows about 16 times."""
 
-_VERY_SURE = 6.0  # Standard errors.
-_USUAL = 2.0  # Deviations of one value from its level.
-_LASTING = 3  # Windows, for which trouble must last before anyone is told of it.
-_LOCAL = 30  # Windows. A level that has lasted this long is the run's new normal.
+_Z_SCORE_OF_AN_ALARM = 6.0  # Standard errors.
+_USUAL_DEVIATIONS = 2.0  # Deviations of one value from its level.
+_MIN_WINDOWS_OF_TROUBLE = 3  # Windows, for which trouble must last before anyone is told of it.
+_WINDOWS_TO_A_NEW_NORMAL = 30  # Windows. A level that has lasted this long is the run's new normal.
 _FROM_NO_GAIN = 5.0  # A loss that never fell must grow this many times over.
-_MOST_WINDOWS = 400  # Past this, the older half is kept at half the resolution.
+_MAX_WINDOWS = 400  # Past this, the older half is kept at half the resolution.
 
 
 class Alarm(NamedTuple):
@@ -54,22 +54,22 @@ class Judge:
         self._sign = -1 if state.figure[0] == "+" else 1
         self.alarm: Optional[Alarm] = None
         """What it found when it last looked."""
-        self._has_had_a_sound_step = False
+        self._has_had_a_finite_step = False
 
     def add(self, record: StepRecord, figure: Optional[float]) -> Optional[Alarm]:
         """Returns an alarm only on a step at which it has looked."""
         result, count, state = record.result, record.nonfinite_in_a_row, self.state
-        self._has_had_a_sound_step |= not count
+        self._has_had_a_finite_step |= not count
         is_overflow = record.is_scaled and result.reason == NONFINITE_GRADIENT
-        is_searching = is_overflow and not self._has_had_a_sound_step
-        if count >= (SEARCH_FOR_A_SCALE if is_searching else NONFINITE_STEPS):
+        is_searching = is_overflow and not self._has_had_a_finite_step
+        if count >= (MAX_OVERFLOWS_OF_A_NEW_SCALER if is_searching else NONFINITE_STEPS_TO_ALARM):
             self.alarm = nonfinite(record)
             return self.alarm
         if not count and self.alarm is not None and self.alarm.code == "nonfinite":
             self.alarm = None
         if figure is None:
             return None
-        if state.points and not state.is_sized:  # A rare figure is a mean already.
+        if state.points and not state.is_sized:  # A rare metric is a mean already.
             state.window = max(1, round(state.window / (record.step - state.points[0][0])))
             state.is_sized = True
             if state.window == 1:
@@ -85,13 +85,13 @@ class Judge:
         if not state.filled:
             return None
         points, state.filled = state.points[-state.filled :], 0
-        del state.points[: -2 * _LASTING * state.window]
+        del state.points[: -2 * _MIN_WINDOWS_OF_TROUBLE * state.window]
         state.opening = state.opening or next((p for p in points if p[1] < math.inf), None)
         state.is_positive = state.is_positive and all(cost > 0 for _, cost, *_ in points)
         windows = state.windows
         windows.append(window_of(points, state.is_positive))
-        if len(windows) > _MOST_WINDOWS:
-            half = _MOST_WINDOWS // 2
+        if len(windows) > _MAX_WINDOWS:
+            half = _MAX_WINDOWS // 2
             pairs = zip(windows[1:half:2], windows[2 : half + 1 : 2])
             windows[1 : half + 1] = [min(pair, key=lambda window: window.level) for pair in pairs]
         self.alarm = self._look()
@@ -118,10 +118,10 @@ class Judge:
         if trend is None:
             return -math.inf
         earlier = [window.level for window in trend.windows if window.first_step <= step]
-        return trend.above(earlier[-1] if earlier else trend.opening, _USUAL)
+        return trend.above(earlier[-1] if earlier else trend.opening, _USUAL_DEVIATIONS)
 
     def last_healthy_step(self) -> int:
-        """Returns the last step whose weights have had only usual figures after them, as of now."""
+        """Returns the last step whose weights have had only usual metrics after them, as of now."""
         state = self.state
         if state.says_nothing:
             return int(state.points[-1][0]) - 1 if state.points else state.healthy_step
@@ -129,7 +129,7 @@ class Judge:
         for step, cost, *_ in state.points:
             if step > last and cost > highest:
                 break
-            last = max(last, int(step) - 1)  # A figure is of the weights that the step before left.
+            last = max(last, int(step) - 1)  # A metric is of the weights that the step before left.
         return last
 
     def go_back_to(self, step: int) -> None:
@@ -162,25 +162,31 @@ class Judge:
         rise, death = self._rise(trend), self._death(trend) if self.name == "loss" else None
         if rise is None or (death is not None and death.is_sure and not rise.is_sure):
             rise = death._replace(limit=rise.limit) if rise and death else death
-        lately = float(trend.levels[-_LOCAL:].min())
-        is_level = trend.errors(trend.now, lately) < criteria.SURE
+        lately = float(trend.levels[-_WINDOWS_TO_A_NEW_NORMAL:].min())
+        is_level = trend.errors(trend.now, lately) < criteria.SIGNIFICANT_Z_SCORE
         is_level = is_level or trend.now - lately < trend.gain / 20
         state.is_calm = is_level and not (rise and (rise.is_sure or rise.blames_the_steps))
         return rise
 
     def _rise(self, trend: Trend) -> Optional[Alarm]:
-        if not criteria.has_a_setback(trend) or trend.rise_errors < _VERY_SURE:
+        if not criteria.has_a_setback(trend) or trend.rise_errors < _Z_SCORE_OF_AN_ALARM:
             return None
-        has_gained = trend.errors(trend.first, trend.best) > criteria.SURE
+        has_gained = trend.errors(trend.first, trend.best) > criteria.SIGNIFICANT_Z_SCORE
         # Many a loss drifts up by design. A metric that the user has chosen does not.
         least = _FROM_NO_GAIN - 1 if self.name == "loss" else 1 / 2
         cause = evidence.cause_of_a_rise(trend)
         is_large = criteria.has_diverged(trend) or (cause and trend.rise > abs(trend.best) / 2)
         if not is_large or (not has_gained and trend.rise < least * abs(trend.best)):
             return None
-        last = trend.levels[-_LASTING:] if trend.windows[-1].size > 1 else trend.levels[-2:]
-        is_recovering = last.max() < math.inf and trend.errors(last[0], last[-1]) > criteria.SURE
-        is_lost = (last - trend.best > evidence.MOST * trend.gain).all()
+        last = (
+            trend.levels[-_MIN_WINDOWS_OF_TROUBLE:]
+            if trend.windows[-1].size > 1
+            else trend.levels[-2:]
+        )
+        is_recovering = (
+            last.max() < math.inf and trend.errors(last[0], last[-1]) > criteria.SIGNIFICANT_Z_SCORE
+        )
+        is_lost = (last - trend.best > evidence.MOST_OF_A_CHANGE * trend.gain).all()
         is_hopeless = trend.now > _FROM_NO_GAIN * abs(trend.first)
         is_abrupt = self.name != "loss" or evidence.is_abrupt(trend)
         has_a_sign = cause or self.name != "loss" or (is_abrupt and evidence.is_stuck(trend))
@@ -197,7 +203,7 @@ class Judge:
             blames_the_steps=cause is not None,
             is_abrupt=is_abrupt and trend.windows[-1].size > 1,
             is_recovering=bool(is_recovering),
-            limit=float(max(limit, trend.above(healthy, _USUAL)))
+            limit=float(max(limit, trend.above(healthy, _USUAL_DEVIATIONS)))
             if self.name == "loss"
             else math.inf,
             level=trend.now,
@@ -210,13 +216,13 @@ class Judge:
         cause = evidence.cause_of_death(trend, opening)
         if cause is None:
             return None
-        earlier = trend.windows[: 1 - _LASTING]
+        earlier = trend.windows[: 1 - _MIN_WINDOWS_OF_TROUBLE]
         has_lasted = len(earlier) > 1 and evidence.cause_of_death(self._of(earlier), opening)
         is_flat = has_lasted and trend.errors(earlier[-1].level, trend.now) < 1
         # What was sure stays so as the log grows, until the loss surely falls.
         was_sure = self.alarm is not None and self.alarm.code == "dead" and self.alarm.is_sure
         is_flat = is_flat or (
-            was_sure and trend.errors(earlier[-1].level, trend.now) < criteria.SURE
+            was_sure and trend.errors(earlier[-1].level, trend.now) < criteria.SIGNIFICANT_Z_SCORE
         )
         was_well = criteria.has_diverged(trend) and trend.best_index >= 0
         since = (
@@ -239,11 +245,11 @@ def nonfinite(record: StepRecord) -> Alarm:
 
 
 def onset(trend: Trend, steps: np.ndarray, costs: np.ndarray) -> int:
-    """Returns the step at which the figure left its best for good, as far as these steps show."""
+    """Returns the step at which the metric left its best for good, as far as these steps show."""
     calm = trend.windows[max(0, trend.last_calm_index)]
     following = trend.windows[min(trend.last_calm_index + 1, len(trend.windows) - 1)]
     near = (calm.first_step <= steps) & (steps <= following.last_step)
-    is_bad = costs[near] > trend.above(trend.best, criteria.SURE)
+    is_bad = costs[near] > trend.above(trend.best, criteria.SIGNIFICANT_Z_SCORE)
     if len(is_bad) and (is_bad[-1] or following.size == 1):
         return int(steps[near][start_of_ending(is_bad)])
     return following.first_step

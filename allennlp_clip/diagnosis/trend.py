@@ -1,4 +1,4 @@
-"""Follows one figure through a run, and measures each change against the figure's own noise."""
+"""Follows one metric through a run, and measures each change against the metric's own noise."""
 
 import math
 from statistics import median, median_low
@@ -8,14 +8,14 @@ import numpy as np
 
 from allennlp_clip.storage.schema import Window
 
-FAR = 10
+ORDER_OF_MAGNITUDE = 10
 """A level so many times another differs from it, however wildly an explosion swings."""
 
 _GAP_TO_DEVIATION = 0.954  # The median gap between two draws of a normal variable.
 _BEND_TO_DEVIATION = 1.652  # The same for a second difference, which a steady trend leaves alone.
 _MEDIAN_ERROR = 1.253  # A median's standard error, over that of a mean.
-_LEAST_NOISE, _UNKNOWN_NOISE = 0.002, 0.02  # As shares of the figure.
-_MOST_NOISE = 1.5  # In logarithms. A figure that moves faster is exploding, and not noisy.
+_MIN_NOISE, _UNKNOWN_NOISE = 0.002, 0.02  # As shares of the metric.
+_MAX_NOISE = 1.5  # In logarithms. A metric that moves faster is exploding, and not noisy.
 _NEAR_BEST = 0.15  # However noisy, a level that has given back more of the gain is not calm.
 _FEW_WINDOWS = 7
 _CALM = 2.5  # A level within this many standard errors of another is no different.
@@ -33,7 +33,7 @@ def window_of(points: Sequence[Sequence[float]], is_positive: bool) -> Window:
 
 
 class Trend:
-    """Where a figure began, was at its best and is now, and how sure the differences are."""
+    """Where a metric began, was at its best and is now, and how sure the differences are."""
 
     def __init__(self, windows: Sequence[Window], opening: float, is_positive: bool) -> None:
         self.windows, self.opening, self.is_positive = list(windows), opening, is_positive
@@ -41,8 +41,8 @@ class Trend:
         self._find_noise()
         self.best_index = int(self.levels.argmin())
         self.best, self._best_noise = float(self.levels[self.best_index]), self.noise
-        is_far_above = self.is_positive and self.best > FAR * opening
-        is_far_above = is_far_above and self.levels.max() > FAR**2 * opening
+        is_far_above = self.is_positive and self.best > ORDER_OF_MAGNITUDE * opening
+        is_far_above = is_far_above and self.levels.max() > ORDER_OF_MAGNITUDE**2 * opening
         if is_far_above or self.errors(self.best, opening, self.point_noise) > 2 * _CALM:
             # It blew up at once.
             self.best_index, self.best, self._best_noise = -1, opening, self.point_noise
@@ -116,7 +116,7 @@ class Trend:
         # Noise that came with a blow-up must not hide it.
         sane = [window for window in finite if window.level <= max(first, best + abs(best))]
         size = 1.0 if self.is_positive else median(abs(window.level) for window in sane) or 1e-12
-        most = _MOST_NOISE if self.is_positive else math.inf
+        most = _MAX_NOISE if self.is_positive else math.inf
         spreads, every = (
             [w.log_spread if self.is_positive else w.spread for w in windows if w.size > 2]
             for windows in (sane, finite)
@@ -128,7 +128,7 @@ class Trend:
             noise = max(own, min(between, within))  # Neighbouring values may be alike.
         else:
             noise = within = min(between, most) or _UNKNOWN_NOISE * size
-        self.noise = max(noise, _LEAST_NOISE * size, 1e-300)
+        self.noise = max(noise, _MIN_NOISE * size, 1e-300)
         self.point_noise = max(within, self.noise)
 
     def _bends(self, windows: List[Window]) -> float:

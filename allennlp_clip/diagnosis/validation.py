@@ -1,15 +1,15 @@
-"""What the validation figures say, which outranks the training loss."""
+"""What the validation metrics say, which outranks the training loss."""
 
 import math
 from typing import NamedTuple, Optional
 
 import numpy as np
 
-from allennlp_clip.diagnosis.criteria import NOTHING, SURE
+from allennlp_clip.diagnosis.criteria import NEGLIGIBLE_CHANGE, SIGNIFICANT_Z_SCORE
 from allennlp_clip.storage.log.outcome import Metric
 
 _NEAR_CHANCE = 0.25  # For a score from 0 to 1, such as an accuracy.
-_LEAST_CHANGE = 0.03  # As a share of the best figure. A smaller change never matters.
+_MIN_CHANGE = 0.03  # As a share of the best metric. A smaller change never matters.
 
 
 class Scores(NamedTuple):
@@ -54,7 +54,7 @@ class Scores(NamedTuple):
         """Whether all the values are nearly the same."""
         values = self.metric.series.values
         is_known = len(values) > 1 and bool(np.isfinite(values).all())
-        return is_known and np.ptp(values) <= NOTHING * abs(self.best)
+        return is_known and np.ptp(values) <= NEGLIGIBLE_CHANGE * abs(self.best)
 
     @property
     def is_frozen(self) -> bool:
@@ -99,7 +99,9 @@ def scores_of(metric: Optional[Metric]) -> Optional[Scores]:
     finite = costs[costs < math.inf].clip(-1e100, 1e100)
     bends = np.abs(np.diff(finite, 2))
     noise = float(np.percentile(bends, 25)) if len(bends) > 3 else 0.0
-    margin = max(SURE * noise, _LEAST_CHANGE * abs(values[best])) if len(finite) else 0.0
+    margin = (
+        max(SIGNIFICANT_Z_SCORE * noise, _MIN_CHANGE * abs(values[best])) if len(finite) else 0.0
+    )
     good = steps[costs <= costs[best] + margin]
     first, last = values[0], values[-1]
     return Scores(metric, first, values[best], int(steps[best]), last, int(good[-1]), margin)

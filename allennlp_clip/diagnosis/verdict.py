@@ -8,13 +8,13 @@ import numpy as np
 from allennlp_clip.diagnosis import course, criteria, evidence, judge, norms
 from allennlp_clip.diagnosis.norms import HARMFUL_SPIKE, lower_median
 from allennlp_clip.diagnosis.replay import nonfinite_in_a_row, replay
-from allennlp_clip.diagnosis.trend import FAR, Trend
+from allennlp_clip.diagnosis.trend import ORDER_OF_MAGNITUDE, Trend
 from allennlp_clip.diagnosis.validation import Scores, scores_of
 from allennlp_clip.storage.log.outcome import Series
 from allennlp_clip.storage.log.run import Run
 
 _POOR_SCORE, _POOR_LOSS = 1 / 3, 0.6  # The second is a share of the first loss.
-_MOST_NORMS = 100_000
+_MAX_NORMS = 100_000
 
 
 class Trouble(NamedTuple):
@@ -37,7 +37,9 @@ class Verdict:
 
     def __init__(self, run: Run) -> None:
         self.run, signal = run, run.outcome.signal
-        self._figure = "-+"[signal.higher_is_better] + signal.name if signal else "-loss"
+        self._figure = "-loss"
+        if signal:
+            self._figure = ("+" if signal.higher_is_better else "-") + signal.name
         self._replay(signal.costs if signal else _losses(run))
         self.jump = self._find_jump()
         """The step at which a resume seems to have lost the weights."""
@@ -53,7 +55,7 @@ class Verdict:
         if self.says_nothing:
             self.trend = None
         self.blow_up = self._find_blow_up()
-        stuck = self._stuck()
+        stuck = self._stuck_on_nonfinite()
         found = [self._diverged() or self._stopped_by_the_guard() or self._dead(), stuck]
         self.trouble = min(filter(None, found), default=None, key=lambda trouble: trouble.step)
         self.is_stuck_on_gradients = (
@@ -75,7 +77,8 @@ class Verdict:
     def has_a_setback(self) -> bool:
         """Whether the training metric is above its best, with no good validation since."""
         return (
-            bool(self.trend and criteria.has_a_setback(self.trend)) and not self._is_vouched_for()
+            bool(self.trend and criteria.has_a_setback(self.trend))
+            and not self._validation_is_healthy()
         )
 
     @property
@@ -92,19 +95,20 @@ class Verdict:
         return not (is_poor and trend.best > _POOR_LOSS * trend.first > 0)
 
     def onset(self) -> int:
-        """Returns the step at which the figure left its best for good."""
+        """Returns the step at which the metric left its best for good."""
         trend, run = self.trend, self.run
         assert trend is not None
         step = judge.onset(trend, *self.series)
-        is_abrupt = self.series.between(step).values[0] > trend.above(trend.best, criteria.SURE)
+        is_abrupt = self.series.between(step).values[0] > trend.above(
+            trend.best, criteria.SIGNIFICANT_Z_SCORE
+        )
         before = self.series.between(0, step - 1).steps
         if len(before) and before[-1] < step - 1:  # A mean over the steps since the record before.
             return int(before[-1]) + 1
         index, limit = int(run.step.searchsorted(step)), HARMFUL_SPIKE * norms.usual_norm(run)
         if is_abrupt and run.unit == "step" and self.series.between(step).values[0] < math.inf:
-            index = max(
-                0, index - 1
-            )  # A loss is measured on the weights that the step before left.
+            # A loss is measured on the weights that the step before left.
+            index = max(0, index - 1)
         index = min(index, len(run.step) - 1)
         while index and run.raw_norm[index - 1] > limit:
             index -= 1
@@ -123,17 +127,17 @@ class Verdict:
         is_good = scores.last > _POOR_SCORE * scores.full_marks and scores.is_at_its_best
         return found._replace(has_recovered=is_good or bool(found.has_recovered))
 
-    def _is_vouched_for(self) -> bool:
+    def _validation_is_healthy(self) -> bool:
         """
-        Returns whether validation, since the training figure rose, is as good as it has ever been.
+        Returns whether validation, since the training metric rose, is as good as it has ever been.
         """
         scores = self.scores
         if scores is None or self.trend is None or self.trend.now == math.inf:
             return False
         steps = scores.metric.series.steps
         is_recent = steps[-1] >= self.trend.windows[-1].first_step
-        is_sound = scores.is_at_its_best and not scores.is_near_chance
-        return is_recent and is_sound and steps[0] < self.onset()
+        is_healthy = scores.is_at_its_best and not scores.is_near_chance
+        return is_recent and is_healthy and steps[0] < self.onset()
 
     def _has_moved(self) -> bool:
         """Returns whether the loss has risen with no second sign that the run broke."""
@@ -147,14 +151,18 @@ class Verdict:
             return True  # The log is ours, and would show any sign.
         # In a sparse log, losing a real gain must do. An adversary's loss never had one.
         has_halved = not trend.is_positive or trend.best < trend.first / 2
-        is_lost = trend.rise > trend.gain / 2 or trend.now > FAR * abs(trend.best)
+        is_lost = trend.rise > trend.gain / 2 or trend.now > ORDER_OF_MAGNITUDE * abs(trend.best)
         has_exploded = trend.now > course.EXPLOSION * trend.first
         return not (has_exploded or (is_lost and (has_halved or evidence.is_abrupt(trend))))
 
     def _diverged(self) -> Optional[Trouble]:
         trend, scores, run = self.trend, self.scores, self.run
         has_failed = trend and (criteria.has_diverged(trend) or criteria.never_came_back(trend))
-        if trend is not None and has_failed and not (self._is_vouched_for() or self._has_moved()):
+        if (
+            trend is not None
+            and has_failed
+            and not (self._validation_is_healthy() or self._has_moved())
+        ):
             ending = "stopped being finite" if trend.now == math.inf else "ended at "
             ending += self.shown(trend.now) if trend.now < math.inf else ""
             step = self.onset()
@@ -179,14 +187,14 @@ class Verdict:
             return None
         return Trouble(since, "diverged", "It was stopped for that while it trained.")
 
-    def _stuck(self) -> Optional[Trouble]:
+    def _stuck_on_nonfinite(self) -> Optional[Trouble]:
         run = self.run
         if run.outcome.signal and (self.series.values == math.inf).all():
             return Trouble(int(run.step[0]), "dead", f"The {self.name} has never been finite.")
         count = int(nonfinite_in_a_row(run)[-1])
         start = len(run.step) - count
         # Other tools log only some steps, or stop at the first.
-        least = judge.NONFINITE_STEPS if run.is_ours else 1 if run.outcome.error else 3
+        least = judge.NONFINITE_STEPS_TO_ALARM if run.is_ours else 1 if run.outcome.error else 3
         if count < least:
             return None
         if (run.loss[start:] == math.inf).all():
@@ -226,7 +234,7 @@ class Verdict:
             return None
         updates, is_flat = (
             run.series(run.update_ratio).values,
-            trend.late_fall_errors < criteria.SURE,
+            trend.late_fall_errors < criteria.SIGNIFICANT_Z_SCORE,
         )
         text = f"The loss began at {first:.3g}, and stays at {trend.late:.3g}."
         if scores is not None and scores.is_near_chance:
@@ -251,7 +259,7 @@ class Verdict:
             if len(before) and len(after) and after[0] < math.inf:
                 then, now = lower_median(before), lower_median(after)
                 is_back = (now - then) / 2 > abs(now - trend.first) and after[0] > (now + then) / 2
-                if is_back and now > trend.above(then, criteria.SURE):
+                if is_back and now > trend.above(then, criteria.SIGNIFICANT_Z_SCORE):
                     return step
         return None
 
@@ -272,11 +280,11 @@ def healthy_norms(run: Run, steps: int) -> List[float]:
     trouble = Verdict(run).trouble
     last = min(steps, trouble.step - 1) if trouble else steps
     found = run.norm[(run.step <= last) & (run.norm > 0)]
-    if not len(found):  # Even a run that failed at once began with a sound gradient.
+    if not len(found):  # Even a run that failed at once began with a finite gradient.
         found = run.norm[(run.step <= steps) & (run.norm > 0)][:1]
     if not len(found):
         return []
-    return found[found <= HARMFUL_SPIKE * lower_median(found)][-_MOST_NORMS:].tolist()
+    return found[found <= HARMFUL_SPIKE * lower_median(found)][-_MAX_NORMS:].tolist()
 
 
 def _losses(run: Run) -> Series:

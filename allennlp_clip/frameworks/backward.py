@@ -11,15 +11,15 @@ from torch import Tensor
 from allennlp_clip.callbacks.batches import Describe
 from allennlp_clip.callbacks.watchdog import Watchdog
 from allennlp_clip.gradients.losses import as_scalars
-from allennlp_clip.gradients.optim.parameters import FinalNames, collect
+from allennlp_clip.gradients.optim.parameters import NamedParameters, collect
 from allennlp_clip.gradients.setup import Layout, Setup
-from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.step import StepGradients
 from allennlp_clip.gradients.tensors.norms import combine
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import ClipResult, PartResult, StepRecord
 from allennlp_clip.rules.running import refusals
-from allennlp_clip.rules.running.ownership import unshared
+from allennlp_clip.rules.running.ownership import clipper_for_new_run
 from allennlp_clip.rules.running.runner import every_rule
 
 _CALLER = "a fused back pass"
@@ -40,7 +40,7 @@ class BackwardClipping(Pipeline):
         log_dir: Folder = None,
         describe_batch: Optional[Describe] = None,
     ) -> None:
-        super().__init__(unshared(block), log_dir, describe_batch)
+        super().__init__(clipper_for_new_run(block), log_dir, describe_batch)
         for rule in every_rule(self.clipper):
             if rule.get_needs().other_parameters:
                 raise ConfigurationError(
@@ -71,12 +71,12 @@ class BackwardClipping(Pipeline):
         name = self._name_of[id(parameter)]
         if name in self._results:  # A new backward pass has begun.
             self.end_step()
-        setup = Setup(FinalNames([(name, parameter)]), optimizer)
+        setup = Setup(NamedParameters([(name, parameter)]), optimizer)
         if not self._results:
             self.logger.open()
             self._learning_rate = setup.optimizers.rates().highest
         self._bypass_watchdog.note_step()
-        step = Step(setup, record=StepRecord())
+        step = StepGradients(setup, record=StepRecord())
         if step.sharding is not None:
             raise ConfigurationError("A fused back pass cannot be clipped on sharded parameters.")
         with torch.no_grad():
@@ -120,7 +120,7 @@ class BackwardClipping(Pipeline):
 
 
 def _merged(results: Dict[str, ClipResult], norm_type: float) -> ClipResult:
-    """Returns the figures of a whole step, from those of its parameters."""
+    """Returns the values of a whole step, from those of its parameters."""
     parts: Dict[str, PartResult] = {}
     for name, part in (item for result in results.values() for item in result.parts.items()):
         earlier = parts.get(name, PartResult(0.0, None, False))

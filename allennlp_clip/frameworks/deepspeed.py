@@ -16,7 +16,7 @@ from allennlp_clip.frameworks.zero import optimizer_for
 from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.results import NONFINITE_GRADIENT
-from allennlp_clip.rules.running.ownership import unshared
+from allennlp_clip.rules.running.ownership import clipper_for_new_run
 
 
 def attach(
@@ -34,7 +34,9 @@ def attach(
     by default to the output folder of the engine's monitor, if it has one.
     """
     pipeline = Pipeline(
-        unshared(block), _monitor_folder(engine) if log_dir is None else log_dir, describe_batch
+        clipper_for_new_run(block),
+        _monitor_folder(engine) if log_dir is None else log_dir,
+        describe_batch,
     )
     pipeline.framework = "deepspeed"
     connect(pipeline, engine, pipeline.patches, averages=averages)
@@ -158,8 +160,9 @@ def _check_supported(engine: Any) -> None:
         "ZenFlow": getattr(engine, "zenflow", False),
         "Muon": "muon" in type(engine.basic_optimizer).__name__.lower(),
     }
-    for feature in filter(features.__getitem__, features):
-        refuse("DeepSpeed", feature, "its gradients are not all in place when the engine steps")
+    for feature, is_on in features.items():
+        if is_on:
+            refuse("DeepSpeed", feature, "its gradients are not all in place when the engine steps")
     if getattr(engine.optimizer, "torch_autocast_gradscaler", None) is not None:
         refuse(
             "DeepSpeed",

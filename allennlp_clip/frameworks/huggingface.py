@@ -25,7 +25,7 @@ from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.rules.running.ownership import unshared
+from allennlp_clip.rules.running.ownership import clipper_for_new_run
 from allennlp_clip.storage.log import examples
 from allennlp_clip.storage.log.files import RELEASED_EXAMPLES_NAME
 
@@ -48,7 +48,9 @@ def attach(
     Call it before `trainer.train()`. The step log goes to `output_dir` by default.
     """
     pipeline = Pipeline(
-        unshared(block), log_dir, describe_batch or (lambda batch: _decode(trainer, batch))
+        clipper_for_new_run(block),
+        log_dir,
+        describe_batch or (lambda batch: _decode(trainer, batch)),
     )
     pipeline.framework = "huggingface"
     hooks = "_save_checkpoint", "_get_output_dir", "training_step", "accelerator"
@@ -101,11 +103,8 @@ class _Clipping(TrainerCallback):
         if self not in self._trainer.callback_handler.callbacks:
             self._trainer.add_callback(self)
         earlier, self._as_given = self._as_given, dict(vars(self._given))
-        for (
-            key,
-            value,
-        ) in self._as_given.items():  # What the user has changed since, in the original.
-            if value is not earlier.get(key):
+        for key, value in self._as_given.items():
+            if value is not earlier.get(key):  # The user has changed it in the original.
                 setattr(self._trainer.args, key, value)
         try:
             return train(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any, Callable, Deque, Dict, List, Optional, Union
 from allennlp_clip.callbacks.batches import only_ids
 from allennlp_clip.frameworks.lightning_checkpoints import SparedCheckpoints
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require_hooks
-from allennlp_clip.gradients.losses import MOST_BATCHES
+from allennlp_clip.gradients.losses import MAX_BATCHES
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
 from allennlp_clip.gradients.ranks.sharding import Replicas
@@ -18,7 +18,7 @@ from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rules.base import GradientClipper
-from allennlp_clip.rules.running.ownership import unshared, unused_copy
+from allennlp_clip.rules.running.ownership import clipper_for_new_run, unused_copy
 
 
 def _installed() -> List[Any]:
@@ -65,7 +65,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         describe_batch: Optional[Callable] = None,
         averages: Any = None,
     ) -> None:
-        self.clipper = unshared(block)
+        self.clipper = clipper_for_new_run(block)
         self.pipelines: List[Pipeline] = []
         """One for each optimizer, once training has started."""
         self._searches: Dict[int, Pipeline] = {}
@@ -73,8 +73,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._averages = averages
         self._saved: List[Dict[str, Any]] = []
         self._batch: Any = None
-        self._batches: Deque[Any] = deque(maxlen=MOST_BATCHES)
-        self._losses: Deque[Any] = deque(maxlen=MOST_BATCHES)
+        self._batches: Deque[Any] = deque(maxlen=MAX_BATCHES)
+        self._losses: Deque[Any] = deque(maxlen=MAX_BATCHES)
         self._has_stepped = self._batch_has_loss = False
         self._figures: Dict[str, Any] = {}
         self._due_to_log: Dict[int, int] = {}
@@ -250,8 +250,9 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         metrics = {
             prefix + key: value for key, value in self.pipelines[index].take_metrics().items()
         }
-        for logger in trainer.loggers if metrics and trainer.log_every_n_steps else ():
-            logger.log_metrics(metrics, step=step)
+        if metrics and trainer.log_every_n_steps:
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=step)
 
 
 def _folder_of_the_run(trainer: Any) -> Any:

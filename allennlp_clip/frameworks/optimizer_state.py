@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from allennlp_clip.frameworks import distributed_checkpoint
 from allennlp_clip.frameworks.shared import STATE_KEY, state_as_text, state_from_text
 from allennlp_clip.gradients.optim import optimizers
-from allennlp_clip.gradients.optim.skipping import GATE
+from allennlp_clip.gradients.optim.skipping import STEP_HOOK
 from allennlp_clip.gradients.ranks.sharding import is_distributed
 from allennlp_clip.patching import without_patches
 from allennlp_clip.pipeline import Pipeline
@@ -69,7 +69,7 @@ class StateInOptimizer:
         distributed_checkpoint.prepare(self._optimizer)
         saved = state_dict(*args, **kwargs)
         # Some wrappers save all their attributes, which would include our patches.
-        saved = {key: value for key, value in without_patches(saved).items() if key != GATE}
+        saved = {key: value for key, value in without_patches(saved).items() if key != STEP_HOOK}
         if not saved.get("param_groups"):
             return {**saved, STATE_KEY: self._text()}
         first, *rest = saved["param_groups"]  # A distributed checkpoint drops any other key.
@@ -96,8 +96,8 @@ class _Closed:
         self.handle = register(self._warn) if register else None
 
     def _warn(self, optimizer: Any, *_: Any) -> None:
-        gate = vars(optimizer).get(GATE)
-        if not self._has_warned and not (gate and gate.is_attached):
+        hook = vars(optimizer).get(STEP_HOOK)
+        if not self._has_warned and not (hook and hook.is_attached):
             logger.warning("This step is not clipped, because close() was called. Attach again.")
         self._has_warned = True
 

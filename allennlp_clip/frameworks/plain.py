@@ -9,7 +9,7 @@ from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import layers, only_delegates
 from allennlp_clip.gradients.optim.skipping import refuse_if_attached
 from allennlp_clip.pipeline import Block, Folder, Pipeline
-from allennlp_clip.rules.running.ownership import unshared
+from allennlp_clip.rules.running.ownership import clipper_for_new_run
 
 
 def attach(
@@ -49,7 +49,7 @@ def attach(
     # Accelerate and Fabric step the optimizer that they wrap only when it is time to.
     stepping = next((layer for layer in layers(optimizer) if not only_delegates(layer)), optimizer)
     refuse_if_attached(stepping)
-    pipeline = Pipeline(unshared(block), log_dir, describe_batch)
+    pipeline = Pipeline(clipper_for_new_run(block), log_dir, describe_batch)
     pipeline.start(model, stepping, scaler, process_group=process_group, averages=averages)
     hooks = _Hooks(pipeline, model, stepping, scaler, process_group)
     pipeline.patches.add(stepping, "step", hooks.step)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from allennlp_clip.frameworks.shared import refuse, require_hooks
-from allennlp_clip.gradients.optim.parameters import FinalNames, collect
+from allennlp_clip.gradients.optim.parameters import NamedParameters, collect
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
 from allennlp_clip.patching import patched
 from allennlp_clip.storage.snapshots.copies import AttributeCopy
@@ -43,7 +43,7 @@ class Unwrapped:
         self._stand_ins = list(stand_in.values())
         self._members = [(index, [stand_in[id(p)] for p in group]) for index, group in groups]
         # A frozen parameter is there for its name alone.
-        self.parameters = FinalNames(
+        self.parameters = NamedParameters(
             (name_of[id(p)], stand_in[id(p)] if id(p) in stand_in else torch.empty(0))
             for p in found.tensors
         )

@@ -1,4 +1,4 @@
-"""Turns one rank's readings into figures that are the same on every rank."""
+"""Turns one rank's readings into values that are the same on every rank."""
 
 from typing import Any, List, NamedTuple, Optional, Sequence
 
@@ -14,7 +14,7 @@ from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.views import Views
 
 
-class Facts(NamedTuple):
+class StepValues(NamedTuple):
     """What a read fetches beside the norms. Any of it may still be on a device."""
 
     losses: Sequence[Any] = ()
@@ -25,7 +25,7 @@ class Facts(NamedTuple):
     """Whether a clamp has just changed a gradient on this rank."""
 
 
-class Agreed(NamedTuple):
+class GlobalNorms(NamedTuple):
     """The norms and the loss of a step, which are the same on every rank."""
 
     norms: List[List[float]]
@@ -41,9 +41,9 @@ def agree(
     sharding: Sharding,
     readings: Sequence[Reading],
     factors: Sequence[float],
-    facts: Facts,
+    step_values: StepValues,
     transfer: Transfer,
-) -> Agreed:
+) -> GlobalNorms:
     """
     Combines all ranks' readings in one all-reduce.
 
@@ -51,18 +51,18 @@ def agree(
     """
     exchange = Exchange(sharding.group, source.device)
     weights = exchange.row(factors)
-    if facts.scale is not None:
-        weights = weights / exchange.row(facts.scale)
+    if step_values.scale is not None:
+        weights = weights / exchange.row(step_values.scale)
     own = [(reading.norm_type, _own_norms(reading, exchange) * weights) for reading in readings]
     is_held = [view is not None for view in source.tensors]
     for i in sharding.elsewhere:
         is_held[i] = False
-    overflows = torch.cat([exchange.row([0.0]), *map(exchange.row, facts.overflows)]).sum()
-    beside = overflows, [facts.was_clamped], losses.tally(facts.losses, exchange)
+    overflows = torch.cat([exchange.row([0.0]), *map(exchange.row, step_values.overflows)]).sum()
+    beside = overflows, [step_values.was_clamped], losses.tally(step_values.losses, exchange)
     whole = whole_norms(exchange, sharding, own, is_held, transfer, beside)
     overflow, was_clamped = map(bool, whole.beside[:2])
     loss = losses.from_tally(whole.beside[2:])
-    return Agreed(whole.norms, whole.present, overflow, was_clamped, loss)
+    return GlobalNorms(whole.norms, whole.present, overflow, was_clamped, loss)
 
 
 def _own_norms(reading: Reading, exchange: Exchange) -> Tensor:

@@ -20,7 +20,7 @@ import numpy as np
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import Names
 from allennlp_clip.gradients.setup import Layout
-from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.step import StepGradients
 from allennlp_clip.gradients.tensors import norms
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Update
@@ -50,11 +50,11 @@ class ParameterGroup(NamedTuple):
 
 class Gradients:
     """
-    Some or all of one step's gradients, finite and unscaled. Every figure covers whole
+    Some or all of one step's gradients, finite and unscaled. Every value covers whole
     parameters, and is the same on every rank. The clipper builds these; a rule only uses them.
     """
 
-    def __init__(self, step: Step, positions: Sequence[int]) -> None:
+    def __init__(self, step: StepGradients, positions: Sequence[int]) -> None:
         self._step = step
         self._positions = positions
 
@@ -193,7 +193,7 @@ class Parts:
     """
 
     def __init__(
-        self, step: Step, positions: Sequence[int], names: Names, members: List[List[int]]
+        self, step: StepGradients, positions: Sequence[int], names: Names, members: List[List[int]]
     ) -> None:
         self.names = names
         self._step, self._positions, self._members = step, positions, members

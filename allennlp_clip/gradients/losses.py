@@ -10,7 +10,7 @@ from torch import Tensor
 from allennlp_clip.gradients.ranks.exchange import Exchange, Row
 
 TALLY_SIZE = 5
-MOST_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
+MAX_BATCHES = 1024  # More than anyone accumulates. It bounds a loop that never steps.
 
 
 class BatchLosses(List[Any]):
@@ -18,7 +18,7 @@ class BatchLosses(List[Any]):
 
     def add(self, loss: Any) -> None:
         """Keeps a copy of a batch's loss, since a CUDA graph refills one tensor for every batch."""
-        if len(self) == MOST_BATCHES:
+        if len(self) == MAX_BATCHES:
             self[:] = [sum(self)]
         self.append(
             loss.detach().to(torch.float32, copy=True) if isinstance(loss, Tensor) else loss

@@ -1,10 +1,10 @@
-"""A step's figures: read once, the same on every rank, and kept up to date by arithmetic."""
+"""A step's values: read once, the same on every rank, and kept up to date by arithmetic."""
 
 import math
 from typing import Dict, List, Optional, Sequence, Set
 
 from allennlp_clip.gradients import losses
-from allennlp_clip.gradients.agreement import Agreed, Facts, agree
+from allennlp_clip.gradients.agreement import GlobalNorms, StepValues, agree
 from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.tensors import norms, views
 from allennlp_clip.gradients.tensors.factors import Factors, multiply_at
@@ -39,12 +39,14 @@ class Measurements:
         self._unsettled: Dict[float, norms.Reading] = {}
         self._stale: Set[int] = set()
 
-    def read(self, norm_types: List[float], peaks: bool, facts: Facts, transfer: Transfer) -> None:
+    def read(
+        self, norm_types: List[float], peaks: bool, step_values: StepValues, transfer: Transfer
+    ) -> None:
         """Measures the gradients for the first time, and runs whatever else waits in `transfer`."""
         reading = None
         if peaks and not self.is_local:
             reading = norms.Reading(self._source, self._everything, math.inf, transfer)
-        agreed = self._read(self._everything, norm_types, facts, transfer)
+        agreed = self._read(self._everything, norm_types, step_values, transfer)
         self.present, self.loss, self.overflow = agreed.present, agreed.loss, agreed.overflow
         if reading is not None:
             self._peaks = self._with_factors(reading.norms)
@@ -139,8 +141,8 @@ class Measurements:
         if not suspects:
             return False
         self._totals = {}
-        facts = Facts(was_clamped=not set(changed) <= set(sharding.elsewhere))
-        return self._read(suspects, list(self._norms), facts, Transfer()).was_clamped
+        step_values = StepValues(was_clamped=not set(changed) <= set(sharding.elsewhere))
+        return self._read(suspects, list(self._norms), step_values, Transfer()).was_clamped
 
     def settle(self) -> None:
         """Measures again the views that may have underflowed, which the total could do without."""
@@ -156,21 +158,25 @@ class Measurements:
     def _up_to_date(self, positions: Sequence[int], norm_type: float) -> List[float]:
         if self.is_stale(positions):
             stale, self._stale, self._peaks = sorted(self._stale), set(), None
-            self._read(stale, list(self._norms), Facts(), Transfer())
+            self._read(stale, list(self._norms), StepValues(), Transfer())
         if norm_type not in self._norms:
-            self._read(self._everything, [norm_type], Facts(), Transfer())
+            self._read(self._everything, [norm_type], StepValues(), Transfer())
         return self._norms[norm_type]
 
     def _read(
-        self, positions: Sequence[int], norm_types: List[float], facts: Facts, transfer: Transfer
-    ) -> Agreed:
+        self,
+        positions: Sequence[int],
+        norm_types: List[float],
+        step_values: StepValues,
+        transfer: Transfer,
+    ) -> GlobalNorms:
         readings = [
             norms.Reading(self._source, positions, norm_type, transfer) for norm_type in norm_types
         ]
         if self._sharding is None:
-            agreed = self._finish_alone(readings, facts, transfer)
+            agreed = self._finish_alone(readings, step_values, transfer)
         else:
-            agreed = self._finish_with_peers(self._sharding, readings, facts, transfer)
+            agreed = self._finish_with_peers(self._sharding, readings, step_values, transfer)
 
         if positions is self._everything:
             self._norms.update(zip(norm_types, agreed.norms))
@@ -180,26 +186,32 @@ class Measurements:
                     known[i] = fresh[i]
         return agreed
 
-    def _finish_alone(self, readings: Readings, facts: Facts, transfer: Transfer) -> Agreed:
-        own_losses, overflows = map(transfer.fetch_numbers, (facts.losses, facts.overflows))
-        if facts.scale is not None:
-            transfer.add_number(facts.scale, self._receive_scale)
+    def _finish_alone(
+        self, readings: Readings, step_values: StepValues, transfer: Transfer
+    ) -> GlobalNorms:
+        own_losses, overflows = map(
+            transfer.fetch_numbers, (step_values.losses, step_values.overflows)
+        )
+        if step_values.scale is not None:
+            transfer.add_number(step_values.scale, self._receive_scale)
         transfer.run()
         self._check(readings)
         found = [self._with_factors(reading.norms) for reading in readings]
         loss = losses.of_one_rank(own_losses)
-        return Agreed(found, self._source.present, any(overflows), facts.was_clamped, loss)
+        return GlobalNorms(
+            found, self._source.present, any(overflows), step_values.was_clamped, loss
+        )
 
     def _finish_with_peers(
-        self, sharding: Sharding, readings: Readings, facts: Facts, transfer: Transfer
-    ) -> Agreed:
+        self, sharding: Sharding, readings: Readings, step_values: StepValues, transfer: Transfer
+    ) -> GlobalNorms:
         factors = self._unwritten_factors()
-        if facts.scale is not None:
-            transfer.add_number(facts.scale, self._receive_scale)
+        if step_values.scale is not None:
+            transfer.add_number(step_values.scale, self._receive_scale)
         if any(reading.needs_transfer for reading in readings):
             transfer.run()
         self._check(readings)
-        return agree(self._source, sharding, readings, factors, facts, transfer)
+        return agree(self._source, sharding, readings, factors, step_values, transfer)
 
     def _check(self, readings: Readings) -> None:
         may_wait = self.is_local and not self._norms

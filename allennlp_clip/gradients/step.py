@@ -10,11 +10,11 @@ import torch
 
 from allennlp_clip import checks
 from allennlp_clip.gradients import losses
-from allennlp_clip.gradients.agreement import Facts
+from allennlp_clip.gradients.agreement import StepValues
 from allennlp_clip.gradients.measurements import Measurements
 from allennlp_clip.gradients.optim import skipping
 from allennlp_clip.gradients.optim.amp import Scaling
-from allennlp_clip.gradients.optim.parameters import FinalNames
+from allennlp_clip.gradients.optim.parameters import NamedParameters
 from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.ranks.exchange import Exchange
 from allennlp_clip.gradients.ranks.sharding import place_like_their_weights
@@ -31,13 +31,13 @@ from allennlp_clip.gradients.tensors.views import Views
 from allennlp_clip.results import StepRecord
 
 
-class Step:
+class StepGradients:
     """
     Reads and changes the gradients of one step. Rules use it through `Gradients`.
 
     Methods take positions in `names`, and must run under `torch.no_grad()`.
 
-    `measure` comes first, and leaves its figures in `measured`. `scale` only notes a factor.
+    `measure` comes first, and leaves its values in `measured`. `scale` only notes a factor.
     `write` then applies all factors, the scaler's too, in one pass over the memory.
     """
 
@@ -75,7 +75,7 @@ class Step:
     def measure(
         self, norm_types: Iterable[float], peaks: bool = False, units: bool = False
     ) -> None:
-        """Fetches the norms, the loss and the scaler's figures in one read and one all-reduce."""
+        """Fetches the norms, the loss and the scaler's values in one read and one all-reduce."""
         refuse_graph_capture()
         self._look()
         transfer = self.meter.hand_over() if self.meter else Transfer()
@@ -93,12 +93,12 @@ class Step:
             shared_loss = transfer.fetch(everyone.add_up(losses.tally(self._losses, everyone)))
         if self.scaling.scale is not None:
             transfer.add_number(self.scaling.scale, partial(setattr, self, "loss_scale"))
-        facts = Facts(self._losses, overflows, scale)
-        self.measured.read(sorted(norm_types), peaks, facts, transfer)
+        step_values = StepValues(self._losses, overflows, scale)
+        self.measured.read(sorted(norm_types), peaks, step_values, transfer)
         if shared_loss is not None:
             self.measured.loss = losses.from_tally(shared_loss)
         if self.measured.present:
-            skipping.open_gates(self.setup.optimizers)
+            skipping.end_earlier_skip(self.setup.optimizers)
 
     def sample_weights(self, has_2_norms: bool) -> None:
         """Samples the weights, so that the update can be measured. Call it before any clipping."""
@@ -278,9 +278,9 @@ class Step:
         return []
 
 
-class PreparedParameters(FinalNames):
-    """The named parameters that a pipeline calls its clipper with, and the `Step` made of them."""
+class PreparedParameters(NamedParameters):
+    """The named parameters that a pipeline gives its clipper, with their gradients' step."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: StepGradients) -> None:
         super().__init__(step.setup.parameters)
         self.step = step

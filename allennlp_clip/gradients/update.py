@@ -18,7 +18,7 @@ from allennlp_clip.results import Update
 
 logger = logging.getLogger(__name__)
 
-_LEAST_SQUARE = 0.05**2
+_MIN_SQUARE = 0.05**2
 """A tensor counts as at least 0.05 in size, so that biases and LoRA's zeros have a ratio at all."""
 
 Review = Callable[[Update], float]
@@ -34,7 +34,7 @@ class _Before(NamedTuple):
 
 
 def _never_fatal(method: Callable[..., None]) -> Callable[..., None]:
-    """Weights of a kind that cannot be sampled must cost a figure, and not the run."""
+    """Weights of a kind that cannot be sampled must cost a value, and not the run."""
 
     @wraps(method)
     def guarded(meter: "UpdateMeter", *args: Any) -> None:
@@ -52,7 +52,7 @@ class UpdateMeter:
     """
     Compares samples of the weights before and after each step, and keeps the result in `last`.
 
-    On a device, a step's figures reach the host with the next step's norms.
+    On a device, a step's values reach the host with the next step's norms.
     """
 
     def __init__(self, rate: RateFactor) -> None:
@@ -72,7 +72,7 @@ class UpdateMeter:
 
     def hand_over(self) -> Transfer:
         """
-        Returns a transfer that has any figures still on the device, for the caller to add to and
+        Returns a transfer that has any values still on the device, for the caller to add to and
         run.
         """
         waiting, self._waiting = self._waiting, Transfer()
@@ -94,7 +94,7 @@ class UpdateMeter:
         """Samples the weights before a step."""
         if parameters is not self._samples.tensors or self._samples.have_moved():
             self._samples = sample(parameters)
-        # Replicas find the same figures, and only shards have to exchange them.
+        # Replicas find the same values, and only shards have to exchange them.
         shards = sharding if sharding is not None and sharding.engine is not None else None
         self._before = _Before(
             step, parameters, self._samples.take(), present, gradient_norms, shards
@@ -104,7 +104,7 @@ class UpdateMeter:
     def cancel(self) -> None:
         """Forgets the samples of a step that is skipped."""
         self._before, self.reviews = None, []
-        self._samples.let_go()
+        self._samples.release()
 
     @_never_fatal
     def end(self) -> None:
@@ -127,7 +127,7 @@ class UpdateMeter:
             receive = partial(self._receive_own, samples, before, rate)
             self._waiting.add(samples.compare(before.samples), receive)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Reads any last result, and forgets the weights."""
         self.read_now()
         self.cancel()
@@ -177,7 +177,7 @@ class UpdateMeter:
         for i in before.present:
             size = sizes[i]
             if size:
-                scale = 1 / max(weights[i] / size, _LEAST_SQUARE)
+                scale = 1 / max(weights[i] / size, _MIN_SQUARE)
                 count, moved, scales = count + size, moved + moves[i] * scale, scales + size * scale
         if count:
             drop = None if norms is None else sum(map(mul, map(math.sqrt, moves), norms))

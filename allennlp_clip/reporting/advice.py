@@ -97,7 +97,7 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
         return Recommendation("Look at what changed there. If nothing did, lower the rate.")
     if "cannot_judge" in codes or not verdict.has_learnt:
         return Recommendation(
-            "Log a loss or a figure that measures progress, and name it, as in --metric +reward."
+            "Log a loss or a metric that measures progress, and name it, as in --metric +reward."
             if verdict.says_nothing or not verdict.series
             else "Log a validation score from before the first step on, or train for longer."
         )

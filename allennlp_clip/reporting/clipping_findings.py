@@ -13,7 +13,7 @@ from allennlp_clip.storage.log.run import Run, rules_in
 
 Finding = Tuple[str, str]
 
-_LEAST_NORMS, _SAME_NORM, _HIGHEST_LIMIT = 10, 1e-4, 10  # To tell that a norm has been clipped.
+_MIN_NORMS, _SAME_NORM, _HIGHEST_LIMIT = 10, 1e-4, 10  # To tell that a norm has been clipped.
 
 
 def clipping_findings(run: Run, trouble: Optional[Trouble]) -> Iterator[Finding]:
@@ -44,7 +44,7 @@ def never_clips(run: Run) -> bool:
 
 def has_many_skips(run: Run) -> bool:
     """Returns whether more than one step in twenty was skipped."""
-    return run.skipped.sum() > max(_LEAST_NORMS, len(run.step) / 20)
+    return run.skipped.sum() > max(_MIN_NORMS, len(run.step) / 20)
 
 
 def rate_excess(run: Run) -> float:
@@ -121,7 +121,7 @@ def _skips(run: Run) -> Iterator[Finding]:
 
 def _upstream(run: Run) -> Iterator[Finding]:
     norms = run.raw_norm[run.raw_norm > 0]
-    if len(norms) < _LEAST_NORMS or not run.is_ours:
+    if len(norms) < _MIN_NORMS or not run.is_ours:
         return
     limit = float(f"{norms.max():.2g}")
     share = float(np.mean(np.abs(norms / limit - 1) < _SAME_NORM))

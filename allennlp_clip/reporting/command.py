@@ -44,13 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a run's folder or log, a folder of runs, or - for standard input",
     )
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="save a figure, as .png, .svg or .pdf"
+        "--plot", type=Path, metavar="FILE", help="save a plot, as .png, .svg or .pdf"
     )
     parser.add_argument(
         "--metric",
         type=_signed,
         metavar="+NAME",
-        help="the figure to judge by: +NAME if higher is better, and --metric=-NAME if lower is",
+        help="the metric to judge by: +NAME if higher is better, and --metric=-NAME if lower is",
     )
     for figure in Names._fields[1:]:
         parser.add_argument(f"--{figure}", metavar="NAME", help=f"what the log calls the {figure}")
@@ -121,11 +121,11 @@ def _report(runs: List[Run], args: argparse.Namespace) -> None:
     text = _laid_out(runs, args)
     try:
         print(text, flush=True)
-    finally:  # The figure is wanted even if the text is not read to its end.
+    finally:  # The metric is wanted even if the text is not read to its end.
         if args.plot is not None:
             plot.save(runs, args.plot)
     if args.plot is not None and not args.json:
-        print(f"\nSaved the figure to {args.plot}", flush=True)
+        print(f"\nSaved the plot to {args.plot}", flush=True)
 
 
 def _laid_out(runs: List[Run], args: argparse.Namespace) -> str:

@@ -1,4 +1,4 @@
-"""Says in plain words what a run's figures show. What to do about it is `advice`'s job."""
+"""Says in plain words what a run's metrics show. What to do about it is `advice`'s job."""
 
 from typing import Iterator, Optional, Sequence, Tuple
 
@@ -44,7 +44,7 @@ def findings(verdict: Verdict) -> Iterator[Finding]:
 
 
 def conclusion(verdict: Verdict, found: Sequence[Finding]) -> Tuple[str, str]:
-    """Returns the verdict in a word or two, and in a sentence with the figures that it rests on."""
+    """Returns the verdict in a word or two, and in a sentence with the metrics that it rests on."""
     texts, trend, scores = dict(found), verdict.trend, verdict.scores
     for code, word in _VERDICTS.items():
         is_borne = code == "learning_rate_too_high" and not causes.too_high_a_rate(verdict)
@@ -67,7 +67,7 @@ def when(run: Run, step: int) -> str:
 
 
 def overfitting(verdict: Verdict) -> Optional[Scores]:
-    """Returns the validation figure that has got worse while the training loss fell, if any has."""
+    """Returns the validation metric that has got worse while the training loss fell, if any has."""
     run = verdict.run
     if verdict.trouble or verdict.has_a_setback or run.outcome.signal or verdict.says_nothing:
         return None
@@ -129,7 +129,7 @@ def _learning(verdict: Verdict) -> Iterator[Finding]:
     if evidence is not None:
         yield "not_learning", f"The run is not learning. {evidence}"
     elif not (trouble or verdict.has_a_setback) and (reason := causes.doubt(verdict)):
-        yield "cannot_judge", f"The figures cannot tell whether the run has learnt. {reason}"
+        yield "cannot_judge", f"The log cannot tell whether the run has learnt. {reason}"
 
 
 def _overfitting(verdict: Verdict) -> Iterator[Finding]:
@@ -155,7 +155,7 @@ def _explosions(verdict: Verdict) -> Iterator[Finding]:
     start = [lower_median(opening)] if len(opening) else []
     for i, (number, loss) in enumerate(epochs):
         earlier = [*start, *(earlier for _, earlier in epochs[:i])][:2]
-        # With nothing to start from, only an absurd figure can be told from fast learning.
+        # With nothing to start from, only an absurd metric can be told from fast learning.
         usual = min(earlier) if earlier else 100 * max(1.0, min(epoch for _, epoch in epochs))
         if loss > HARMFUL_SPIKE * usual > 0:
             shown = f"{loss:,.0f}" if 100 <= loss < 1e9 else f"{loss:.3g}"
@@ -200,7 +200,7 @@ def _context(run: Run) -> Iterator[Finding]:
         yield (
             "nonfinite_batches",
             f"{len(batches)} steps had a batch whose loss was not finite, as with no labels. "
-            f"Their gradients were sound, so they were taken. The first was step {min(batches)}.",
+            f"Their gradients were finite, so they were taken. The first was step {min(batches)}.",
         )
     abandoned = step_log.set_aside(run.folder / files.LOG_NAME)
     if abandoned:

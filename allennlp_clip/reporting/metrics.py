@@ -1,4 +1,4 @@
-"""Picks the figures that a run is judged by, beside its loss."""
+"""Picks the metrics that a run is judged by, beside its loss."""
 
 import math
 from typing import Optional

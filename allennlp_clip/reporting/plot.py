@@ -22,7 +22,7 @@ _BINS = 1000
 # From the palette of Okabe and Ito, which readers with colour blindness can tell apart.
 _NORM, _CLIPPED, _SKIPPED, _THRESHOLD = "#0072B2", "#E69F00", "#D55E00", "#000000"
 _LOSS, _VALIDATION, _GREY = "#009E73", "#CC79A7", "0.55"
-_MOST_PARTS = 12
+_MAX_PARTS = 12
 _STYLE: Dict[Any, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 9,
@@ -229,7 +229,7 @@ def _draw_update(axes: Any, run: Run) -> None:
 
 
 def _draw_parts(axes: Any, run: Run) -> None:
-    largest = sorted(run.parts, key=lambda name: -run.parts[name].norm_max)[:_MOST_PARTS]
+    largest = sorted(run.parts, key=lambda name: -run.parts[name].norm_max)[:_MAX_PARTS]
     parts = {name: dict(part.course) for name, part in run.parts.items() if name in largest}
     _heat_map(axes, run, {name: Series.of(part) for name, part in parts.items() if part})
 
@@ -253,7 +253,7 @@ def _heat_map(axes: Any, run: Run, rows: Dict[str, Series]) -> None:
         mesh = axes.pcolormesh(
             edges, [row - 0.5, row + 0.5], [norms], norm=colours, rasterized=True
         )
-    labelled = range(0, len(names), math.ceil(len(names) / _MOST_PARTS))
+    labelled = range(0, len(names), math.ceil(len(names) / _MAX_PARTS))
     labels = [printable(names[row])[-24:] for row in labelled]
     axes.set_yticks(labelled, labels, fontsize=6, parse_math=False)
     axes.invert_yaxis()

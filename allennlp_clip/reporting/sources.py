@@ -20,7 +20,13 @@ from allennlp_clip.reporting.readers import log as logs
 from allennlp_clip.reporting.readers.log import Log, Names
 from allennlp_clip.storage.log import files
 from allennlp_clip.storage.log.decoding import ReportError, read_text
-from allennlp_clip.storage.log.outcome import NOTHING, Checkpoint, Outcome, Series, read_outcome
+from allennlp_clip.storage.log.outcome import (
+    EMPTY_SERIES,
+    Checkpoint,
+    Outcome,
+    Series,
+    read_outcome,
+)
 from allennlp_clip.storage.log.redaction import redact
 from allennlp_clip.storage.log.run import NoStepsError, Run, RunReader
 
@@ -140,10 +146,10 @@ class Source:
             found = (
                 f"It has: {log.listed()}."
                 if log.figures or log.other_names
-                else "It has no figures."
+                else "It has no metrics."
             )
             raise ReportError(
-                f"{self._name} has no loss. Name one with --loss NAME, or another figure to judge "
+                f"{self._name} has no loss. Name one with --loss NAME, or another metric to judge "
                 f"by with --metric +NAME or --metric=-NAME. {found}"
             )
         others: Dict[str, Series] = {f"other {i}": series for i, series in enumerate(judged)}
@@ -181,7 +187,7 @@ def _constant_rate(outcome: Outcome, losses: Series) -> Series:
     rate = next((outcome.settings[key] for key in keys if key in outcome.settings), None)
     is_scheduled = any("learning_rate_scheduler" in key for key in outcome.settings)
     if is_scheduled or type(rate) not in (int, float):
-        return NOTHING
+        return EMPTY_SERIES
     return Series(losses.steps, np.full(len(losses.steps), rate, float))
 
 

@@ -20,7 +20,7 @@ Summary = Dict[str, Any]
 
 PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
-_MOST_SPIKES = 3
+_MAX_SPIKES = 3
 _SEVERE = 50  # Times the usual norm. Even one such spike gets its examples listed.
 _BLOCK = "gradient_clipper"
 
@@ -110,7 +110,7 @@ def _peak_rate(run: Run) -> Optional[float]:
 
 
 def _best(verdict: Verdict) -> Optional[Dict[str, Any]]:
-    """Returns the best value of the figure that the run is judged by on validation."""
+    """Returns the best value of the metric that the run is judged by on validation."""
     scores = verdict.scores
     if scores is None:
         return None
@@ -148,7 +148,7 @@ def _spikes(run: Run) -> List[Dict[str, Any]]:
             "skipped": bool(run.skipped[i]),
             "parameter": run.words[run.largest[i]],
         }
-        for i in sorted(high, key=lambda i: -run.norm[i])[:_MOST_SPIKES]
+        for i in sorted(high, key=lambda i: -run.norm[i])[:_MAX_SPIKES]
     ]
 
 
@@ -167,7 +167,7 @@ def _batches(records: List[Dict[str, Any]]) -> List[Dict[str, Any]]:
     """Returns where the batches of the worst spikes stood."""
     placed = [record for record in records if "batch" in record and suspects.is_strong(record)]
     keys = "step", "epoch", "batch", "batches", "rank", "ids"
-    worst = sorted(placed, key=examples.severity, reverse=True)[:_MOST_SPIKES]
+    worst = sorted(placed, key=examples.severity, reverse=True)[:_MAX_SPIKES]
     return [{key: record.get(key) for key in keys} for record in worst]
 
 

@@ -14,10 +14,10 @@ from allennlp_clip.storage.log.examples import severity
 
 Record = Dict[str, Any]
 
-MOST = 50
+MAX_SUSPECTS = 50
 _STRONG = 5  # Times the usual norm. Short or odd examples cause milder spikes in any healthy run.
 _SURE = 3.5  # Standard deviations, which allows for the many words that are tried.
-_LEAST_COVERAGE = 0.6
+_MIN_COVERAGE = 0.6
 _FALSE_ALARMS = 0.05  # How many innocent examples of a run may be named, on average.
 _SIMILAR_LENGTH = 1.5
 
@@ -55,7 +55,8 @@ def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -
     ]
     listed.sort(key=lambda example: hint not in _words(example["text"]))
     return Suspects(
-        [example if has_text else {**example, "text": ""} for example in listed[:MOST]], word
+        [example if has_text else {**example, "text": ""} for example in listed[:MAX_SUSPECTS]],
+        word,
     )
 
 
@@ -94,9 +95,9 @@ def ranked(records: Sequence[Record]) -> List[Dict[str, Any]]:
     in_order = sorted(
         steps_of, key=lambda text: (len(steps_of[text]) < 2, -evidence(steps_of[text]))
     )
-    candidates, unexplained = in_order[: 40 * MOST], set(severities)
+    candidates, unexplained = in_order[: 40 * MAX_SUSPECTS], set(severities)
     leaders: List[str] = []
-    while len(leaders) < MOST:
+    while len(leaders) < MAX_SUSPECTS:
         recurring = [text for text in candidates if len(steps_of[text] & unexplained) > 1]
         if not recurring:
             break
@@ -130,7 +131,7 @@ def _common_word(batches: List[List[str]], least_surprise: float) -> Optional[st
         variance = count * empty * (1 - empty - rate * empty)  # Of an occupancy count.
         return (spikes[word] - expected) / math.sqrt(max(variance, 0.25))
 
-    candidates = sorted(word for word, n in spikes.items() if n >= _LEAST_COVERAGE * count)
+    candidates = sorted(word for word, n in spikes.items() if n >= _MIN_COVERAGE * count)
     best = max(candidates, key=lambda word: (round(surprise(word), 1), len(word)), default=None)
     return best if best is not None and surprise(best) > least_surprise else None
 
@@ -141,7 +142,7 @@ def _recurring(
     counts = Counter(str(text) for record in strong for text in set(map(str, record["examples"])))
     everywhere = Counter(str(text) for record in records for text in record["examples"])
     named: Set[str] = set()
-    for example in ranked(strong)[:MOST]:
+    for example in ranked(strong)[:MAX_SUSPECTS]:
         text, count = example["text"], counts[example["text"]]
         others = [r for r in strong if text in r["examples"] and named.isdisjoint(r["examples"])]
         if len(others) < max(3, count / 2):

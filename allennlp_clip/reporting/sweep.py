@@ -1,4 +1,4 @@
-"""Compares several runs, by a figure that they all have, and says which rate to take."""
+"""Compares several runs, by a metric that they all have, and says which rate to take."""
 
 import math
 import re
@@ -21,7 +21,7 @@ class Results(NamedTuple):
 
 def results(summaries: Sequence[Summary]) -> Results:
     """
-    Returns the best validation figure, if every sound run has the same one, or else the last loss.
+    Returns the best validation metric, if all healthy runs share one, or else the last loss.
     """
     sound = [summary for summary in summaries if not has_failed(summary)] or summaries
     names = {summary["best"] and summary["best"]["metric"] for summary in sound}

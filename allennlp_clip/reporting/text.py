@@ -13,24 +13,24 @@ from allennlp_clip.reporting.clipping_findings import percent
 from allennlp_clip.reporting.summary import Summary
 
 _WIDTH = 96
-_MOST_PARTS = 10
-_MOST_SUSPECTS = 8
-_MOST_DETAILED = 3  # Of more runs than this, only the table is shown.
-_MOST_SETTINGS, _WIDEST_SETTING = 3, 14
+_MAX_PARTS = 10
+_MAX_SUSPECTS = 8
+_MAX_DETAILED = 3  # Of more runs than this, only the table is shown.
+_MAX_SETTINGS, _WIDEST_SETTING = 3, 14
 
 
 def as_text(summaries: Sequence[Summary]) -> str:
     """Returns the reports as text: a table if there are several, and the details of a few."""
     lines = [*_sweep(summaries), ""] if len(summaries) > 1 else []
-    for summary in summaries if len(summaries) <= _MOST_DETAILED else ():
+    for summary in summaries if len(summaries) <= _MAX_DETAILED else ():
         lines += [summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
-    if len(summaries) > _MOST_DETAILED:
+    if len(summaries) > _MAX_DETAILED:
         lines.append("Give clip-report one of these runs to see why, and what to do about it.")
     return "\n".join(map(printable, lines)).rstrip()
 
 
 def printable(text: str) -> str:
-    """Names and examples come from files, and must not drive a terminal or break a figure."""
+    """Names and examples come from files, and must not drive a terminal or break a metric."""
     return "".join(
         c if c.isprintable() or unicodedata.category(c) == "Zs" else " " if c in "\t\n" else "?"
         for c in text
@@ -50,7 +50,7 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
     if advice is not None:
         summaries = sorted(summaries, key=lambda summary: summary["learning_rate"] or 0)
     keys = sorted(summaries[0]["settings"], key=lambda key: not re.search("lr$|rate$", key))
-    shown, found = keys[:_MOST_SETTINGS], sweep.results(summaries)
+    shown, found = keys[:_MAX_SETTINGS], sweep.results(summaries)
     columns = [
         *(
             [_cut(_label(key), _WIDEST_SETTING)]
@@ -132,10 +132,10 @@ def _spikes(summary: Summary) -> List[str]:
 def _parts(summary: Summary) -> List[str]:
     parts = sorted(summary["parts"].items(), key=lambda item: -item[1]["norm_max"])
     rows = [["part", "clip rate", "threshold", "norm max"]]
-    for name, part in parts[:_MOST_PARTS]:
+    for name, part in parts[:_MAX_PARTS]:
         numbers = map(_number, [part["threshold"], part["norm_max"]])
         rows.append([name, percent(part["clip_rate"]), *numbers])
-    return [*_table(rows, "<>>>"), *_more(len(parts) - _MOST_PARTS, "parts"), ""] if parts else []
+    return [*_table(rows, "<>>>"), *_more(len(parts) - _MAX_PARTS, "parts"), ""] if parts else []
 
 
 def _batches(summary: Summary) -> List[str]:
@@ -159,7 +159,7 @@ def _suspects(summary: Summary) -> List[str]:
     if not suspects:
         return []
     stands_out = suspects[0]["stands_out"]
-    shown = suspects[: _MOST_SUSPECTS if stands_out else 3]
+    shown = suspects[: _MAX_SUSPECTS if stands_out else 3]
     rows = [["spikes", "first", "id", "suspects" if stands_out else "suspects (none stands out)"]]
     for spike in shown:
         text = spike["text"] if len(spike["text"]) <= 76 else f"{spike['text'][:75]}…"

@@ -17,12 +17,12 @@ _HIGHEST, _LOWEST = 2.0, 0.25  # The history's limit, as multiples of the recent
 _FIRST_STEP = 0.01
 
 _LONGEST_STEP = 0.07  # As a share of the weights' norm.
-_LEAST_WEIGHTS = 10.0  # About the norm of a small network under a standard initialisation.
+_MIN_WEIGHTS = 10.0  # About the norm of a small network under a standard initialisation.
 _WEIGHTS_EVERY = 16
 
 _RECENT_LOSSES = 1000
 _LOSS_SHARE = 0.07
-_LEAST_BELIEVABLE = 0.03
+_MIN_BELIEVABLE = 0.03
 
 
 @GradientClipper.register("auto")
@@ -146,7 +146,7 @@ class AdaptiveStepClipper(GradientClipper):
                 weights=gradients.weight_norm(), weights_due=gradients.step + _WEIGHTS_EVERY
             )
         length = math.hypot(*(_full_rate(group) * _share(group, gradients) for group in sgd))
-        longest = _LONGEST_STEP * max(self.state["weights"], _LEAST_WEIGHTS)
+        longest = _LONGEST_STEP * max(self.state["weights"], _MIN_WEIGHTS)
         return longest / length if length else math.inf
 
     def _loss_limit(self, gradients: Gradients, sgd: List[ParameterGroup], excess: float) -> float:
@@ -163,7 +163,7 @@ class AdaptiveStepClipper(GradientClipper):
             return math.inf
         limit = math.sqrt(_LOSS_SHARE * losses.percentile(90)) / math.sqrt(rate)
         # A loss far too small for its gradients is near 0 by accident, as a surrogate loss is.
-        is_believable = limit > _LEAST_BELIEVABLE * min(gradients.norm(), self._usual_norm())
+        is_believable = limit > _MIN_BELIEVABLE * min(gradients.norm(), self._usual_norm())
         return limit if is_believable else math.inf
 
     def _announce_quasi_newton(self, groups: List[ParameterGroup]) -> None:

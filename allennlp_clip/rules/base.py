@@ -6,7 +6,7 @@ from allennlp_clip.gradients import needs
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.needs import Needs
 from allennlp_clip.gradients.setup import Layout, Setup
-from allennlp_clip.gradients.step import PreparedParameters, Step
+from allennlp_clip.gradients.step import PreparedParameters, StepGradients
 from allennlp_clip.gradients.tensors.compat import outside_compile
 from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
@@ -42,7 +42,7 @@ class GradientClipper(Registrable):
     on_divergence : `str`, optional (default = `"warn"`)
         What to do when the run goes wrong: `"warn"`, `"stop"`, `"rollback"` or `"ignore"`.
     divergence_metric : `str`, optional (default = `"-loss"`)
-        The figure that tells, after `+` if higher is better or `-` if lower is.
+        The metric that tells, after `+` if higher is better or `-` if lower is.
     log_activations_every : `int`, optional (default = `None`)
         How often the step log records each layer's activations, logits, gradient and update.
     max_attention_logit : `float`, optional (default = `None`)
@@ -174,7 +174,7 @@ class GradientClipper(Registrable):
         refusals.refuse_rate_keys(self, _BARE_CALL)
         refusals.refuse_pipeline_keys(self, _BARE_CALL)
         setup = Setup(parameters, optimizer, process_group)
-        result = self.runner.run(Step(setup, scaler, loss, loss_scale))
+        result = self.runner.run(StepGradients(setup, scaler, loss, loss_scale))
         refusals.refuse_lowered_rate(result, _BARE_CALL)
         return result
 

@@ -84,7 +84,8 @@ def _as_inner(rule: Any) -> GradientClipper:
         settings = blocks.as_settings(rule)
         misplaced = {key: settings[key] for key in run_settings.KEYS if key in settings}
         rule = blocks.build(GradientClipper, GradientClipper, settings)
-    for key, value in misplaced.items():
+    if misplaced:
+        key, value = next(iter(misplaced.items()))
         raise ConfigurationError(
             f"'{key}' is set to {value!r} here, but only the outermost block may have it."
         )

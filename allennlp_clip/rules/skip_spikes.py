@@ -7,7 +7,9 @@ from allennlp_clip.history import History
 from allennlp_clip.results import Decision
 from allennlp_clip.rules.base import GradientClipper
 
-_LASTING = 32  # This many spikes in a row are a new level, however long the history is.
+_SPIKES_TO_A_NEW_LEVEL = (
+    32  # This many spikes in a row are a new level, however long the history is.
+)
 
 
 @GradientClipper.register("skip_spikes")
@@ -47,8 +49,10 @@ class SkipSpikesClipper(GradientClipper):
         if norm > 0:
             history.add(norm)
             self.state["in_a_row"] = self.state["in_a_row"] + 1 if norm > limit else 0
-        if self.state["in_a_row"] == _LASTING:
-            latest = History(self.history_size, history.values[-_LASTING:], history.added)
+        if self.state["in_a_row"] == _SPIKES_TO_A_NEW_LEVEL:
+            latest = History(
+                self.history_size, history.values[-_SPIKES_TO_A_NEW_LEVEL:], history.added
+            )
             self.state.update(history=latest, in_a_row=0)
         if norm > limit:
             return Decision(threshold=limit, skipped=True, reason="spike")

@@ -9,7 +9,7 @@ steps' noise has inflated them, and the rate falls further.
 
 import logging
 import math
-from typing import Any, Dict, Optional
+from typing import Literal, Optional, TypedDict
 
 from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.results import Update
@@ -18,21 +18,56 @@ logger = logging.getLogger(__name__)
 
 # Update ratios, against the size that the weights began with. A step up to the first is never
 # shortened for its length, and no evidence shortens one below the second.
-_LONG, _SHORT = 0.2, 0.07
+_LONG_RATIO, _SHORT_RATIO = 0.2, 0.07
 _RISE, _FALL = 0.05, 0.2  # So the bound rises only if four steps in five ask for larger weights.
 
-# A pretrained model is ruined by steps that look short. They show in what they promise: once that
-# is this many times the highest loss so far, a step may promise only the loss that is left.
-_OVERPROMISE = 2.0
-_HARMLESS = 0.001  # A large model's steps promise much, and do no harm below this update ratio.
-_BELIEVABLE = 0.02  # A loss that calls for under this share of that is near 0 by accident.
+# A pretrained model is ruined by steps that look short, so there is a second test. A step's
+# predicted decrease is Σ ‖gradient‖ × ‖update‖ over the tensors. Once that is this many times the
+# highest loss so far, the rate is lowered until it is no more than the present loss. With a highest
+# loss of 3, a present one of 2 and a predicted decrease of 8, the rate is divided by 4.
+_EXCESSIVE_DECREASE = 2.0
+_HARMLESS_RATIO = 0.001  # Below this, even a large predicted decrease does no harm.
+_MIN_BELIEVABLE_SHARE = (
+    0.02  # A loss that calls for under this share of that is near 0 by accident.
+)
 
-_SPAN = 10  # Steps. That of the running means, and the wait before a warning.
+_SPAN_STEPS = 10  # Steps. That of the running means, and the wait before a warning.
 # A rate that falls to under this share in one step was chosen afresh. No smooth decay is so steep.
 _NEW_SCHEDULE = 0.4
-_IGNORED = 1000  # Steps that have grown so much for a unit of rate do not follow the rate.
+_GROWTH_IF_RATE_IS_IGNORED = (
+    1000  # Steps that have grown so much for a unit of rate do not follow the rate.
+)
 _LEVELS_TO_A_DOUBLING = 4  # A lowered rate takes few values, since each may cost a compilation.
-_LEAST_RATE_TO_REVIEW = 1e-4  # Below this, no first step is worth a copy of the weights.
+_MIN_RATE_TO_REVIEW = 1e-4  # Below this, no first step is worth a copy of the weights.
+
+
+_Mean = Literal["ratio", "drop", "alignment", "loss"]
+
+
+class BoundState(TypedDict, total=False):
+    """What `UpdateBound` saves. Each key appears when its value is first known."""
+
+    asked: float  # The last rate that the optimizer asked for.
+    highest: float  # The peak of the schedule that is being scaled down.
+    factor: float  # The last factor on the rate.
+    bound: float  # The present limit on the update ratio.
+    updates: int  # How many have been measured.
+    last_step: int  # That of the last one.
+    ratio: float  # The running mean of log(update ratio / rate).
+    last_ratio: float  # The last update ratio / rate.
+    ratio_when_lowered: float  # `ratio` when the rate was first lowered.
+    drop: float  # The running mean of log(predicted decrease / rate).
+    alignment: float  # The running mean of the cosine between one update and the next.
+    size: float  # The size of the weights, now
+    first_size: float  # and at the first update.
+    loss: float  # The running mean of log(loss).
+    highest_loss: float
+    loss_has_no_floor: bool
+    overpromises: bool  # Whether the predicted decrease limits the rate.
+    reviewed: bool  # Whether the first step has been looked at.
+    is_ignored: bool  # Whether the optimizer's steps do not follow its rate.
+    announcements: int  # How many warnings have been given,
+    steps_of_news: int  # and for how many steps the next has been due.
 
 
 class UpdateBound:
@@ -41,7 +76,7 @@ class UpdateBound:
     the start. Without one, it leaves a run alone until its steps are very long.
     """
 
-    def __init__(self, state: Dict[str, Any], limit: Optional[float], optimizer: str) -> None:
+    def __init__(self, state: BoundState, limit: Optional[float], optimizer: str) -> None:
         self._state, self._limit, self._optimizer = state, limit, optimizer
 
     def factor(self, gradients: Gradients, rate: float) -> float:
@@ -52,20 +87,23 @@ class UpdateBound:
         self._note_loss(gradients.loss, gradients.step)
         if update is not None and self._note_update(update) and self._was_in_charge(update):
             self._announce(update)
-            if self._limit is None and self._full_ratio() > _LONG:
+            if self._limit is None and self._full_ratio() > _LONG_RATIO:
                 change = _RISE if gradients.slope_along_weights() < 0 else -_FALL
-                state["bound"] = state.get("bound", _LONG) * math.exp(change)
+                state["bound"] = state.get("bound", _LONG_RATIO) * math.exp(change)
         if not rate:
             return 1.0
         if state.get("factor", 1) == 1:
-            state.update(highest=rate, overpromises=False)
+            state["highest"] = rate
+            state["overpromises"] = False
         elif rate < _NEW_SCHEDULE * state["asked"]:
             is_as_advised = _NEW_SCHEDULE * rate < state["highest"] * state["factor"]
-            state.update(highest=rate, overpromises=state.get("overpromises") and not is_as_advised)
-        state.update(asked=rate, highest=max(rate, state["highest"]))
+            state["highest"] = rate
+            state["overpromises"] = state.get("overpromises") and (not is_as_advised)
+        state["asked"] = rate
+        state["highest"] = max(rate, state["highest"])
         if "ratio" in state:
             return self._decide(gradients.step)
-        is_worth_a_review = rate > (0 if self._limit else _LEAST_RATE_TO_REVIEW)
+        is_worth_a_review = rate > (0 if self._limit else _MIN_RATE_TO_REVIEW)
         if is_worth_a_review and gradients.norm() > 0 and not state.get("reviewed"):
             state["reviewed"] = True
             gradients.review_update(self._review)
@@ -87,7 +125,11 @@ class UpdateBound:
         if self._limit is not None:
             allowed = self._limit / max(math.exp(state["ratio"]), state["last_ratio"])
         else:
-            allowed = math.inf if self._is_ignored() else min(self._by_ratio(), self._by_promise())
+            allowed = (
+                math.inf
+                if self._is_ignored()
+                else min(self._by_ratio(), self._by_predicted_decrease())
+            )
         factor = 1.0
         if allowed < state["highest"]:
             level = math.floor(_LEVELS_TO_A_DOUBLING * math.log2(allowed))
@@ -101,8 +143,10 @@ class UpdateBound:
     def _by_ratio(self) -> float:
         state, full = self._state, self._full_ratio()
         # A run that is just over the line is never slowed by much, and one under it not at all.
-        least = max(_SHORT, _LONG * min(1.0, _LONG / full))
-        state["bound"] = max(least, min(state.setdefault("bound", _LONG), max(full, _LONG)))
+        least = max(_SHORT_RATIO, _LONG_RATIO * min(1.0, _LONG_RATIO / full))
+        state["bound"] = max(
+            least, min(state.setdefault("bound", _LONG_RATIO), max(full, _LONG_RATIO))
+        )
         return state["highest"] * (state["bound"] / full)
 
     def _full_ratio(self) -> float:
@@ -111,16 +155,20 @@ class UpdateBound:
         growth = max(1.0, state["size"] / state["first_size"])
         return state["highest"] * math.exp(state["ratio"]) * growth
 
-    def _by_promise(self) -> float:
+    def _by_predicted_decrease(self) -> float:
         state = self._state
         if state.get("loss_has_no_floor") or not {"loss", "drop"} <= state.keys():
             return math.inf
-        harmless = _HARMLESS / math.exp(state["ratio"])
+        harmless = _HARMLESS_RATIO / math.exp(state["ratio"])
         # Steps without momentum undo much of each other, and so count for about half.
         drop = state["drop"] - math.log(2 - state.get("alignment", 1.0))
         allowed = max(harmless, math.exp(min(state["loss"] - drop, 700)))
         by_highest_loss = state["highest_loss"] / math.exp(drop)
-        is_too_much = _BELIEVABLE * harmless < by_highest_loss < state["asked"] / _OVERPROMISE
+        is_too_much = (
+            _MIN_BELIEVABLE_SHARE * harmless
+            < by_highest_loss
+            < state["asked"] / _EXCESSIVE_DECREASE
+        )
         goes_on = state.get("overpromises", False) and allowed < state["highest"]
         state["overpromises"] = is_too_much or goes_on
         return allowed if state["overpromises"] else math.inf
@@ -136,7 +184,7 @@ class UpdateBound:
     def _is_ignored(self) -> bool:
         state = self._state
         growth = state["ratio"] - state.get("ratio_when_lowered", math.inf)
-        if growth > math.log(_IGNORED) and not state.get("is_ignored"):
+        if growth > math.log(_GROWTH_IF_RATE_IS_IGNORED) and not state.get("is_ignored"):
             state["is_ignored"] = True
             logger.warning(
                 "The steps of %s do not follow its learning rate, so 'auto' cannot lower the rate.",
@@ -152,9 +200,10 @@ class UpdateBound:
         said = state.setdefault("announcements", 0)
         is_news = said < 2 and is_lowered == (said == 0) and not state.get("is_ignored")
         state["steps_of_news"] = state.get("steps_of_news", 0) + 1 if is_news else 0
-        if state["steps_of_news"] < _SPAN:
+        if state["steps_of_news"] < _SPAN_STEPS:
             return
-        state.update(announcements=said + 1, steps_of_news=0)
+        state["announcements"] = said + 1
+        state["steps_of_news"] = 0
         start = f"Step {update.step}: 'auto' has"
         if is_lowered:
             logger.warning(
@@ -174,26 +223,30 @@ class UpdateBound:
         state = self._state
         if loss is not None and (loss < 0 or (loss == 0 and "loss" not in state)):
             state["loss_has_no_floor"] = True
-        elif loss and (step <= _SPAN or "loss" in state):  # One that joins later lacks the scale.
+        elif loss and (
+            step <= _SPAN_STEPS or "loss" in state
+        ):  # One that joins later lacks the scale.
             state["highest_loss"] = max(loss, state.get("highest_loss", 0.0))
             self._average("loss", math.log(loss), state.get("updates", 0) + 1)
 
     def _note_update(self, update: Update) -> bool:
-        """Keeps its figures for a unit of rate. Returns whether there was anything new."""
+        """Keeps its values for a unit of rate. Returns whether there was anything new."""
         state, rate = self._state, update.learning_rate
         if update.step == state.get("last_step") or not rate or not 0 < update.ratio < math.inf:
             return False
-        state.update(last_step=update.step, updates=state.get("updates", 0) + 1)
-        state.update(size=update.weight_size, last_ratio=update.ratio / rate)
+        state["last_step"] = update.step
+        state["updates"] = state.get("updates", 0) + 1
+        state["size"] = update.weight_size
+        state["last_ratio"] = update.ratio / rate
         state.setdefault("first_size", update.weight_size)
         if update.alignment is not None:
             self._average("alignment", update.alignment, state["updates"] - 1)
-        for key, value in (("ratio", update.ratio), ("drop", update.loss_drop)):
-            if value and value < math.inf:
-                self._average(key, math.log(value / rate), state["updates"])
+        self._average("ratio", math.log(update.ratio / rate), state["updates"])
+        if update.loss_drop and update.loss_drop < math.inf:
+            self._average("drop", math.log(update.loss_drop / rate), state["updates"])
         return True
 
-    def _average(self, key: str, value: float, count: int) -> None:
+    def _average(self, key: _Mean, value: float, count: int) -> None:
         """Updates a running mean. Sizes go in as logarithms, whose mean one spike hardly moves."""
-        weight = 1 / _SPAN / (1 - (1 - 1 / _SPAN) ** max(1, count))
+        weight = 1 / _SPAN_STEPS / (1 - (1 - 1 / _SPAN_STEPS) ** max(1, count))
         self._state[key] = (1 - weight) * self._state.get(key, value) + weight * value

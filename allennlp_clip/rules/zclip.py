@@ -10,7 +10,9 @@ from allennlp_clip.rules.threshold import ThresholdClipper
 logger = logging.getLogger(__name__)
 
 _EPSILON = 1e-6
-_LASTING = 50  # This many spikes, nearly in a row, are a new level and no longer spikes.
+_SPIKES_TO_A_NEW_LEVEL = (
+    50  # This many spikes, nearly in a row, are a new level and no longer spikes.
+)
 
 
 @GradientClipper.register("zclip")
@@ -96,13 +98,13 @@ class ZClipper(ThresholdClipper):
             del spikes[:4]  # So the list grows only while over four norms in five are spikes.
             return
         spikes.append(norm)
-        if len(spikes) < _LASTING:
+        if len(spikes) < _SPIKES_TO_A_NEW_LEVEL:
             return
         usual = statistics.median(spikes)
         if not self.state.get("has_warned"):
             self.state["has_warned"] = True
             logger.warning(
-                f"'zclip' has clipped nearly all of its last {_LASTING} steps: the norms rose "
+                f"'zclip' has clipped nearly all of its last {len(spikes)} steps: the norms rose "
                 f"from about {state['mean']:.3g} to {usual:.3g}. It now follows the new level. If "
                 "the rise is unwanted, lower the learning rate or max_norm."
             )

@@ -114,7 +114,7 @@ class JudgeState:
     figure: str = "-loss"
     window: int = 10
     is_sized: bool = False
-    """Whether the window has been fitted to how often the figure comes."""
+    """Whether the window has been fitted to how often the metric comes."""
     windows: List[Window] = field(default_factory=list)
     opening: Optional[List[float]] = None
     """The first finite point. A point is a step, a cost, and then the last four of a window."""
@@ -210,7 +210,7 @@ EPOCH_KEYS = (
     *("learning_rate_factor", "rollbacks", "steps_lost"),
     *("norms", "loss_sum", "finite_losses", "nonfinite_losses"),
 )
-"""AllenNLP's figures for the epoch so far."""
+"""AllenNLP's metrics for the epoch so far."""
 
 
 def write_rule(rule: RuleState, place: str) -> Dict[str, Any]:

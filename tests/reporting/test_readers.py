@@ -295,7 +295,7 @@ def test_files_that_are_damaged_or_too_large(tmp_path, monkeypatch):
     events.write_bytes(data[:2000] + bytes(64) + data[2064:])
     (tmp_path / "deep.json").write_text("[" * 200_000)
     (tmp_path / "large.log").write_bytes(gzip.compress(b"loss: 1\n" * 500_000))
-    monkeypatch.setattr(decoding, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(decoding, "MAX_BYTES", 1 << 20)
     for path, message in [
         (events, "damaged at byte"),
         ("deep.json", "JSON"),

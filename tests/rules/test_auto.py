@@ -197,7 +197,7 @@ def test_a_healthy_run_goes_as_far_under_an_optimizer_that_it_does_not_know(new_
 @pytest.mark.parametrize("obstacle", ["no gradient", "too large to copy"])
 def test_it_trains_where_the_first_step_cannot_be_reviewed(monkeypatch, obstacle):
     if obstacle == "too large to copy":
-        monkeypatch.setattr(rate_control, "_MOST_BYTES_TO_REVIEW", 0)
+        monkeypatch.setattr(rate_control, "_MAX_BYTES_TO_REVIEW", 0)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1))
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.03), []

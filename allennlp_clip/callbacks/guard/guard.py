@@ -9,10 +9,16 @@ import torch
 
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
-from allennlp_clip.callbacks.guard.recovery import MOST_ROLLBACKS, Phase, Recovery
+from allennlp_clip.callbacks.guard.recovery import MAX_ROLLBACKS, Phase, Recovery
 from allennlp_clip.callbacks.guard.snapshots import Member
-from allennlp_clip.diagnosis.judge import NONFINITE_STEPS, Alarm, Judge, nonfinite
-from allennlp_clip.results import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, Rollback, StepRecord
+from allennlp_clip.diagnosis.judge import NONFINITE_STEPS_TO_ALARM, Alarm, Judge, nonfinite
+from allennlp_clip.results import (
+    NONFINITE_GRADIENT,
+    NONFINITE_LOSS,
+    SKIPPED_BY_CALLBACK,
+    Rollback,
+    StepRecord,
+)
 from allennlp_clip.storage import schema
 from allennlp_clip.storage.schema import GuardState, JudgeState
 from allennlp_clip.warn_once import WarnOnce
@@ -63,7 +69,7 @@ class Guard(Callback):
         if self._action == "rollback" and state.recovery.trial is not None:
             self._log_move(record, self._recovery.go_on_with_trial(record))
             return
-        if self._action == "ignore" or record.result.reason == SAT_OUT:
+        if self._action == "ignore" or record.result.reason == SKIPPED_BY_CALLBACK:
             return
         alarm = self._look(record)
         if self._action == "rollback":
@@ -72,17 +78,17 @@ class Guard(Callback):
             self._warn_or_stop(record, alarm)
         if self._can_act and not (record.nonfinite_in_a_row or record.result.rollback):
             healthy = state.judge.healthy_step
-            healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS
+            healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS_TO_ALARM
             self._recovery.advance(record.step, healthy, state.judge.is_calm)
 
     def on_finish(self, error: Optional[BaseException]) -> None:
-        self._recovery.let_go()
+        self._recovery.release()
 
     def state_dict(self) -> Dict[str, Any]:
         return schema.to_dict(self._state)
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
-        self._recovery.let_go()
+        self._recovery.release()
         self._begin_with(schema.from_dict(GuardState, copy.deepcopy(state_dict)))
         if self._pipeline.training is not None:
             self.on_start(self._pipeline)
@@ -104,7 +110,7 @@ class Guard(Callback):
         else:
             self._state.metrics.append(float(torch.as_tensor(metric).detach().double().mean()))
 
-    def note_figures(self, figures: Mapping[str, Any], are_all: bool) -> None:
+    def note_metrics_by_name(self, figures: Mapping[str, Any], are_all: bool) -> None:
         """Picks `divergence_metric` out of a framework's metrics, and warns if it is missing."""
         if self._judge.name == "loss":
             return
@@ -113,7 +119,9 @@ class Guard(Callback):
         if name is not None:
             self.note_metric(figures[name])
         elif are_all and not self._state.metrics:
-            self._miss_figure(f"the run has only {', '.join(map(repr, sorted(figures)))}")
+            self._warn_of_missing_metric(
+                f"the run has only {', '.join(map(repr, sorted(figures)))}"
+            )
 
     def note_checkpoint(self, path: Any, keep_a_copy: Optional[Callable[[], None]]) -> None:
         """Decides which checkpoint to spare, just before the framework writes another."""
@@ -168,8 +176,8 @@ class Guard(Callback):
         if alarm is None or not recovery.wants(alarm, record.step):
             recovery.after_step(record)
             return
-        if recovery.state.attempts >= MOST_ROLLBACKS:
-            obstacle = f" {MOST_ROLLBACKS} roll-backs have not helped."
+        if recovery.state.attempts >= MAX_ROLLBACKS:
+            obstacle = f" {MAX_ROLLBACKS} roll-backs have not helped."
         elif recovery.can_go_before(alarm):
             self._log_move(record, recovery.go_back(record, alarm))
             if not self._has_finite_weights():
@@ -236,17 +244,17 @@ class Guard(Callback):
     def _check_signal(self) -> None:
         if self._judge.name != "loss":
             if self._steps == _STEPS_TO_EXPECT_A_METRIC:
-                self._miss_figure("no such figure has been given to observe(metric=)")
+                self._warn_of_missing_metric("no such metric has been given to observe(metric=)")
         elif self._can_act and self._state.judge.says_nothing:
             self._warn_once(
                 "signal",
                 "The loss does not seem to measure progress, as in reinforcement learning. Name a "
-                f"figure that does in divergence_metric, such as '+reward'. {_ONLY_NAN}",
+                f"metric that does in divergence_metric, such as '+reward'. {_ONLY_NAN}",
             )
         elif self._can_act and self._steps == _IDLE_TO_WARN:
-            self._miss_figure("no loss that all ranks know has been given to observe()")
+            self._warn_of_missing_metric("no loss that all ranks know has been given to observe()")
 
-    def _miss_figure(self, offered: str) -> None:
+    def _warn_of_missing_metric(self, offered: str) -> None:
         if not self._state.has_had_a_figure and self._action != "ignore":
             name = self._settings.divergence_metric
             self._warn_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")

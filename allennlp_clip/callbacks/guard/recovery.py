@@ -16,16 +16,16 @@ from statistics import median
 from typing import Any, List, Optional
 
 from allennlp_clip.callbacks.guard.snapshots import Member, Snapshots
-from allennlp_clip.diagnosis.evidence import NEW_RATE
+from allennlp_clip.diagnosis.evidence import RATE_CHANGE_FACTOR
 from allennlp_clip.diagnosis.judge import Alarm, Judge
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.ranks.peers import Ranks
-from allennlp_clip.results import SAT_OUT, Rollback, StepRecord
+from allennlp_clip.results import SKIPPED_BY_CALLBACK, Rollback, StepRecord
 from allennlp_clip.storage.schema import RecoveryState, Trial
 
 logger = logging.getLogger(__name__)
 
-MOST_ROLLBACKS = 4
+MAX_ROLLBACKS = 4
 """In a row, with no progress between them."""
 
 _PATIENCE = 100  # Steps: of progress past the trouble, and of bad data that may yet pass.
@@ -62,7 +62,7 @@ class Recovery:
         """Starts to look after a pipeline's part of the model."""
         self._member, member.recovery = member, self
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Frees the snapshots, and forgets the model."""
         if self._member is not None:
             self._member.leave()
@@ -73,7 +73,10 @@ class Recovery:
         assert self._member is not None
         state, asked = self.state, record.learning_rate or 0.0
         self._member.keep_snapshots(ranks, state.trial.to_step if state.trial else None)
-        if asked < state.last_asked / NEW_RATE**3 and asked < NEW_RATE * state.lowered_to:
+        if (
+            asked < state.last_asked / RATE_CHANGE_FACTOR**3
+            and asked < RATE_CHANGE_FACTOR * state.lowered_to
+        ):
             state.ceiling, state.lowered_to = math.inf, 0.0  # The rate has come down by itself.
         state.last_asked, self._asked, self._highest = asked, asked, max(record.highest_rate, asked)
 
@@ -161,7 +164,7 @@ class Recovery:
             if steps_tried > _PATIENCE:
                 self.state.trial = None
             return None
-        is_finite = result.reason != SAT_OUT and math.isfinite(result.loss or 0)
+        is_finite = result.reason != SKIPPED_BY_CALLBACK and math.isfinite(result.loss or 0)
         if trial.limit == math.inf:
             if is_finite or steps_tried >= _PATIENCE:
                 self._keep(step, trial)
@@ -263,7 +266,7 @@ class Recovery:
             )
 
     def _lower_rate(self, step: int, healthy: float, is_at_fault: bool) -> None:
-        has_risen = self._in_force > NEW_RATE * healthy > 0
+        has_risen = self._in_force > RATE_CHANGE_FACTOR * healthy > 0
         if not (self._asked and self._in_force and (has_risen or is_at_fault)):
             return
         rate = self._in_force = healthy if has_risen else self._in_force / _CUT

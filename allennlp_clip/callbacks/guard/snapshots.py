@@ -15,7 +15,7 @@ from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.storage.snapshots.snapshot import Snapshot, size_in_bytes
-from allennlp_clip.storage.snapshots.trained import Trained
+from allennlp_clip.storage.snapshots.training_state import TrainingState
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _SHARE, _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 20, 25, 500
 class Member:
     """One pipeline's part of a model's training."""
 
-    def __init__(self, trained: Trained, clipper: GradientClipper) -> None:
+    def __init__(self, trained: TrainingState, clipper: GradientClipper) -> None:
         self.trained, self.clipper = trained, clipper
         self.snapshots: Optional[Snapshots] = None
         self.recovery: Any = None
@@ -63,7 +63,7 @@ class Member:
 _members: List["weakref.ref[Member]"] = []
 
 
-class Kept(NamedTuple):
+class DatedSnapshot(NamedTuple):
     """A snapshot, with the step after which it was taken."""
 
     step: int
@@ -81,7 +81,7 @@ class Snapshots:
         self._owner, self._from_each_rank = owner, from_each_rank
         self._check_room()
         self.healthy = self._kept(owner.clipper.completed_steps if step is None else step)
-        self._next: Optional[Kept] = None
+        self._next: Optional[DatedSnapshot] = None
         """The one that may yet prove healthy or, in a roll-back's trial, the state it left."""
         self._has_stated_size = False
 
@@ -138,14 +138,14 @@ class Snapshots:
         if not all(self._from_each_rank(self._next is not None)):
             self._next = None
 
-    def _kept(self, step: int) -> Kept:
+    def _kept(self, step: int) -> DatedSnapshot:
         members = self._owner.with_others()
         trained, clippers = (
             [member.trained for member in members],
             [member.clipper for member in members],
         )
         try:
-            return Kept(step, Snapshot(trained, clippers))
+            return DatedSnapshot(step, Snapshot(trained, clippers))
         except RuntimeError as error:  # torch's allocator has no error of its own on the host.
             if "memory" not in str(error).lower():
                 raise

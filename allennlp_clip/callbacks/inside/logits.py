@@ -17,7 +17,7 @@ from allennlp_clip.callbacks.inside.scaling_check import MASKED, ScalingCheck
 from allennlp_clip.gradients.tensors.compat import TORCH, outside_compile
 
 _FUSED_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-_MOST_LOGITS, _MOST_ROWS = 1 << 24, 128  # At a time.
+_MAX_LOGITS, _MAX_ROWS = 1 << 24, 128  # At a time.
 _HEADS = "num_heads", "num_attention_heads", "n_heads", "n_head"
 
 
@@ -114,7 +114,7 @@ class _LogitReader(overrides.TorchFunctionMode):
             self._largest.append(largest_logits(query, key, *options))
             if self._check is not None:
                 pairs = zip(self._check.variants(query), self._check.variants(key))
-                self._check.compare([q[:, :, :_MOST_ROWS] @ _keys_for(q, k) for q, k in pairs])
+                self._check.compare([q[:, :, :_MAX_ROWS] @ _keys_for(q, k) for q, k in pairs])
 
 
 @contextmanager
@@ -142,7 +142,7 @@ def _keys_for(query: Tensor, key: Tensor) -> Tensor:
 def largest_logits(query: Tensor, key: Tensor, mask: Any, is_causal: Any, scale: Any) -> Tensor:
     """Returns each head's largest logit. To bound the memory, it takes a few queries at a time."""
     (batch, heads, rows, width), columns = query.shape, key.shape[2]
-    size = max(1, min(_MOST_ROWS, _MOST_LOGITS // (batch * heads * columns)))
+    size = max(1, min(_MAX_ROWS, _MAX_LOGITS // (batch * heads * columns)))
     keys = _keys_for(query, key.float())
     places = torch.arange(max(rows, columns), device=query.device)
     largest = []

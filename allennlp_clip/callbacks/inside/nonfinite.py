@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.inside import modules
 from allennlp_clip.callbacks.inside.forward_hooks import SEES_KEYWORDS, ForwardHooks
-from allennlp_clip.diagnosis.judge import SEARCH_FOR_A_SCALE
+from allennlp_clip.diagnosis.judge import MAX_OVERFLOWS_OF_A_NEW_SCALER
 from allennlp_clip.diagnosis.origins import CAUSES, Origin
 from allennlp_clip.gradients.tensors.compat import TORCH, is_compiling
 from allennlp_clip.gradients.tensors.dtensors import local_part
@@ -28,17 +28,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SHORTEST_SEARCH, _LONGEST_SEARCH = 20, 1000  # Steps to wait for the fault to come again.
-_MOST_SEARCHES = 3
-_MOST_SIGHTS = 100_000  # In one step.
+_MAX_SEARCHES = 3
+_MAX_OBSERVATIONS = 100_000  # In one step.
 
 
-class _Sight(NamedTuple):
+class _Observation(NamedTuple):
     """A tensor that went into or came out of a module, or the gradient of one."""
 
     maker: Optional[str]
     """The module whose own code is to blame if this is the first bad one. `None` is outside all."""
     module: str
-    ends: Tensor
+    value_range: Tensor
     """Its lowest and its highest value."""
     tensor: Any
     """What tells it from others, and from itself after a change in place."""
@@ -73,8 +73,8 @@ class NanTracer(Callback):
         self._clock = count()
         self._running: Dict[int, Dict[str, _Call]] = {}
         """For each thread, the modules that it is inside."""
-        self._forward: List[_Sight] = []
-        self._backward: List[_Sight] = []
+        self._forward: List[_Observation] = []
+        self._backward: List[_Observation] = []
 
     @property
     def _model(self) -> nn.Module:
@@ -87,11 +87,11 @@ class NanTracer(Callback):
         is_bad = _is_a_fault(record)
         if self._hooks is not None:
             if is_bad:
-                _tell(record, self._pipeline.ranks.from_each(self._origin(record)))
+                _log_origin(record, self._pipeline.ranks.from_each(self._origin(record)))
             if is_bad or record.step >= self._search_ends_at:
                 self._end_search()
             self._forward, self._backward, self._running = [], [], {}
-        elif is_bad and self._searches < _MOST_SEARCHES:
+        elif is_bad and self._searches < _MAX_SEARCHES:
             self._start_search(record.step)
         if is_bad:
             self._last_bad_step = record.step
@@ -148,40 +148,44 @@ class NanTracer(Callback):
         order: int,
         is_input: bool,
         start: int = 0,
-    ) -> List[Tuple[Tensor, _Sight]]:
+    ) -> List[Tuple[Tensor, _Observation]]:
         """Records the range of each tensor in a module's input or output, and returns them."""
-        seen: List[Tuple[Tensor, _Sight]] = []
-        if not modules.is_training(self._model) or len(self._forward) > _MOST_SIGHTS:
+        seen: List[Tuple[Tensor, _Observation]] = []
+        if not modules.is_training(self._model) or len(self._forward) > _MAX_OBSERVATIONS:
             return seen
         with suppress(RuntimeError):  # Under vmap, or in a type that has no kernels.
             for i, tensor in enumerate(modules.floats_in(value), start):
                 # Before torch 2, a tensor's hooks follow it through a change in place.
                 key = id(tensor), TORCH >= (2, 0) and type(tensor.grad_fn)
                 has_history = tensor.grad_fn is not None
-                sight = _Sight(maker, name, _ends(tensor), key, is_input, not i, has_history, order)
-                self._forward.append(sight)
-                seen.append((tensor, sight))
+                observation = _Observation(
+                    maker, name, _value_range(tensor), key, is_input, not i, has_history, order
+                )
+                self._forward.append(observation)
+                seen.append((tensor, observation))
         return seen
 
-    def _follow(self, seen: List[Tuple[Tensor, _Sight]], user: Optional[str]) -> None:
+    def _follow(self, seen: List[Tuple[Tensor, _Observation]], user: Optional[str]) -> None:
         """Also records these tensors' gradients, which the module `user` will make."""
-        for tensor, sight in seen:
-            if sight.has_history:
-                tensor.register_hook(partial(self._see_gradient, sight._replace(maker=user)))
+        for tensor, observation in seen:
+            if observation.has_history:
+                tensor.register_hook(partial(self._see_gradient, observation._replace(maker=user)))
 
-    def _see_gradient(self, sight: _Sight, gradient: Any) -> None:
-        for tensor in modules.floats_in(gradient) if self._hooks else ():
+    def _see_gradient(self, observation: _Observation, gradient: Any) -> None:
+        if self._hooks is None:  # The search has ended since the forward pass.
+            return
+        for tensor in modules.floats_in(gradient):
             with suppress(RuntimeError):
-                self._backward.append(sight._replace(ends=_ends(tensor)))
+                self._backward.append(observation._replace(value_range=_value_range(tensor)))
 
     def _origin(self, record: StepRecord) -> Optional[Origin]:
         if not self._forward:
             return None
-        self._forward.sort(key=lambda sight: sight.order)
+        self._forward.sort(key=lambda observation: observation.order)
         transfer = Transfer()
         forward, backward = (
-            [transfer.fetch(sight.ends.float()) for sight in sights]
-            for sights in (self._forward, self._backward)
+            [transfer.fetch(observation.value_range.float()) for observation in observations]
+            for observations in (self._forward, self._backward)
         )
         transfer.run()
         first = _first_bad(self._forward, forward)
@@ -189,60 +193,73 @@ class NanTracer(Callback):
             return self._in_forward(first, forward[first])
         if not math.isfinite(record.result.loss or 0):
             return Origin("", "forward", "loss")
-        bad = [s for s, ends in zip(self._backward, backward) if not all(map(math.isfinite, ends))]
+        bad = [
+            s
+            for s, value_range in zip(self._backward, backward)
+            if not all(map(math.isfinite, value_range))
+        ]
         if not bad:  # Only a weight's own gradient is bad.
             owner = (record.result.largest or "").rpartition(".")[0]
             is_known = owner in modules.named(self._model)
             return Origin(owner, "backward", "weight_gradient") if is_known else None
-        same = next((i for i, sight in enumerate(bad) if sight.tensor != bad[0].tensor), len(bad))
+        same = next(
+            (i for i, observation in enumerate(bad) if observation.tensor != bad[0].tensor),
+            len(bad),
+        )
         user = bad[same - 1].maker  # The last to be handed that tensor.
         return Origin("", "backward", "loss") if user is None else Origin(user, "backward", "code")
 
-    def _in_forward(self, first: int, ends: np.ndarray) -> Origin:
-        sight = self._forward[first]
+    def _in_forward(self, first: int, value_range: np.ndarray) -> Origin:
+        observation = self._forward[first]
         # Where a hook sees no keyword arguments, data first shows further in.
-        is_data = not SEES_KEYWORDS and sight.is_input and not sight.has_history
-        if sight.maker is None or is_data:  # Name the innermost module that is handed it.
+        is_data = not SEES_KEYWORDS and observation.is_input and not observation.has_history
+        if observation.maker is None or is_data:  # Name the innermost module that is handed it.
             for later in self._forward[first:]:
                 if not later.is_input:
                     break
-                sight = later if later.tensor == sight.tensor else sight
-            return Origin(sight.module, "forward", "input")
-        weights = modules.named(self._model)[sight.maker].parameters()
+                observation = later if later.tensor == observation.tensor else observation
+            return Origin(observation.module, "forward", "input")
+        weights = modules.named(self._model)[observation.maker].parameters()
         if not all(local_part(weight).isfinite().all() for weight in weights):
-            return Origin(sight.maker, "forward", "weight")
-        has_overflowed = sight.ends.dtype == torch.float16 and any(map(math.isinf, ends))
-        return Origin(sight.maker, "forward", "overflow" if has_overflowed else "code")
+            return Origin(observation.maker, "forward", "weight")
+        has_overflowed = observation.value_range.dtype == torch.float16 and any(
+            map(math.isinf, value_range)
+        )
+        return Origin(observation.maker, "forward", "overflow" if has_overflowed else "code")
 
 
 def _is_a_fault(record: StepRecord) -> bool:
     """Returns whether a step is not finite for another reason than a scaler's routine overflow."""
     is_overflow = record.is_scaled and math.isfinite(record.result.loss or 0)
     is_nonfinite = record.result.skipped and record.nonfinite_in_a_row > 0
-    return is_nonfinite and (not is_overflow or record.nonfinite_in_a_row >= SEARCH_FOR_A_SCALE)
+    return is_nonfinite and (
+        not is_overflow or record.nonfinite_in_a_row >= MAX_OVERFLOWS_OF_A_NEW_SCALER
+    )
 
 
 def _is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
-def _ends(tensor: Tensor) -> Tensor:
+def _value_range(tensor: Tensor) -> Tensor:
     values = local_part(tensor.detach())
     return torch.stack([values.amin(), values.amax()])
 
 
-def _first_bad(sights: Sequence[_Sight], ends: Sequence[np.ndarray]) -> Optional[int]:
+def _first_bad(
+    observations: Sequence[_Observation], value_range: Sequence[np.ndarray]
+) -> Optional[int]:
     """Minus infinity is a fault only if it leads straight to worse, since masks are made of it."""
-    worse = next((i for i, (_, high) in enumerate(ends) if not high < math.inf), None)
+    worse = next((i for i, (_, high) in enumerate(value_range) if not high < math.inf), None)
     first = worse
     for i in reversed(range(worse or 0)):
-        if sights[i].is_first and ends[i][0] > -math.inf:
+        if observations[i].is_first and value_range[i][0] > -math.inf:
             break
-        first = i if sights[i].is_first else first
+        first = i if observations[i].is_first else first
     return first
 
 
-def _tell(record: StepRecord, found: Sequence[Optional[Origin]]) -> None:
+def _log_origin(record: StepRecord, found: Sequence[Optional[Origin]]) -> None:
     """Logs the origin. A rank that made the NaN says more than one that was handed it."""
     known = [candidate for candidate in found if candidate is not None]
     if known:

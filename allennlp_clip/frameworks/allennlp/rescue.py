@@ -188,7 +188,7 @@ def _choose(source: Path, verdict: Verdict) -> Optional[Position]:
     if not verdict.run.is_ours:  # Only whole epochs have metrics to vouch for them.
         healthy.sort(key=lambda position: position.batches > 0)
     for checkpoint in healthy:
-        if _is_sound(source, checkpoint):
+        if _is_usable(source, checkpoint):
             return checkpoint
     count = len(positions(source))
     cause = (
@@ -208,7 +208,7 @@ def _load(path: Path) -> Dict[str, Any]:
     return torch.load(path, map_location="cpu")
 
 
-def _is_sound(source: Path, checkpoint: Position) -> bool:
+def _is_usable(source: Path, checkpoint: Position) -> bool:
     """
     Returns whether it was written whole, and no weight is NaN. A mask may well hold infinities.
     """

@@ -22,11 +22,11 @@ from allennlp_clip.frameworks.allennlp.precision import Precision
 from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, says_it_is_sharded
-from allennlp_clip.gradients.step import Step
+from allennlp_clip.gradients.step import StepGradients
 from allennlp_clip.patching import Patch, Patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rules.base import GradientClipper
-from allennlp_clip.rules.running.ownership import unshared
+from allennlp_clip.rules.running.ownership import clipper_for_new_run
 from allennlp_clip.rules.running.skips import NonFiniteGradientError
 from allennlp_clip.storage.log.lines import finite
 
@@ -81,7 +81,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
             self._precision = Precision(settings, amp_dtype)
         super().__init__(*bound.args[1:], **bound.kwargs)
         if gradient_clipper is not None:
-            self.gradient_clipper = unshared(gradient_clipper)
+            self.gradient_clipper = clipper_for_new_run(gradient_clipper)
             self._attach(self.gradient_clipper)
 
     @classmethod
@@ -178,7 +178,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         setup = self.clipping_pipeline.bind(
             self._pytorch_model, self.optimizer, self._process_group
         )
-        step = Step(setup, scaler)
+        step = StepGradients(setup, scaler)
         norm = None
         with torch.no_grad():
             step.unscale()

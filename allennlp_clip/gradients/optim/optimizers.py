@@ -66,8 +66,8 @@ def as_list(optimizer: Any) -> List[Any]:
     for candidate in optimizers:
         if not hasattr(candidate, "param_groups"):
             raise TypeError(
-                f"The gradient clipper got a {type(candidate).__name__} as optimizer=, which takes an "
-                "optimizer or a list of them."
+                f"The gradient clipper got a {type(candidate).__name__} as optimizer=, which takes "
+                "an optimizer or a list of them."
             )
     return optimizers
 

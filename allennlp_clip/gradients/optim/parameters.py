@@ -41,7 +41,7 @@ class Parameters(NamedTuple):
     """Whether the optimizer lists a parameter twice."""
 
 
-class FinalNames(List[Tuple[str, Tensor]]):
+class NamedParameters(List[Tuple[str, Tensor]]):
     """
     A list of (name, parameter) pairs whose names are free of wrappers, and are taken as they are.
     """
@@ -78,11 +78,11 @@ def collect(parameters: Any, optimizers: Sequence[Any] = ()) -> Parameters:
 def come_from_ddp(parameters: Any) -> bool:
     """Returns whether a list of pairs has the names that a DDP wrapper gives."""
     first = parameters[0] if isinstance(parameters, list) and parameters else None
-    is_pair = isinstance(first, tuple) and not isinstance(parameters, FinalNames)
+    is_pair = isinstance(first, tuple) and not isinstance(parameters, NamedParameters)
     return is_pair and str(first[0]).startswith(_DDP)  # type: ignore[index]
 
 
-def everything_trained(model: Any, optimizer: Any) -> FinalNames:
+def everything_trained(model: Any, optimizer: Any) -> NamedParameters:
     """
     Returns the model's named parameters, and any that the optimizer trains from outside the model.
     """
@@ -91,7 +91,7 @@ def everything_trained(model: Any, optimizer: Any) -> FinalNames:
         if hasattr(module, "reshard") and hasattr(module, "unshard"):
             module.reshard()  # After an evaluation, FSDP2's root still holds gathered copies.
     names, tensors, _ = _distinct(model)
-    pairs = FinalNames(zip(names, tensors))
+    pairs = NamedParameters(zip(names, tensors))
     outside = collect(pairs, reading.as_list(optimizer)).left_out
     pairs.extend((f"optimizer_only.{i}", tensor) for i, tensor in enumerate(outside))
     return pairs
@@ -106,7 +106,7 @@ def _distinct(parameters: Any) -> Tuple[Names, Sequence[Tensor], bool]:
         given = given and tuple(given[i] for i in kept)
     if not given:
         return _positions(len(tensors)), tensors, False
-    if isinstance(parameters, FinalNames):
+    if isinstance(parameters, NamedParameters):
         return given, tensors, True
     ddp_is_possible = dist.is_available() and dist.is_initialized()
     is_whole_model = isinstance(parameters, torch.nn.Module)

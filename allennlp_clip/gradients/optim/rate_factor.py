@@ -58,14 +58,16 @@ class RateFactor:
         """Lowers the rates. Call it as late as can be, since a wrapper may set them as it steps."""
         if self._rates is None:
             return
-        self.take_off()
+        self.restore_rates()
         groups = optimizer.param_groups
         asked = self._rates.highest_of(groups)
         if asked is None:
             return
         self._note(asked)
         self.in_force = max(self.in_force or 0.0, asked * self.factor)
-        for group in filter(has_a_rate, groups) if self.factor < 1 else ():
+        if self.factor == 1:
+            return
+        for group in filter(has_a_rate, groups):
             rate = group["lr"]
             if isinstance(rate, Tensor):  # In place, for a compiled step. Groups may share one.
                 if id(rate) not in self._lowered:
@@ -75,7 +77,7 @@ class RateFactor:
                 group["lr"] = float(f"{rate * self.factor:.12g}")
                 self._lowered[id(group)] = _Lowered(group, rate, group["lr"])
 
-    def take_off(self) -> None:
+    def restore_rates(self) -> None:
         """Puts back the rates that `apply` lowered."""
         lowered, self._lowered = self._lowered, {}
         for group, asked, written in lowered.values():
@@ -88,11 +90,11 @@ class RateFactor:
         """Puts the rates back, and notices an optimizer that has set its own."""
         if any(lowered.group["lr"] is not lowered.written for lowered in self._lowered.values()):
             self.cannot_scale("sets its own learning rate as it steps")
-        self.take_off()
+        self.restore_rates()
 
     def end_step(self) -> None:
         """Puts the rates back, and forgets the plan."""
-        self.take_off()
+        self.restore_rates()
         self._rates = None
 
     def cannot_scale(self, reason: str) -> None:

@@ -17,7 +17,7 @@ from allennlp_clip.gradients.tensors.versions import GradientVersions
 from allennlp_clip.patching import Patch, Patches, patched
 from allennlp_clip.registry import ConfigurationError
 
-GATE = "_allennlp_clip_gate"
+STEP_HOOK = "_allennlp_clip_gate"
 
 
 class _Cancelled(Exception):
@@ -27,15 +27,15 @@ class _Cancelled(Exception):
         self.loss = loss
 
 
-class Gate:
+class OptimizerStepHook:
     """Stands around one optimizer's `step`, to cancel it or to lower its rate."""
 
     def __init__(self, optimizer: Any) -> None:
-        self.closed_on: Optional[GradientVersions] = None
+        self.skipped_gradients: Optional[GradientVersions] = None
         self.is_attached = False
         self.rate = RateFactor()
         self._optimizer, self._patch = optimizer, Patch(optimizer, "step", self)
-        vars(optimizer)[GATE] = self
+        vars(optimizer)[STEP_HOOK] = self
 
     def __reduce__(self) -> Any:
         return type(None), ()  # The patch comes off a copy of the optimizer, and so does this.
@@ -43,7 +43,7 @@ class Gate:
     def remove(self) -> None:
         """Takes the hook off the optimizer."""
         self._patch.remove()
-        vars(self._optimizer).pop(GATE, None)
+        vars(self._optimizer).pop(STEP_HOOK, None)
 
     def __call__(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
         if args and callable(args[0]):
@@ -88,32 +88,32 @@ class Gate:
 
         A loop may leave the skipped step out itself, and come back with new gradients.
         """
-        versions, self.closed_on = self.closed_on, None
+        versions, self.skipped_gradients = self.skipped_gradients, None
         return versions is not None and not versions.has_new_gradients()
 
 
-def install_gate(optimizer: Any) -> Gate:
+def install_step_hook(optimizer: Any) -> OptimizerStepHook:
     """Returns the optimizer's step hook, after installing one if it has none."""
-    return vars(optimizer).get(GATE) or Gate(optimizer)
+    return vars(optimizer).get(STEP_HOOK) or OptimizerStepHook(optimizer)
 
 
-def attach_gates(optimizers: Optimizers, rate: RateFactor, patches: Patches) -> None:
-    """Installs the gates for a whole run, in advance, since a closure may clip inside the step."""
+def attach_step_hooks(optimizers: Optimizers, rate: RateFactor, patches: Patches) -> None:
+    """Installs the hooks for a whole run, in advance, since a closure may clip inside the step."""
     for optimizer in optimizers.given:
         refuse_if_attached(optimizer)
     for layer in optimizers.everything:
         if hasattr(layer, "step") and not only_delegates(layer):
-            gate = install_gate(layer)
-            gate.is_attached = True
-            patches.on_removal(gate.remove)
+            hook = install_step_hook(layer)
+            hook.is_attached = True
+            patches.on_removal(hook.remove)
             if with_inner(layer) == [layer]:
-                gate.rate = rate
+                hook.rate = rate
 
 
 def refuse_if_attached(optimizer: Any) -> None:
     """Raises if a pipeline already clips this optimizer, or one that it wraps."""
-    gates = (vars(layer).get(GATE) for layer in layers(optimizer))
-    if any(gate and gate.is_attached for gate in gates):
+    hooks = (vars(layer).get(STEP_HOOK) for layer in layers(optimizer))
+    if any(hook and hook.is_attached for hook in hooks):
         raise already_attached(optimizer)
 
 
@@ -126,11 +126,11 @@ def already_attached(owner: Any) -> ConfigurationError:
     )
 
 
-def open_gates(optimizers: Optimizers) -> None:
+def end_earlier_skip(optimizers: Optimizers) -> None:
     """Ends any earlier skip, since there are new gradients."""
     for layer in optimizers.everything:
-        if vars(layer).get(GATE):
-            vars(layer)[GATE].closed_on = None
+        if vars(layer).get(STEP_HOOK):
+            vars(layer)[STEP_HOOK].skipped_gradients = None
 
 
 def cancel_next_step(optimizers: Optimizers, under_scaler: bool) -> None:
@@ -139,17 +139,17 @@ def cancel_next_step(optimizers: Optimizers, under_scaler: bool) -> None:
         # A wrapper may be what calls the scaler's `update()`, which must still happen.
         for layer in chain[-1 if under_scaler else 0 :]:
             if hasattr(layer, "step"):
-                install_gate(layer).closed_on = GradientVersions(owned([layer]))
+                install_step_hook(layer).skipped_gradients = GradientVersions(owned([layer]))
 
 
-def through_the_gate(scaler_step: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def step_with_our_hook(scaler_step: Callable, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """
     Runs a scaler's `step` with our hook on the optimizer.
 
-    Just before a scaler's `step`, Accelerate puts a step of its own in a gate's place.
+    Just before a scaler's `step`, Accelerate puts a step of its own in a hook's place.
     """
-    gate = vars(optimizer).get(GATE)
-    if gate is None or isinstance(optimizer.step, Patch):
+    hook = vars(optimizer).get(STEP_HOOK)
+    if hook is None or isinstance(optimizer.step, Patch):
         return scaler_step(optimizer, *args, **kwargs)
-    with patched(optimizer, "step", gate):
+    with patched(optimizer, "step", hook):
         return scaler_step(optimizer, *args, **kwargs)

@@ -1,1 +1,1 @@
-"""How gradients are spread over processes, and how those agree on a figure."""
+"""How gradients are spread over processes, and how those agree on a value."""

@@ -1,5 +1,5 @@
 """
-All-reduces of a few figures. None waits for the device, and none grows with the number of ranks.
+All-reduces of a few values. None waits for the device, and none grows with the number of ranks.
 
 Every rank gets the same result, to the bit, as a tensor that a `Transfer` can bring to the host.
 """

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-class Facts(NamedTuple):
+class ShardInfo(NamedTuple):
     """How FSDP shards one parameter."""
 
     group: Any
@@ -23,14 +23,14 @@ class Facts(NamedTuple):
     over_tensor_parallelism: bool
 
 
-_facts_by_id: Dict[int, Facts] = {}
+_info_by_id: Dict[int, ShardInfo] = {}
 
 
-def facts(parameter: Tensor) -> Optional[Facts]:
+def shard_info(parameter: Tensor) -> Optional[ShardInfo]:
     """Returns how FSDP shards a parameter, or `None` if no handle has it."""
-    if id(parameter) not in _facts_by_id:
+    if id(parameter) not in _info_by_id:
         _read_every_handle()
-    return _facts_by_id.get(id(parameter))
+    return _info_by_id.get(id(parameter))
 
 
 def _read_every_handle() -> None:
@@ -46,13 +46,13 @@ def _read(handle: Any) -> None:
     originals = flat._params  # None unless FSDP was built with use_orig_params.
     # A hybrid strategy has replicas of each shard, and the handle does not say on which ranks.
     is_hybrid = "HYBRID" in handle._sharding_strategy.name
-    found = Facts(
+    found = ShardInfo(
         group=dist.group.WORLD if is_hybrid else handle.process_group,
         pieces=handle.world_size if handle.uses_sharded_strategy else 1,
         mixes_parameters=originals is None,
         over_tensor_parallelism=any(extension is not None for extension in flat._param_extensions),
     )
     for parameter in originals or [flat]:
-        if id(parameter) not in _facts_by_id:
-            weakref.finalize(parameter, _facts_by_id.pop, id(parameter), None)
-        _facts_by_id[id(parameter)] = found
+        if id(parameter) not in _info_by_id:
+            weakref.finalize(parameter, _info_by_id.pop, id(parameter), None)
+        _info_by_id[id(parameter)] = found

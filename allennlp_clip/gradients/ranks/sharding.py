@@ -68,7 +68,7 @@ def place_like_their_weights(parameters: Sequence[Any]) -> None:
     """
     Redistributes each DTensor's gradient as its weights are.
 
-    A DTensor's Partial gradient is a term of a sum, whose norm no local figure can give.
+    A DTensor's Partial gradient is a term of a sum, whose norm no local value can give.
     """
     for parameter in filter(is_dtensor, parameters):
         if parameter.grad is not None and tuple(parameter.grad.placements) != tuple(
@@ -207,15 +207,15 @@ def _fairscale_spread(name: str, parameter: Tensor, group: Any) -> _Spread:
 
 
 def _fsdp1_spread(name: str, parameter: Tensor) -> _Spread:
-    facts = fsdp1.facts(parameter)
-    if facts is None:
+    shard_info = fsdp1.shard_info(parameter)
+    if shard_info is None:
         raise ConfigurationError(
             f"The gradient clipper cannot tell how FSDP shards {name!r}. It supports the FSDP of "
             "torch 2.1 and later, and must be called once before any gc.freeze()."
         )
-    if facts.over_tensor_parallelism:
+    if shard_info.over_tensor_parallelism:
         raise ConfigurationError(
             f"The gradient clipper cannot clip FSDP1 over tensor parallelism: {name!r} no longer "
             "says which of its elements are shards. Use fully_shard (FSDP2) in place of FSDP1."
         )
-    return _Spread(facts.group, facts.pieces, "FSDP", facts.mixes_parameters)
+    return _Spread(shard_info.group, shard_info.pieces, "FSDP", shard_info.mixes_parameters)

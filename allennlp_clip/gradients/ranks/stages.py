@@ -19,13 +19,16 @@ def refuse_a_stage(parameters: Sequence[Tensor]) -> None:
     base = getattr(
         sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None
     )
+    if base is None:
+        return
     own = set(map(id, parameters))
-    for candidate in gc.get_objects() if base else ():
+    for candidate in gc.get_objects():
         is_stage = base in type(candidate).__mro__ and getattr(candidate, "group_size", 1) > 1
         if is_stage and not own.isdisjoint(map(id, candidate.submod.parameters())):
             raise ConfigurationError(
-                f"These parameters are stage {candidate.stage_index} of {candidate.num_stages} under "
-                "torch.distributed.pipelining, so their norm is only a part of the model's, and "
+                f"These parameters are stage {candidate.stage_index} of {candidate.num_stages} "
+                "under torch.distributed.pipelining, so their norm is only a part of the model's, "
+                "and "
                 "the gradient clipper cannot add up stages. Leave process_group= out, and use a "
                 "rule that treats each parameter alone: 'value', 'agc', or a norm rule with scope "
                 "'parameter'."

@@ -13,7 +13,7 @@ from allennlp_clip.gradients.tensors.transfer import Transfer
 _DIGITS = 280  # A power between 1e-280 and 1e280 can be summed in float64 over any number of ranks.
 
 
-class Whole(NamedTuple):
+class WholeNorms(NamedTuple):
     """Each parameter's norm over all ranks, and the sums of the values that went with them."""
 
     norms: List[List[float]]
@@ -30,11 +30,11 @@ def whole_norms(
     is_held: Sequence[bool],
     transfer: Transfer,
     beside: Sequence[Row] = (),
-) -> Whole:
+) -> WholeNorms:
     """
     Returns each parameter's norm over all its pieces.
 
-    `own` has this rank's norms for each norm type, which count where `is_held`. The figures
+    `own` has this rank's norms for each norm type, which count where `is_held`. The values
     `beside` are summed in the same all-reduce. This runs `transfer`.
     """
     held = exchange.row(is_held)
@@ -60,7 +60,7 @@ def whole_norms(
         else:
             found.append((total / copies) ** (1 / p))
     present = np.flatnonzero(holders).tolist()
-    return Whole([array.tolist() for array in found], present, rest[len(rows) :])
+    return WholeNorms([array.tolist() for array in found], present, rest[len(rows) :])
 
 
 def _is_out_of_range(norms: Tensor, norm_type: float) -> Tensor:

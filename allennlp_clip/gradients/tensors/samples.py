@@ -14,7 +14,7 @@ from allennlp_clip.gradients.tensors.transfer import send
 
 SKETCH = 128
 """The length of a projection of the change, which keeps its angle to another."""
-_FEWEST, _MOST = 256, 8192
+_MIN_SAMPLES, _MAX_SAMPLES = 256, 8192
 _ONE_IN = 128  # Between those bounds. A large embedding needs it, as few of its rows move.
 
 Member = Tuple[int, Tensor]
@@ -63,11 +63,11 @@ class Samples:
         return self._find_addresses() != self._addresses
 
     def pieces(self) -> List[List[Tensor]]:
-        """Returns views of the samples, by device and dtype. They are kept until `let_go`."""
+        """Returns views of the samples, by device and dtype. They are kept until `release`."""
         self._pieces = self._pieces or list(map(_pieces, self._recipes))
         return self._pieces
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Drops the views, so that they keep no weights alive."""
         self._pieces = []
 
@@ -116,7 +116,7 @@ class HostSamples(Samples):
         if before[0] is not self._before:  # They were taken before the tensors moved.
             self._before.copy_(before[0])
         torch.cat(self.pieces()[0], out=self._now)
-        self.let_go()
+        self.release()
         now, then = self._rows
         sketch = np.bincount(self._slots, np.subtract(now, then, now), SKETCH)
         squares = np.add.reduceat(np.square(self._both, self._both), self._starts, 1)
@@ -152,7 +152,7 @@ class DeviceSamples(Samples):
         Returns the norms of the blocks, and then the sketch of the change, for `squares` to read.
         """
         changes = [now.sub_(then).view(-1, SKETCH) for now, then in zip(self.take(), before)]
-        self.let_go()
+        self.release()
         rows = [*changes, *(values.view(-1, SKETCH) for values in before)]
         found = [*(torch.linalg.vector_norm(row, 2, 1) for row in rows), changes[0].sum(0)]
         return torch.cat([part.to(found[0]) for part in found] if changes[1:] else found)
@@ -190,7 +190,7 @@ def _stride(size: int, row: int) -> int:
     """
     Picks a stride with no factor in common with a row's length, so that it meets every column.
     """
-    stride = max(1, size // min(max(_FEWEST, size // _ONE_IN), _MOST))
+    stride = max(1, size // min(max(_MIN_SAMPLES, size // _ONE_IN), _MAX_SAMPLES))
     while math.gcd(stride, max(1, row)) > 1:
         stride += 1
     return stride

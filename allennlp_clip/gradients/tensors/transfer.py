@@ -1,4 +1,4 @@
-"""Brings many small results from a device to the host in one read, and sends figures back."""
+"""Brings many small results from a device to the host in one read, and sends values back."""
 
 from functools import partial
 from typing import Any, Callable, List, Sequence

@@ -91,8 +91,9 @@ class Views:
             for i, size in enumerate(self.sizes):
                 if size == 1 and self.tensors[i].is_neg():
                     self.tensors[i] = _make_view(self._parameters[i])
-        for i in () if self._are_plainly_apart() else self._sharing():
-            self.tensors[i] = _make_view(self._parameters[i], copy=True)
+        if not self._are_plainly_apart():
+            for i in self._sharing():
+                self.tensors[i] = _make_view(self._parameters[i], copy=True)
 
     def _are_plainly_apart(self) -> bool:
         """Clears the common case in few steps: one kind of view, and no bystanders."""

@@ -25,7 +25,7 @@ def read(text: str, wanted: Names) -> Log:
     """
     Reads the metrics in a console's text.
 
-    Only figures that could matter are kept, so that memory stays in line with the steps.
+    Only metrics that could matter are kept, so that memory stays in line with the steps.
     """
     log, clock = Log("torch"), _Clock()
     for row in _rows(text, wanted, log):

@@ -1,7 +1,7 @@
 """
 Finds the names and numbers on each line of a console's text.
 
-A word such as "val" or "test" marks the figures after it as those of validation. In a table, the
+A word such as "val" or "test" marks the metrics after it as those of validation. In a table, the
 names are those of the header.
 """
 
@@ -80,7 +80,7 @@ def _pairs(line: str) -> Pairs:
 
 @lru_cache(maxsize=4096)
 def _name(words: str) -> str:
-    """Returns the last word, with those before it that say which figure it is."""
+    """Returns the last word, with those before it that say which metric it is."""
     start, _, last = re.sub(r" (value|is|of|at)$", "", words).rpartition(" ")
     if last.lower() == "iterations" or last.lower() == "scale":  # As in "nan iterations".
         return f"{start.rpartition(' ')[2]} {last}".strip()

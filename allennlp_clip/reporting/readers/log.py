@@ -1,4 +1,4 @@
-"""What every reader gives: named figures by step, and checkpoints."""
+"""What every reader gives: named metrics by step, and checkpoints."""
 
 import math
 import re
@@ -8,9 +8,9 @@ from numbers import Real
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from allennlp_clip.storage.log.decoding import ReportError
-from allennlp_clip.storage.log.outcome import NOTHING, Checkpoint, Series
+from allennlp_clip.storage.log.outcome import EMPTY_SERIES, Checkpoint, Series
 
-# The usual names of each figure, without any "train" before them, likeliest first.
+# The usual names of each metric, without any "train" before them, likeliest first.
 STEP = "(.*_)?global_step", "_?step", "steps|it(er(ation)?s?)?|(num_)?updates?", "batch(_idx)?"
 LOSS = (
     *("loss_step", "loss", "batch_loss", "loss_epoch", "(lm|total|mean|avg)_loss", "loss_train"),
@@ -31,7 +31,7 @@ _VALIDATION = re.compile(
 
 
 class Names(NamedTuple):
-    """What the user has said that the figures are called."""
+    """What the user has said that the metrics are called."""
 
     metric: Optional[str] = None
     """After + or -."""
@@ -58,7 +58,7 @@ class Log:
     names: Dict[str, str] = field(default_factory=dict)
     """Which were taken for the step, the loss, the norm and the rate."""
     other_names: Dict[str, None] = field(default_factory=dict)
-    """Those of figures that were not kept."""
+    """Those of metrics that were not kept."""
 
     def add(self, name: str, step: int, value: Any) -> None:
         """Records come in the order in which they were written. A resume repeats some steps."""
@@ -74,7 +74,7 @@ class Log:
 
     def training(self, *patterns: str) -> Optional[str]:
         """
-        Returns the training figure that matches the earliest of `patterns`, unless it is far rarer.
+        Returns the training metric that matches the earliest of `patterns`, unless it is far rarer.
         """
         own = [n for n in self.figures if not is_validation(n) and first_match([n], patterns)]
         most = max((len(self.figures[name]) for name in own), default=0)
@@ -82,7 +82,7 @@ class Log:
 
     def take(self, role: str, wanted: Optional[str], *patterns: Sequence[str]) -> Series:
         """
-        Returns the figure for a role: the one that the user `wanted`, or else the first to match.
+        Returns the metric for a role: the one that the user `wanted`, or else the first to match.
         """
         name = next(filter(None, (self.training(*pattern) for pattern in patterns)), None)
         if wanted is not None:
@@ -99,7 +99,7 @@ class Log:
         return ", ".join([*self.figures, *self.other_names][:30]) or "its loss"
 
     def validation(self) -> Dict[str, str]:
-        """Returns the validation figures' names, by what is left without the word that says so."""
+        """Returns the validation metrics' names, by what is left without the word that says so."""
         own = sorted(filter(is_validation, self.figures), key=lambda name: -len(self.figures[name]))
         found: Dict[str, str] = {}
         for name in own:  # The most frequent come first, and so before the one test at the end.
@@ -108,7 +108,7 @@ class Log:
 
     def series(self, name: Optional[str]) -> Series:
         """Returns one metric by step."""
-        return NOTHING if name is None else Series.of(self.figures[name])
+        return EMPTY_SERIES if name is None else Series.of(self.figures[name])
 
 
 def first_match(names: Sequence[str], patterns: Sequence[str]) -> Optional[str]:

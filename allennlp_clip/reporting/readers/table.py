@@ -1,4 +1,4 @@
-"""Reads rows of named figures: a CSV file as anyone saves it, or rows that are in memory."""
+"""Reads rows of named metrics: a CSV file as anyone saves it, or rows that are in memory."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ Row = Mapping[Any, Any]
 
 SUFFIXES = ".csv", ".tsv"
 
-_MOST_TITLE_LINES = 20
+_MAX_TITLE_LINES = 20
 _OF_A_RUN = re.compile(r"(.+) - (.+?)(__MIN|__MAX)?")  # A column of W&B's export.
 
 
@@ -23,7 +23,7 @@ def rows_of(table: Any) -> List[Row]:
     if not hasattr(table, "columns"):
         return list(table)
     rows = (table.reset_index() if table.index.name else table).to_dict("records")
-    # But a figure that was on every row, and is missing from some row on, has turned NaN.
+    # But a metric that was on every row, and is missing from some row on, has turned NaN.
     known = {name: table[name].notna().tolist() for name in table.columns}
     ended = {name for name, own in known.items() if own[:2] == [True] * 2 and not any(own[-3:])}
     ended = {name for name in ended if known[name] == sorted(known[name], reverse=True)}
@@ -94,7 +94,7 @@ def _header(path: Path, text: str, step_name: Optional[str] = None) -> Tuple[Lis
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         try:
-            for _, cells in zip(range(_MOST_TITLE_LINES), reader):
+            for _, cells in zip(range(_MAX_TITLE_LINES), reader):
                 names = [cell.strip() for cell in cells]
                 has_step = step_name in names or first_match(names, (*STEP, "epoch"))
                 if has_step and sum(map(bool, names)) > 1:

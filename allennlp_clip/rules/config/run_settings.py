@@ -62,7 +62,7 @@ class RunSettings:
             "max_learning_rate": self.max_learning_rate is not None,
             "on_divergence": self.on_divergence == "rollback",
         }
-        return [*filter(is_set.__getitem__, is_set), *self.model_keys()]
+        return [key for key in is_set if is_set[key]] + self.model_keys()
 
     def pipeline_keys(self) -> List[str]:
         """Returns the keys that are set, and that need a pipeline to follow the run."""
@@ -71,7 +71,7 @@ class RunSettings:
             "divergence_metric": self.divergence_metric != "-loss",
             "callbacks": bool(self.callbacks),
         }
-        return list(filter(is_set.__getitem__, is_set))
+        return [key for key in is_set if is_set[key]]
 
     def changed(self) -> Dict[str, Any]:
         """Returns the keys that are not at their defaults."""

@@ -16,7 +16,7 @@ COLLAPSE_FACTOR = 20
 """A gradient that is cut by more than this factor counts towards a collapse."""
 
 _WINDOW = 30
-_MOST = 18
+_MIN_DEEP_CUTS = 18
 _PARTS_EVERY = 3  # There may be thousands.
 
 
@@ -63,6 +63,6 @@ class CollapseWatch:
         deep_cuts, calls = self._deep_cuts, self._calls
         self._calls, self._first_step, self._deep_cuts = 0, 0, Counter()
         for name, count in deep_cuts.most_common():
-            if count >= (_MOST if name else calls * _MOST / _WINDOW):
+            if count >= (_MIN_DEEP_CUTS if name else calls * _MIN_DEEP_CUTS / _WINDOW):
                 return f"the gradient of {name!r}" if name else "the gradient"
         return None

@@ -9,7 +9,7 @@ from allennlp_clip.rules.base import GradientClipper
 logger = logging.getLogger(__name__)
 
 
-def unshared(block: Any) -> GradientClipper:
+def clipper_for_new_run(block: Any) -> GradientClipper:
     """
     Returns the block's clipper, or if another run has taken that object, a copy as it was before.
     """
@@ -29,7 +29,7 @@ def unshared(block: Any) -> GradientClipper:
 
 
 def unused_copy(clipper: GradientClipper) -> GradientClipper:
-    """Copies a clipper that `unshared` has returned, with the state that it had then."""
+    """Copies a clipper that `clipper_for_new_run` has returned, with the state that it had then."""
     copied = copy.deepcopy(clipper)
     copied.load_state_dict(copied.runner.initial_state or {})
     for callback, state in zip(

@@ -15,7 +15,7 @@ Place = Tuple[str, ...]
 """What decides which gradients a rule sees: its groups, and the rules that act before it."""
 
 
-class Adopted(NamedTuple):
+class ResumedRules(NamedTuple):
     """What a clipper could take over from a saved state."""
 
     is_exact: bool
@@ -81,14 +81,14 @@ def start_from_norms(rules: List[GradientClipper], norms: List[float]) -> None:
             )
 
 
-def _adopt(clipper: GradientClipper, state_dict: Dict[str, Any]) -> Adopted:
+def _adopt(clipper: GradientClipper, state_dict: Dict[str, Any]) -> ResumedRules:
     rules = [rule for rule in every_rule(clipper) if not rule.inner_rules()]
     if _loads(clipper, state_dict):
         kept = [rule.type_name for rule in rules if saving.has_history(rule.state)]
-        return Adopted(True, kept, [])
+        return ResumedRules(True, kept, [])
 
     earlier, current = list(_leaves(state_dict)), list(_leaves(clipper.state_dict()))
-    adopted = Adopted(False, [], [])
+    adopted = ResumedRules(False, [], [])
     for rule, (place, _) in zip(rules, current):
         for i, (earlier_place, own) in enumerate(earlier):
             saved = schema.read_rule(own)

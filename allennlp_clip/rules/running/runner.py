@@ -16,8 +16,14 @@ from allennlp_clip.gradients.for_rules import Gradients
 from allennlp_clip.gradients.ranks.sharding import is_distributed
 from allennlp_clip.gradients.ranks.stages import refuse_a_stage
 from allennlp_clip.gradients.setup import Layout
-from allennlp_clip.gradients.step import Step
-from allennlp_clip.results import NONFINITE_GRADIENT, NONFINITE_LOSS, SAT_OUT, ClipResult, Decision
+from allennlp_clip.gradients.step import StepGradients
+from allennlp_clip.results import (
+    NONFINITE_GRADIENT,
+    NONFINITE_LOSS,
+    SKIPPED_BY_CALLBACK,
+    ClipResult,
+    Decision,
+)
 from allennlp_clip.rules.config import blocks
 from allennlp_clip.rules.running import saving
 from allennlp_clip.rules.running.collapse import CollapseWatch
@@ -51,7 +57,7 @@ class RuleRunner:
         self._rules_to_undo: List[GradientClipper] = []
         self._has_checked_stages = self._has_checked_state = False
 
-    def run(self, step: Step) -> ClipResult:
+    def run(self, step: StepGradients) -> ClipResult:
         """Clips the gradients of one optimizer step, or drops them if the step is skipped."""
         rule = self._rule
         self.is_in_use = self.initial_state is not None
@@ -91,12 +97,12 @@ class RuleRunner:
         self._rules_to_undo = rules[1:] if any(rule.may_skip for rule in rules) else []
         self._checked_layout = layout
 
-    def measure(self, step: Step) -> None:
+    def measure(self, step: StepGradients) -> None:
         """Reads all that the rules will need, in one transfer from the device."""
         step.measure(self._reads.norm_types, self._reads.clamps, self._reads.units)
         step.number = self._rule.completed_steps + 1
 
-    def decide(self, step: Step) -> ClipResult:
+    def decide(self, step: StepGradients) -> ClipResult:
         """Asks the rule about the measured gradients. The caller writes or drops them."""
         gradients, measured = Gradients(step, step.everything), step.measured
         norm_type = float(self._rule.norm_type)
@@ -179,7 +185,7 @@ class RuleRunner:
                 copy.restore()
         return replace(decision, clipped=False, parts={})
 
-    def _refuse_a_pipeline_stage(self, step: Step) -> None:
+    def _refuse_a_pipeline_stage(self, step: StepGradients) -> None:
         """Checks on the first step, since a stage may be built after the clipper is attached."""
         if not self._has_checked_stages and is_distributed():
             rules = every_rule(self._rule)
@@ -196,10 +202,10 @@ def every_rule(clipper: "GradientClipper") -> Iterator["GradientClipper"]:
         yield from every_rule(inner)
 
 
-def _reason_to_skip(step: Step, norm: float) -> Optional[str]:
+def _reason_to_skip(step: StepGradients, norm: float) -> Optional[str]:
     """Returns why the step is skipped without asking the rule, or `None` if it is not."""
     if step.record is not None and step.record.skip_step:
-        return SAT_OUT
+        return SKIPPED_BY_CALLBACK
     loss = step.measured.loss
     # Gradients are the same on every replica, but losses are not.
     has_no_finite_loss = loss.total is not None and loss.finite is None
@@ -208,11 +214,11 @@ def _reason_to_skip(step: Step, norm: float) -> Optional[str]:
     return None
 
 
-def _update_loss_scale(step: Step, result: ClipResult) -> None:
+def _update_loss_scale(step: StepGradients, result: ClipResult) -> None:
     """Lowers the loss scale after an overflow, but not after a bad loss, which it cannot cause."""
     # Ranks that cannot share their losses have only the gradients to agree on.
     is_bad_loss = result.reason == NONFINITE_LOSS and not step.setup.ranks.has_unknown_peers
-    if is_bad_loss or result.reason == SAT_OUT:
+    if is_bad_loss or result.reason == SKIPPED_BY_CALLBACK:
         step.scaling.hold_scale()
     elif not math.isfinite(result.norm):
         step.scaling.record_overflow()

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class MismatchError(ConfigurationError):
-    """The saved state is sound, but comes from another block."""
+    """The saved state is valid, but comes from another block."""
 
 
 def _check_same(key: str, saved: Any, current: Any) -> None:

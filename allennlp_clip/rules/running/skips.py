@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from typing import NoReturn, Optional
 
-from allennlp_clip.results import NONFINITE_LOSS, SAT_OUT, ClipResult
+from allennlp_clip.results import NONFINITE_LOSS, SKIPPED_BY_CALLBACK, ClipResult
 from allennlp_clip.rules.config.run_settings import RunSettings
 
 logger = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ class NonFiniteGradientError(RuntimeError):
     """Raised under `on_nonfinite: 'error'`, and after too many non-finite steps in a row."""
 
     result: Optional[ClipResult] = None
-    """The figures of the step that failed."""
+    """The values of the step that failed."""
 
 
 class Skips:
@@ -27,7 +27,9 @@ class Skips:
 
     def count(self, step: int, result: ClipResult, settings: RunSettings, amp: bool) -> None:
         """Takes every step's result. Raises where the non-finite policy stops training."""
-        if result.reason == SAT_OUT:  # The roll-back has said why, and sets its own limit.
+        if (
+            result.reason == SKIPPED_BY_CALLBACK
+        ):  # The roll-back has said why, and sets its own limit.
             return
         if not math.isfinite(result.norm) or result.reason == NONFINITE_LOSS:
             self._nonfinite(step, result, settings, amp)

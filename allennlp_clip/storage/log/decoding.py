@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
@@ -17,7 +17,7 @@ class ReportError(Exception):
 
 def read_text(path: Path) -> str:
     """Returns whether or not it is compressed, and in any encoding that users' tools write."""
-    if path.stat().st_size > MOST_BYTES:
+    if path.stat().st_size > MAX_BYTES:
         raise _too_large(path)
     with open(path, "rb") as file:
         return text_of(file, path)
@@ -30,10 +30,10 @@ def text_of(raw: BinaryIO, path: Any) -> str:
 
     try:
         with xopen(raw, "rb", threads=0) as file:
-            data = b"".join(islice(iter(partial(file.read, 1 << 20), b""), (MOST_BYTES >> 20) + 1))
+            data = b"".join(islice(iter(partial(file.read, 1 << 20), b""), (MAX_BYTES >> 20) + 1))
     except Exception as error:  # Each decompressor has errors of its own.
         raise ReportError(f"{path} is a damaged compressed file ({error}).") from None
-    if len(data) > MOST_BYTES:
+    if len(data) > MAX_BYTES:
         raise _too_large(path)
     found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     if found is None:
@@ -43,5 +43,5 @@ def text_of(raw: BinaryIO, path: Any) -> str:
 
 def _too_large(path: Any) -> ReportError:
     return ReportError(
-        f"{path} has over {MOST_BYTES >> 20} MB, which is the limit. Give a part of it."
+        f"{path} has over {MAX_BYTES >> 20} MB, which is the limit. Give a part of it."
     )

@@ -11,12 +11,12 @@ from typing import Any, Dict, List, Sequence
 from allennlp_clip.storage.log import files
 from allennlp_clip.storage.log.step_log import StepLog
 
-MOST_EXAMPLES = 1024
+MAX_EXAMPLES = 1024
 """For one step."""
 
 _LONGEST_TEXT = 400
-_MOST_BYTES = 4_000_000
-_MOST_BYTES_A_STEP = _MOST_BYTES // 2 - 100_000  # So that the worst spike always stays.
+_MAX_BYTES = 4_000_000
+_MAX_BYTES_A_STEP = _MAX_BYTES // 2 - 100_000  # So that the worst spike always stays.
 _WORST = 10.0  # The severity of a non-finite step.
 
 
@@ -30,20 +30,20 @@ class ExampleLog(StepLog):
         Writes one spike: its step, its place, its norm's `ratio` to the usual one, and its
         examples.
         """
-        sizes = accumulate(len(files.encode(text)) + 1 for text in texts[:MOST_EXAMPLES])
-        kept = [text for text, size in zip(texts, sizes) if size < _MOST_BYTES_A_STEP]
-        ids = ids[: len(kept) if texts else MOST_EXAMPLES]
+        sizes = accumulate(len(files.encode(text)) + 1 for text in texts[:MAX_EXAMPLES])
+        kept = [text for text, size in zip(texts, sizes) if size < _MAX_BYTES_A_STEP]
+        ids = ids[: len(kept) if texts else MAX_EXAMPLES]
         known = {"ids": list(ids)} if any(identifier is not None for identifier in ids) else {}
         self.write({**spike, "examples": kept, **known})
         with suppress(OSError, files.ReportError):  # Writing has warned of it.
-            if self.path.stat().st_size > _MOST_BYTES:
+            if self.path.stat().st_size > _MAX_BYTES:
                 self._keep_worst()
 
     def _keep_worst(self) -> None:
         kept, size = [], 0
         for record in sorted(read(self.path), key=severity, reverse=True):
             size += len(files.encode(record))
-            if size <= _MOST_BYTES // 2:
+            if size <= _MAX_BYTES // 2:
                 kept.append(record)
         self.close()
         files.replace(self.path, sorted(kept, key=lambda record: record["step"]))

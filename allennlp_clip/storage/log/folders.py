@@ -40,7 +40,7 @@ def _unlock(lock: FileLock, owner: int) -> None:
 _locks: "weakref.WeakValueDictionary[Tuple[int, Path], _Lock]" = weakref.WeakValueDictionary()
 
 
-class Lease:
+class LogLock:
     """
     One run's hold on the folder of its step log.
 
@@ -59,7 +59,7 @@ class Lease:
         self._folder, self._written_at = Path(), 0
 
     @classmethod
-    def for_a_copy(cls) -> "Lease":
+    def for_a_copy(cls) -> "LogLock":
         """
         Returns a hold for a copied pipeline, which takes over no log that this process has written.
         """

@@ -1,4 +1,4 @@
-"""What a run's framework says of it: its settings, its figures, its checkpoints and its end."""
+"""What a run's framework says of it: its settings, its metrics, its checkpoints and its end."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _HIGHER_IS_BETTER = re.compile(
 
 
 class Series(NamedTuple):
-    """One figure by step. A value that was not finite is infinite."""
+    """One metric by step. A value that was not finite is infinite."""
 
     steps: np.ndarray
     values: np.ndarray
@@ -41,7 +41,7 @@ class Series(NamedTuple):
         return Series(self.steps[own], self.values[own])
 
 
-NOTHING = Series.of({})
+EMPTY_SERIES = Series.of({})
 
 
 class Metric(NamedTuple):
@@ -93,10 +93,10 @@ class Outcome:
     """AllenNLP's."""
     framework: str = "torch"
     validation: Optional[Metric] = field(default=None, compare=False)
-    validation_loss: Series = field(default=NOTHING, compare=False)
-    epoch_losses: Series = field(default=NOTHING, compare=False)
+    validation_loss: Series = field(default=EMPTY_SERIES, compare=False)
+    epoch_losses: Series = field(default=EMPTY_SERIES, compare=False)
     signal: Optional[Metric] = field(default=None, compare=False)
-    """A figure of each step to judge by in place of the loss, such as a reward."""
+    """A metric of each step to judge by in place of the loss, such as a reward."""
     checkpoints: List[Checkpoint] = field(default_factory=list)
     resumes: List[int] = field(default_factory=list)
     """The first step after each."""

@@ -12,7 +12,7 @@ from allennlp_clip.history import History
 from allennlp_clip.results import SPIKE, ClipResult, StepRecord
 from allennlp_clip.storage.log import examples, files, identity, lines
 from allennlp_clip.storage.log.examples import ExampleLog
-from allennlp_clip.storage.log.folders import Lease
+from allennlp_clip.storage.log.folders import LogLock
 from allennlp_clip.storage.log.redaction import redact, redact_text
 from allennlp_clip.storage.log.run import Run, read_run
 from allennlp_clip.storage.log.step_log import StepLog
@@ -28,7 +28,7 @@ class Recorder:
 
     def __init__(self, parts_every: Optional[int], saved: Optional[LogState] = None) -> None:
         self._parts_every = parts_every
-        self._lease = Lease()
+        self._log_lock = LogLock()
         self._has_ended = False
         self._log: Optional[StepLog] = None
         self._examples: Optional[ExampleLog] = None
@@ -38,7 +38,7 @@ class Recorder:
     def start_again(self, saved: LogState) -> None:
         """Closes the files, and goes on from what `save` returned."""
         self._close_files()
-        self._lease.renew()
+        self._log_lock.renew()
         self._saved = saved
         self._marks: identity.Marks = dict(saved.marks)
         self._recent: History = saved.recent or History(_RECENT)
@@ -46,23 +46,23 @@ class Recorder:
 
     def __reduce__(self) -> Any:
         """Makes a copy carry the log on in a folder of its own."""
-        return Recorder, (self._parts_every, self.save()), {"_lease": Lease.for_a_copy()}
+        return Recorder, (self._parts_every, self.save()), {"_log_lock": LogLock.for_a_copy()}
 
     @property
     def is_open(self) -> bool:
         """Whether the log is open, and its folder is still this run's."""
-        return self._log is not None and not self._lease.is_lost
+        return self._log is not None and not self._log_lock.is_lost
 
     def reserve(self, folder: Path) -> None:
         """Keeps other processes out of a folder before the first step."""
-        self._lease.reserve(folder)
+        self._log_lock.reserve(folder)
 
     def take_folder(self, wanted: Path, rank: int) -> Path:
         """Returns where the files go, which is a subfolder if another run has the `wanted` one."""
-        if self._lease.is_lost:  # The log that is there is no longer this run's.
+        if self._log_lock.is_lost:  # The log that is there is no longer this run's.
             self._close_files()
-            self._lease, self._saved, self._marks = Lease.for_a_copy(), LogState(), {}
-        return self._lease.take(wanted, self._earlier_folder(wanted), rank)
+            self._log_lock, self._saved, self._marks = LogLock.for_a_copy(), LogState(), {}
+        return self._log_lock.take(wanted, self._earlier_folder(wanted), rank)
 
     def open(self, folder: Path, after: int, block: Dict[str, Any]) -> None:
         """Carries on the files of a run that has done `after` steps."""
@@ -109,7 +109,7 @@ class Recorder:
         if self._block is not None:
             line["clipper"], self._block = self._block, None
         self._log.write(line)
-        self._lease.note_write()
+        self._log_lock.note_write()
 
     def write_examples(self, spike: Dict[str, Any], found: Sequence[Tuple[int, Any]]) -> None:
         """
@@ -138,7 +138,7 @@ class Recorder:
     ) -> None:
         """Leaves beside the log how the run ended, for `clip-report`."""
         is_news = error is not None or not self._has_ended
-        if not is_news or self._lease.is_lost or not self._lease.reserve(folder):
+        if not is_news or self._log_lock.is_lost or not self._log_lock.reserve(folder):
             return
         self._has_ended = True
         with suppress(OSError):
@@ -151,7 +151,7 @@ class Recorder:
     def close(self) -> None:
         """Closes the files. A later `open` carries them on."""
         self.start_again(self.save())
-        self._lease.release()
+        self._log_lock.release()
 
     def _close_files(self) -> None:
         if self._log is not None and self._examples is not None:

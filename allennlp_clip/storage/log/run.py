@@ -64,7 +64,7 @@ class PartTotals:
     recent_ratios: Deque[float] = field(default_factory=lambda: deque(maxlen=50))
     """Norm over threshold, on the last steps that had both."""
     course: List[Tuple[int, float]] = field(default_factory=list)
-    """The norm on evenly spaced steps, for the figure."""
+    """The norm on evenly spaced steps, for the plot."""
     spacing: int = 1
 
     def note(self, step: int, norm: float) -> None:
@@ -113,7 +113,7 @@ class Run:
     unit: str = "step"
     """`"epoch"` where the run's own files know no steps."""
     is_ours: bool = True
-    """False where the figures are the framework's, which are sparse and know of no clipping."""
+    """False where the values are the framework's, which are sparse and know of no clipping."""
 
     @classmethod
     def of_series(

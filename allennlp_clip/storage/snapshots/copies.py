@@ -18,7 +18,7 @@ from allennlp_clip.gradients.tensors.dtensors import local_part
 from allennlp_clip.gradients.tensors.views import intercepts_kernels
 from allennlp_clip.history import History
 from allennlp_clip.registry import ConfigurationError
-from allennlp_clip.storage.snapshots.trained import Named
+from allennlp_clip.storage.snapshots.training_state import Named
 
 # The entries of a parameter group that a schedule or the user sets. They are never rewound. Any
 # other entry is the optimizer's own state, such as a count of steps.
@@ -90,7 +90,7 @@ class OptimizerCopy:
             restored = _restored(current, saved)
             if restored is not current:
                 setattr(own, name, restored)
-        for group, entries in zip(own.param_groups if self._groups else (), self._groups):
+        for group, entries in zip(getattr(own, "param_groups", ()), self._groups):
             group.update({key: _restored(group.get(key), v) for key, v in entries.items()})
 
 

@@ -13,13 +13,13 @@ from allennlp_clip.storage.snapshots.copies import (
     plain_parts,
     state_of,
 )
-from allennlp_clip.storage.snapshots.trained import Named, Trained, distinct
+from allennlp_clip.storage.snapshots.training_state import Named, TrainingState, distinct
 
 
 class Snapshot:
     """Weights, buffers, optimizers, scalers and rules. Rates and counts of steps are left out."""
 
-    def __init__(self, trained: Sequence[Trained], clippers: Sequence[Any]) -> None:
+    def __init__(self, trained: Sequence[TrainingState], clippers: Sequence[Any]) -> None:
         self._trained, self._clippers = trained, clippers
         self.tensors = TensorsCopy(lambda: _tensors(trained))
         scalers = [own.scaler for own in trained if amp.has_scaled(own.scaler)]
@@ -44,7 +44,7 @@ class Snapshot:
             clipper.completed_steps = steps
 
 
-def size_in_bytes(trained: Sequence[Trained]) -> int:
+def size_in_bytes(trained: Sequence[TrainingState]) -> int:
     """Returns the size of a snapshot that is taken now."""
     return _bytes([_tensors(trained), *map(state_of, _optimizers(trained))])
 
@@ -56,7 +56,7 @@ def _bytes(value: Any) -> int:
     return sum(part.numel() * part.element_size() for part in parts)
 
 
-def _optimizers(trained: Sequence[Trained]) -> List[Any]:
+def _optimizers(trained: Sequence[TrainingState]) -> List[Any]:
     return list(
         {
             id(optimizer): optimizer for own in trained for optimizer in own.optimizers.everything
@@ -64,7 +64,7 @@ def _optimizers(trained: Sequence[Trained]) -> List[Any]:
     )
 
 
-def _tensors(trained: Sequence[Trained]) -> Named:
+def _tensors(trained: Sequence[TrainingState]) -> Named:
     found = [tensors for own in trained for tensors in (own.weights(), own.buffers())]
     found += [tensors_of(own.averages) for own in trained]
     return distinct({key: tensor for tensors in found for key, tensor in tensors.items()})

@@ -15,7 +15,7 @@ Named = Dict[Any, Tensor]
 """Tensors, under keys that last from step to step."""
 
 
-class Trained(NamedTuple):
+class TrainingState(NamedTuple):
     """What one pipeline trains."""
 
     module: Optional[torch.nn.Module]
