@@ -225,7 +225,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         metric = getattr(trainer.checkpoint_callback, "monitor", None) or next(iter(scores), None)
         score = trainer.callback_metrics.get(metric)
         summary = {
-            "settings": dict(pl_module.hparams) if pl_module._log_hyperparams else {},
+            "settings": _settings_to_log(pl_module),
             "metric": metric,
             "score": score and float(score),
         }
@@ -274,6 +274,12 @@ def _folder_of_the_run(trainer: Any) -> Any:
 def _averaging_callbacks(trainer: Any) -> List[Any]:
     """Returns Lightning's `WeightAveraging`, `StochasticWeightAveraging` and their subclasses."""
     return [callback for callback in trainer.callbacks if hasattr(callback, "_average_model")]
+
+
+def _settings_to_log(module: Any) -> Dict[str, Any]:
+    """Returns the hyperparameters, unless `save_hyperparameters(logger=False)` withholds them."""
+    is_withheld = hasattr(module, "_hparams_initial") and not module._log_hyperparams
+    return {} if is_withheld else dict(module.hparams)
 
 
 def _scaler(trainer: Any) -> Any:
