@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from allennlp_clip.callbacks.base import Callback
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.compat import local_part
 from allennlp_clip.results import StepRecord
 from allennlp_clip.storage.snapshots.copies import TensorsCopy
 from allennlp_clip.storage.snapshots.training_state import Named

@@ -8,8 +8,8 @@ import torch
 
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.gradients.optim import amp, skipping
-from allennlp_clip.gradients.optim.rate_factor import RateFactor
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.optim.rates import RateFactor
+from allennlp_clip.gradients.tensors.compat import local_part
 from allennlp_clip.gradients.update import UpdateMeter
 from allennlp_clip.patching import Patches
 from allennlp_clip.results import StepRecord, Update

@@ -18,8 +18,7 @@ from torch import Tensor
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.gradients.optim import amp, optimizers
 from allennlp_clip.gradients.ranks.sharding import is_distributed
-from allennlp_clip.gradients.tensors.compat import is_capturing_a_graph, outside_compile
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.compat import is_capturing_a_graph, local_part, outside_compile
 from allennlp_clip.patching import Patches
 from allennlp_clip.results import StepRecord
 from allennlp_clip.warn_once import WarnOnce

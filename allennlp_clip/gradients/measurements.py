@@ -7,9 +7,9 @@ from allennlp_clip.gradients import losses
 from allennlp_clip.gradients.agreement import GlobalNorms, StepValues, agree
 from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.tensors import norms, views
-from allennlp_clip.gradients.tensors.factors import Factors, multiply_at
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.views import Views
+from allennlp_clip.gradients.tensors.writes import Factors, multiply_at
 
 Readings = List[norms.Reading]
 

@@ -22,12 +22,12 @@ from allennlp_clip.gradients.ranks.whole_norms import whole_norms
 from allennlp_clip.gradients.setup import Setup
 from allennlp_clip.gradients.tensors import norms, views, writes
 from allennlp_clip.gradients.tensors.compat import refuse_graph_capture
-from allennlp_clip.gradients.tensors.factors import Factors
 from allennlp_clip.gradients.tensors.host import Segments
-from allennlp_clip.gradients.tensors.products import with_own_gradient
+from allennlp_clip.gradients.tensors.norms import with_own_gradient
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.units import Units
 from allennlp_clip.gradients.tensors.views import Views
+from allennlp_clip.gradients.tensors.writes import Factors
 from allennlp_clip.results import StepRecord
 
 

@@ -9,7 +9,7 @@ from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 import numpy as np
 from torch import Tensor
 
-from allennlp_clip.gradients.optim.rate_factor import RateFactor
+from allennlp_clip.gradients.optim.rates import RateFactor
 from allennlp_clip.gradients.ranks.exchange import Exchange, Row
 from allennlp_clip.gradients.ranks.sharding import Sharding
 from allennlp_clip.gradients.tensors.samples import SKETCH, DeviceSamples, HostSamples, sample

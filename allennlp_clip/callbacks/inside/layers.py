@@ -13,8 +13,7 @@ from allennlp_clip.callbacks.inside import attention, modules
 from allennlp_clip.callbacks.inside.forward_hooks import ForwardHooks
 from allennlp_clip.callbacks.inside.gathering import gather, log_largest_logits
 from allennlp_clip.callbacks.inside.logits import Logits
-from allennlp_clip.gradients.tensors.compat import outside_compile
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.compat import local_part, outside_compile
 from allennlp_clip.results import StepRecord
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from allennlp_clip.gradients.optim.parameters import WRAPPERS
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.compat import local_part
 from allennlp_clip.registry import ConfigurationError
 
 _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel

@@ -17,8 +17,7 @@ from allennlp_clip.callbacks.inside import modules
 from allennlp_clip.callbacks.inside.forward_hooks import SEES_KEYWORDS, ForwardHooks
 from allennlp_clip.diagnosis.judge import MAX_OVERFLOWS_OF_A_NEW_SCALER
 from allennlp_clip.diagnosis.origins import CAUSES, Origin
-from allennlp_clip.gradients.tensors.compat import TORCH, is_compiling
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.compat import TORCH, is_compiling, local_part
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.results import StepRecord
 

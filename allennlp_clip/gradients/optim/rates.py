@@ -1,6 +1,8 @@
-"""Reads the learning rates of parameter groups. One may be a tensor, which is dear to read."""
+"""Reads an optimizer's learning rates, and lowers them for the length of one step."""
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+import logging
+import math
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
@@ -66,3 +68,109 @@ def finds_its_own_rate(group: Group) -> bool:
     `d`.
     """
     return "d" in group and "k" in group
+
+
+logger = logging.getLogger(__name__)
+
+# A rate that falls to under this share was set by hand, and starts a schedule of its own. The
+# steepest usual schedule falls tenfold. While a run is stopped, none moves far.
+_BY_HAND, _BY_HAND_ON_RESUME = 0.099, 0.4
+
+
+class _Lowered(NamedTuple):
+    group: Dict[str, Any]
+    asked: Any
+    written: Any
+
+
+class RateFactor:
+    """The one mechanism behind a rule's factor, `max_learning_rate` and a roll-back's hold."""
+
+    def __init__(self) -> None:
+        self.highest = 0.0
+        """The highest asked for under a ceiling, which scales that down, and the rest with it."""
+        self._asked, self._by_hand = 0.0, _BY_HAND
+        self.factor = 1.0
+        self.in_force: Optional[float] = None
+        """The highest rate of the last step, with its factor."""
+        self.is_scalable = True
+        self._wanted, self._ceiling = 1.0, math.inf
+        self._name = ""
+        self._rates: Optional[Rates] = None
+        """Those of the step that has been planned."""
+        self._lowered: Dict[int, _Lowered] = {}
+
+    def plan(self, name: str, rates: Rates, wanted: float, ceiling: float) -> None:
+        """Works out the factor for the next step, from a rule's `wanted` one and a `ceiling`."""
+        self._rates, asked = rates, rates.highest
+        if 0 < (asked or 0) < self._by_hand * self._asked:
+            self.highest = 0.0
+        self._name, self._asked, self._by_hand = name, asked or self._asked, _BY_HAND
+        self._wanted, self._ceiling, self.in_force = wanted, ceiling, None
+        self._note(asked or 0.0)
+        if asked is None and (wanted < 1 or ceiling < math.inf):
+            self.cannot_scale("has no learning rate that its steps follow")
+
+    def resume(self, highest: float, asked: Optional[float]) -> None:
+        """Restores the schedule's peak. `asked` is the optimizer's rate when the run was saved."""
+        self.highest = highest
+        self._asked, self._by_hand = asked or 0.0, _BY_HAND_ON_RESUME
+
+    def apply(self, optimizer: Any) -> None:
+        """Lowers the rates. Call it as late as can be, since a wrapper may set them as it steps."""
+        if self._rates is None:
+            return
+        self.restore_rates()
+        groups = optimizer.param_groups
+        asked = self._rates.highest_of(groups)
+        if asked is None:
+            return
+        self._note(asked)
+        self.in_force = max(self.in_force or 0.0, asked * self.factor)
+        if self.factor == 1:
+            return
+        for group in filter(has_a_rate, groups):
+            rate = group["lr"]
+            if isinstance(rate, Tensor):  # In place, for a compiled step. Groups may share one.
+                if id(rate) not in self._lowered:
+                    self._lowered[id(rate)] = _Lowered(group, rate.clone(), rate.mul_(self.factor))
+            else:
+                # Rounded, so that a rate that is held is one number, and nothing compiles again.
+                group["lr"] = float(f"{rate * self.factor:.12g}")
+                self._lowered[id(group)] = _Lowered(group, rate, group["lr"])
+
+    def restore_rates(self) -> None:
+        """Puts back the rates that `apply` lowered."""
+        lowered, self._lowered = self._lowered, {}
+        for group, asked, written in lowered.values():
+            if isinstance(written, Tensor):
+                written.copy_(asked)
+            elif group["lr"] == written:
+                group["lr"] = asked
+
+    def after_the_optimizer(self) -> None:
+        """Puts the rates back, and notices an optimizer that has set its own."""
+        if any(lowered.group["lr"] is not lowered.written for lowered in self._lowered.values()):
+            self.cannot_scale("sets its own learning rate as it steps")
+        self.restore_rates()
+
+    def end_step(self) -> None:
+        """Puts the rates back, and forgets the plan."""
+        self.restore_rates()
+        self._rates = None
+
+    def cannot_scale(self, reason: str) -> None:
+        """Gives up lowering this optimizer's rate, with a warning."""
+        if self.is_scalable:
+            self.is_scalable, self.factor = False, 1.0
+            logger.warning(
+                "%s %s, so the gradient clipper cannot lower the rate. max_update, "
+                "max_learning_rate and any rule's learning_rate_factor have no effect.",
+                self._name,
+                reason,
+            )
+
+    def _note(self, asked: float) -> None:
+        self.highest = max(self.highest, asked) if self._ceiling < math.inf else 0.0
+        under_ceiling = self._ceiling / self.highest if self.highest else 1.0
+        self.factor = min(1.0, self._wanted, under_ceiling) if self.is_scalable else 1.0

@@ -12,7 +12,7 @@ from allennlp_clip.gradients.optim.optimizers import (
     owned,
     with_inner,
 )
-from allennlp_clip.gradients.optim.rate_factor import RateFactor
+from allennlp_clip.gradients.optim.rates import RateFactor
 from allennlp_clip.gradients.tensors.versions import GradientVersions
 from allennlp_clip.patching import Patch, Patches, patched
 from allennlp_clip.registry import ConfigurationError

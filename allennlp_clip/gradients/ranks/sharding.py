@@ -7,7 +7,7 @@ from torch import Tensor
 
 from allennlp_clip.gradients.optim.optimizers import Optimizers, owned
 from allennlp_clip.gradients.ranks import fsdp1
-from allennlp_clip.gradients.tensors.dtensors import is_dtensor
+from allennlp_clip.gradients.tensors.compat import is_dtensor
 from allennlp_clip.registry import ConfigurationError
 
 

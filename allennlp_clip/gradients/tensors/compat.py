@@ -5,6 +5,7 @@ from typing import Callable, List, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from allennlp_clip.registry import ConfigurationError
 
@@ -82,3 +83,19 @@ def cpu_works_in_float32(dtype: torch.dtype) -> bool:
     product = values.mul_(torch.tensor(0.3004, dtype=torch.float32, device="cpu"))
     ones = torch.ones(2, 1024, dtype=dtype, device="cpu")
     return torch.equal(product, exact) and torch.linalg.vector_norm(ones, 2, 1)[0].item() == 32
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """
+    Returns whether a tensor is a DTensor. Old versions of torch lack the class, so it is not
+    imported.
+    """
+    return hasattr(type(tensor), "placements") and hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard of a DTensor, and any other tensor as it is."""
+    if type(tensor) in (Tensor, Parameter) or not is_dtensor(tensor):
+        return tensor
+    local = tensor._local_tensor  # type: ignore[attr-defined]
+    return local.wait() if hasattr(local, "wait") else local

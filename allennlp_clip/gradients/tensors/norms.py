@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from allennlp_clip.gradients.tensors import compat, host, views
+from allennlp_clip.gradients.tensors.compat import local_part
 from allennlp_clip.gradients.tensors.host import CHUNK, Segments
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.gradients.tensors.views import Views
@@ -170,3 +171,17 @@ def _device_norms(tensors: List[Tensor], norm_type: float) -> Tensor:
     return torch.stack(
         [torch.linalg.vector_norm(tensor, norm_type, dtype=dtype) for tensor in tensors]
     )
+
+
+def with_own_gradient(parameter: Tensor) -> Tensor:
+    """Returns the inner product of this rank's part of a parameter with its gradient."""
+    assert parameter.grad is not None
+    gradient, weights = local_part(parameter.grad), local_part(parameter.detach())
+    if gradient.is_sparse and weights.layout == torch.strided:
+        gradient = gradient.coalesce()
+        gradient, weights = gradient.values(), weights[tuple(gradient.indices())]
+    elif gradient.layout != torch.strided:
+        gradient, weights = gradient.to_dense(), weights.to_dense()
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    both = (tensor.to(gradient.device, wide).reshape(-1) for tensor in (weights, gradient))
+    return torch.vdot(*both).real

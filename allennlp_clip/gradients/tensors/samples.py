@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from allennlp_clip.gradients.tensors import views
-from allennlp_clip.gradients.tensors.dtensors import is_dtensor, local_part
+from allennlp_clip.gradients.tensors.compat import is_dtensor, local_part
 from allennlp_clip.gradients.tensors.transfer import send
 
 SKETCH = 128

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.compat import local_part
 
 _dtype = attrgetter("dtype")
 _grad = attrgetter("grad")

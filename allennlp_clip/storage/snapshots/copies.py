@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from allennlp_clip.gradients.optim.optimizers import STOCK_ATTRIBUTES, leaves_the_step_alone
-from allennlp_clip.gradients.tensors.compat import foreach_copy_
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.compat import foreach_copy_, local_part
 from allennlp_clip.gradients.tensors.views import intercepts_kernels
 from allennlp_clip.history import History
 from allennlp_clip.registry import ConfigurationError

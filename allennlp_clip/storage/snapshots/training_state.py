@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from allennlp_clip.gradients.optim.optimizers import Optimizers, owned
-from allennlp_clip.gradients.tensors.dtensors import local_part
+from allennlp_clip.gradients.tensors.compat import local_part
 from allennlp_clip.gradients.tensors.views import has_address, stored_values
 
 Named = Dict[Any, Tensor]
