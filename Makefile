@@ -22,13 +22,13 @@ test: install
 	$(RUN) -m pytest -n 2 $(ARGS)
 
 test-quick: install
-	$(RUN) -m pytest -n 2 -q --quick --ignore tests/frameworks/allennlp $(ARGS)
+	$(RUN) -m pytest -n 2 -q -m 'not slow' --ignore tests/frameworks/allennlp $(ARGS)
 
 test-core: $(CORE)/.installed
 	$(CORE)/bin/python -m pytest -n 2 $(ARGS)
 
 test-core-quick: $(BARE)/.installed
-	$(BARE)/bin/python -m pytest -n 2 -q --quick $(ARGS)
+	$(BARE)/bin/python -m pytest -n 2 -q -m 'not slow' $(ARGS)
 
 test-xla: $(XLA)/.installed
 	LD_LIBRARY_PATH=$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))') \

@@ -1,6 +1,5 @@
 import logging
 import os
-import re
 import sys
 
 import pytest
@@ -29,24 +28,3 @@ def restore_logging():
     handlers, level, hook = root.handlers[:], root.level, sys.excepthook
     yield
     root.handlers[:], root.level, sys.excepthook = handlers, level, hook
-
-
-# The quick tier leaves out whatever starts a process, or loads a framework, a model or a plot.
-SLOW_CALLS = {"on_ranks", "subprocess", "python", "importorskip", "compile"}
-SLOW_NAMES = re.compile(
-    "test_(core|study|plot|properties)|lightning|fabric|hugging|accelerate|deepspeed"
-    "|allennlp|eight_bit|two_ranks"
-)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="run only the quick tier")
-
-
-def pytest_collection_modifyitems(config, items):
-    def is_slow(item):
-        return SLOW_NAMES.search(item.nodeid) or SLOW_CALLS & set(item.function.__code__.co_names)
-
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
-        items[:] = [item for item in items if not is_slow(item)]

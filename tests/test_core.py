@@ -16,6 +16,8 @@ from allennlp_clip.registry import HAS_ALLENNLP
 from tests.support.logs import ROOT, column, write_log
 from tests.support.processes import free_port
 
+pytestmark = pytest.mark.slow
+
 core_only = pytest.mark.skipif(HAS_ALLENNLP, reason="needs an install without AllenNLP")
 
 

@@ -7,6 +7,7 @@ from benchmarks import gpu_check
 from benchmarks.gpt import SMALL, STOCK, WAYS
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(TORCH < (2, 4), reason="fused AdamW needs a newer torch on the CPU")
 def test_the_table_at_a_small_size(monkeypatch):
     pytest.importorskip("transformers")

@@ -14,6 +14,8 @@ from study import __main__ as study
 from study import corpus, plan, problems, rates, rates_plan, training
 from study.results import Results
 
+pytestmark = pytest.mark.slow
+
 
 def conllu(path, sentences):
     lines = []

@@ -77,6 +77,7 @@ def test_a_run_that_is_never_closed_leaves_no_hook_behind():
     assert len(global_hooks) == others
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(TORCH < (2, 3), reason="needs torch.compile")
 @pytest.mark.parametrize("kind", ["torch", "llama"])
 def test_a_compiled_model_is_watched_too(tmp_path, kind):

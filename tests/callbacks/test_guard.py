@@ -180,6 +180,7 @@ def started_without_torchrun(rank):
         optimizer.step()
 
 
+@pytest.mark.slow
 def test_the_memory_check_counts_every_rank_of_the_machine(tmp_path):
     on_ranks(started_without_torchrun, tmp_path)
 
@@ -232,6 +233,7 @@ def two_ranks(rank):
         attach(ROLLBACK, *start())
 
 
+@pytest.mark.slow
 @needs_torch_2
 def test_ddp_and_fsdp2(tmp_path):
     on_ranks(two_ranks, tmp_path)
@@ -248,6 +250,7 @@ def zero_stages(rank, folder):
         assert losses[went_back] < 0.2 < np.median(losses[went_back - 5 : went_back])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 def test_every_zero_stage_on_two_ranks(tmp_path):
     on_ranks(zero_stages, tmp_path, 2, tmp_path)

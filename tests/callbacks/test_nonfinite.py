@@ -166,6 +166,7 @@ def test_under_activation_checkpointing(tmp_path, is_reentrant, spoil, way):
     assert origin(tmp_path)[:2] == ("encoder.layers.0.linear2", way)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(TORCH < (2, 3), reason="needs torch.compile")
 def test_a_compiled_model_is_not_compiled_again(tmp_path):
     gc.collect()  # Another test's hooks must not come off in the middle of this one.
@@ -193,6 +194,7 @@ def on_one_rank(rank, folder):
     train(nn.parallel.DistributedDataParallel(model), "auto", folder)
 
 
+@pytest.mark.slow
 def test_a_fault_that_only_the_second_rank_sees(tmp_path):
     on_ranks(on_one_rank, tmp_path, 2, tmp_path)
     assert origin(tmp_path) == ("encoder.layers.1.linear1", "forward", "code")

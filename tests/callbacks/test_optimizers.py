@@ -36,6 +36,7 @@ def fit(new_optimizer, block, folder=None, steps=150, new_scheduler=None):
     return loss_on(torch.randn(2000, 10)).item()
 
 
+@pytest.mark.slow
 def test_a_second_copy_of_the_weights_is_shortened_with_them():
     def at(rate):
         return lambda parameters: module.AdamWScheduleFree(parameters, rate)
@@ -44,6 +45,7 @@ def test_a_second_copy_of_the_weights_is_shortened_with_them():
     assert fit(at(1), "auto") < min(fit(at(1), None), fit(at(0.03), None) + 0.05)
 
 
+@pytest.mark.slow
 def test_one_that_finds_its_own_rate_is_left_alone_with_one_message(tmp_path, caplog):
     prodigy = pytest.importorskip("prodigyopt").Prodigy
     assert fit(prodigy, "auto", tmp_path) < fit(prodigy, None) + 0.02
@@ -52,6 +54,7 @@ def test_one_that_finds_its_own_rate_is_left_alone_with_one_message(tmp_path, ca
     assert set(column(tmp_path, "learning_rate_factor")) == {1}
 
 
+@pytest.mark.slow
 def test_one_that_ignores_its_groups_rate_is_left_alone_with_one_message(tmp_path, caplog):
     module = pytest.importorskip("transformers.optimization")
     given = {"new_scheduler": module.AdafactorSchedule}

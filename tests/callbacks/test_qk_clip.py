@@ -109,6 +109,7 @@ def under_ddp(rank):
     assert after.tolist() == pytest.approx([1] * 4, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_all_ranks_scale_by_the_largest_logit_of_any(tmp_path):
     on_ranks(under_ddp, tmp_path)
 

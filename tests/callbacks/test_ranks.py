@@ -61,6 +61,7 @@ def two_ranks(rank, folder):
             assert block is NORM and wrapped.module.weight.tolist() == approx([-3, -4])
 
 
+@pytest.mark.slow
 def test_ranks_that_may_or_may_not_share_weights(tmp_path):
     on_ranks(two_ranks, tmp_path, 2, tmp_path / "run")
 
@@ -83,6 +84,7 @@ def replicated_shards(rank):
             assert_same_on_all_ranks(clipping.last_result.threshold)
 
 
+@pytest.mark.slow
 @needs_torch_2
 def test_shards_that_have_replicas(tmp_path):
     on_ranks(replicated_shards, tmp_path, 4)
@@ -115,6 +117,7 @@ def two_stages(rank):
     assert step(value).abs().max() == approx(0.01)
 
 
+@pytest.mark.slow
 def test_a_norm_over_one_stage_of_a_pipeline_is_refused(tmp_path):
     pytest.importorskip("torch.distributed.pipelining")
     on_ranks(two_stages, tmp_path)

@@ -92,6 +92,7 @@ def test_averages_that_hold_no_weights_are_refused(averages):
         attach(ROLLBACK, model, torch.optim.Adam(model.parameters()), averages=averages)
 
 
+@pytest.mark.slow
 def test_lightnings_own_average_goes_back(tmp_path):
     pl = pytest.importorskip("lightning.pytorch")
     averaging = pl.callbacks.WeightAveraging()

@@ -339,7 +339,8 @@ def every_adapter(scenarios):
         # DeepSpeed needs a process of its own, which is slow to start, so one runs all that apply.
         shared = [s for s in scenarios if adapter.train is deepspeed and not adapter.missing_for(s)]
         for chosen in [*([s] for s in scenarios if s not in shared), *filter(None, [shared])]:
-            cases.append((adapter, chosen))
+            marks = [] if adapter.package == "torch" else [pytest.mark.slow]
+            cases.append(pytest.param(adapter, chosen, marks=marks))
             names.append(f"{adapter.name}-{'all' if chosen is shared else chosen[0].__name__}")
 
     @pytest.mark.parametrize("adapter, chosen", cases, ids=names)

@@ -23,6 +23,7 @@ def lasting_garbage():
     return rows
 
 
+@pytest.mark.slow
 def test_hugging_face_does_not_rotate_the_last_good_checkpoint_away(tmp_path):
     pytest.importorskip("accelerate")
     with pytest.raises(DivergenceError) as stopped:
@@ -33,6 +34,7 @@ def test_hugging_face_does_not_rotate_the_last_good_checkpoint_away(tmp_path):
     assert Path(stopped.value.checkpoint).is_dir() and not (tmp_path / "checkpoint-100").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["{step}", "same"])
 def test_lightning_neither_removes_nor_overwrites_it(tmp_path, name):
     pl = pytest.importorskip("lightning.pytorch")
@@ -64,6 +66,7 @@ def finite_checkpoints(paths, load):
     return {name: all(v.isfinite().all() for v in each.values()) for name, each in states.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault, kept", [(None, [240, 260]), (99, [80, 120, 140])])
 def test_by_default_hugging_face_keeps_its_limit_and_one_finite_checkpoint(tmp_path, fault, kept):
     pytest.importorskip("accelerate")
@@ -79,6 +82,7 @@ def test_by_default_hugging_face_keeps_its_limit_and_one_finite_checkpoint(tmp_p
     assert found == {f"checkpoint-{step}": not fault or step < fault for step in kept}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["{step}", "same"])
 @pytest.mark.parametrize("fault", [None, 39])
 def test_by_default_so_does_lightning(tmp_path, name, fault):
@@ -107,6 +111,7 @@ def test_by_default_so_does_lightning(tmp_path, name, fault):
     assert sorted(found.values()) == ([False, True] if fault else [True])
 
 
+@pytest.mark.slow
 def test_hugging_face_spares_one_at_most_when_the_loss_steps_up(tmp_path):
     pytest.importorskip("accelerate")
     rows = data()
@@ -115,6 +120,7 @@ def test_hugging_face_spares_one_at_most_when_the_loss_steps_up(tmp_path):
     assert len(list(tmp_path.glob("checkpoint-*"))) <= 3
 
 
+@pytest.mark.slow
 def test_hugging_face_rotates_an_older_runs_checkpoints_as_it_would_alone(tmp_path):
     pytest.importorskip("accelerate")
     kept = []
@@ -129,6 +135,7 @@ def test_hugging_face_rotates_an_older_runs_checkpoints_as_it_would_alone(tmp_pa
     assert kept[0] <= kept[1] and len(kept[1]) <= 3
 
 
+@pytest.mark.slow
 def test_lightning_still_has_its_last_checkpoint_if_it_dies_while_it_saves(tmp_path):
     pl = pytest.importorskip("lightning.pytorch")
     from allennlp_clip.frameworks.lightning import GradientClipping
@@ -181,6 +188,7 @@ def test_a_checkpoint_that_was_overwritten_is_not_called_good(tmp_path):
     assert stopped_with({100: first, FAULT + 10: second}, first.unlink) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action, kept", [("ignore", [250, 260]), ("warn", [140, 250, 260])])
 def test_allennlp_spares_one_unless_nothing_is_judged(tmp_path, action, kept):
     pytest.importorskip("allennlp")
@@ -194,6 +202,7 @@ def test_allennlp_spares_one_unless_nothing_is_judged(tmp_path, action, kept):
     assert len(warnings) == (action == "warn")
 
 
+@pytest.mark.slow
 def test_allennlp_loses_no_checkpoint_whose_name_begins_with_anothers(tmp_path):
     pytest.importorskip("allennlp")
     from allennlp.training import Checkpointer

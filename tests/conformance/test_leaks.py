@@ -61,12 +61,14 @@ def lightning_module(**hyperparameters):
     return Module()
 
 
+@pytest.mark.slow
 def test_lightning_frees_its_accumulated_batches(tmp_path):
     module = lightning_module()
     fit(tmp_path, module, (torch.ones(2, 3) for _ in range(32)), accumulate_grad_batches=32)
     assert module.most_alive <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_logged", [True, False])
 def test_lightning_writes_no_secret_and_nothing_that_is_not_for_loggers(tmp_path, is_logged):
     private = {"api_key": "hunter2", "store": {"url": "s3://me:hunter2@bucket/data"}}

@@ -65,6 +65,7 @@ test_rollback = every_adapter(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [HIGH_RATE, GARBAGE])
 def test_a_resume_from_every_step_around_the_trouble(tmp_path, fault):
     plain = adapters.ADAPTERS[0]
@@ -75,6 +76,7 @@ def test_a_resume_from_every_step_around_the_trouble(tmp_path, fault):
         assert went_on or (FAULT < step < last and step != first), step
 
 
+@pytest.mark.slow
 def test_hugging_face_hands_back_its_best_model(tmp_path):
     pytest.importorskip("accelerate")
     from safetensors.torch import load_file

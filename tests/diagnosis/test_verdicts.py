@@ -224,6 +224,7 @@ def test_a_slide_is_dated_where_it_began(tmp_path):
     assert 180 < allennlp_clip.report(hugging_face(tmp_path, loss=slide)).trouble_step < 225
 
 
+@pytest.mark.slow
 def test_lightnings_root_folder_and_a_resume_that_repeats_steps(tmp_path):
     lightning(tmp_path / "lightning_logs" / "version_2", train_loss=FALLING)
     dead = lightning(
@@ -268,6 +269,7 @@ def test_a_frameworks_file_that_is_damaged_costs_only_itself(tmp_path):
     assert codes(allennlp_clip.report(run)) == ["unfinished", "unreadable"]
 
 
+@pytest.mark.slow
 def test_tensorboards_events_and_a_metric_by_name(tmp_path, capsys):
     pytest.importorskip("tensorboard")
     from tensorboard.compat.proto import event_pb2, summary_pb2

@@ -20,6 +20,8 @@ transformers = pytest.importorskip("transformers", "4.49")
 
 from allennlp_clip.frameworks.huggingface import attach
 
+pytestmark = pytest.mark.slow
+
 DATA = oracle.rows(nan=2)
 
 

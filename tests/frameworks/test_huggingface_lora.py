@@ -6,6 +6,8 @@ import allennlp_clip
 from tests.support.docs import fenced, shell, words
 from tests.support.logs import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def validation_losses(run):
     state = json.loads(next(run.glob("checkpoint-*/trainer_state.json")).read_text())

@@ -21,6 +21,8 @@ pl = pytest.importorskip("lightning.pytorch")
 
 from allennlp_clip.frameworks.lightning import GradientClipping
 
+pytestmark = pytest.mark.slow
+
 DATA = oracle.rows(nan=2)
 
 

@@ -263,6 +263,7 @@ def test_master_copies_are_clipped_under_the_models_names(tmp_path):
     assert list(steps(tmp_path)[0]["parts"]) == ["first", "second"]
 
 
+@pytest.mark.slow
 @needs_torch_2
 def test_a_compiled_step(tmp_path):
     model = Net()
@@ -306,6 +307,7 @@ def two_ranks(rank, tmp_path, way):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["ddp", "oss", "sharded"])
 def test_two_ranks_agree(tmp_path, way):
     if way != "ddp":
@@ -313,6 +315,7 @@ def test_two_ranks_agree(tmp_path, way):
     on_ranks(two_ranks, tmp_path, 2, tmp_path, way)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scaled", [False, True])
 def test_fabric(tmp_path, scaled):
     fabric_module = pytest.importorskip("lightning.fabric")
@@ -332,6 +335,7 @@ def test_fabric(tmp_path, scaled):
     assert list(steps(tmp_path)[0]["parts"]) == ["first", "second"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scaled", [False, True])
 def test_accelerate_clips_once_for_each_accumulated_step(tmp_path, scaled):
     accelerate = pytest.importorskip("accelerate")

@@ -127,5 +127,6 @@ def with_a_bad_loss_on_one_rank(rank):
     assert all(each.isfinite().all() for each in model.parameters())
 
 
+@pytest.mark.slow
 def test_every_rank_keeps_its_scale_when_one_has_a_bad_loss(tmp_path):
     on_ranks(with_a_bad_loss_on_one_rank, tmp_path)

@@ -111,6 +111,7 @@ def test_agc_on_bert_takes_few_operations_and_no_float64(where):
     assert pairs[0][1].grad.norm(dim=1).tolist() == approx([0.01 * 12**0.5] * 476, rel=1e-5)
 
 
+@pytest.mark.slow
 @needs_torch_2
 def test_a_whole_step_on_two_ranks():
     """Shards add a collective for the update. After a clamp, the norms are read again."""

@@ -158,6 +158,7 @@ def test_no_gradient_on_step_after_step(caplog):
         clipper([p])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop_leaves_it_out", [False, True])
 def test_a_skip_is_as_if_the_batch_had_not_been_for_adan(loop_leaves_it_out):
     timm = pytest.importorskip("timm.optim")

@@ -12,6 +12,8 @@ from pytest import approx
 from allennlp_clip.gradients.tensors import views
 from tests.support.tensors import NORM, VALUE, build, parameter, wide
 
+pytestmark = pytest.mark.slow
+
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
 LAYOUTS = ["dense", "transposed", "gaps", "expanded", "sparse", "alias", "repeat", "none"]
 SHAPES = [(0, 2), (1, 1), (3, 4), (64, 128), (7, 1031), (1, 4099)]

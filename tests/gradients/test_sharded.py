@@ -128,6 +128,7 @@ def awkward_shards(rank):
     on_devices(rank)
 
 
+@pytest.mark.slow
 def test_shards_of_any_size_on_any_device(tmp_path):
     on_ranks(awkward_shards, tmp_path)
 
@@ -149,6 +150,7 @@ def test_the_exchange_does_not_grow_with_the_ranks():
     assert sizes[0] == sizes[1] < 33_000
 
 
+@pytest.mark.slow
 def test_shards_that_do_not_describe_themselves(tmp_path):
     on_ranks(declared_shards, tmp_path)
 
@@ -247,6 +249,7 @@ def dtensor_cases(rank):
     assert summed.grad.full_tensor().item() == approx(0.6)
 
 
+@pytest.mark.slow
 @needs_torch_2
 @pytest.mark.parametrize("cases", [fsdp1_cases, dtensor_cases])
 def test_fsdp_matches_one_process(cases, tmp_path):
@@ -306,6 +309,7 @@ def four_rank_cases(rank):
         build(NORM)(fsdp1(model, device_mesh=mesh["data"], use_orig_params=True).named_parameters())
 
 
+@pytest.mark.slow
 @needs_torch_2
 @pytest.mark.parametrize("cases, ranks", [(mixed_cases, 2), (four_rank_cases, 4)])
 def test_several_ways_of_sharding_at_once(cases, ranks, tmp_path):
@@ -321,6 +325,7 @@ def released_group(rank):
     assert not gloo_threads()
 
 
+@pytest.mark.slow
 @needs_torch_2
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_clipper_does_not_keep_a_groups_threads_alive(tmp_path):

@@ -258,6 +258,7 @@ def sharded(rank):
         assert found.max() < 0.3
 
 
+@pytest.mark.slow
 @needs_torch_2
 def test_shards_agree_with_replicas(tmp_path):
     on_ranks(sharded, tmp_path)

@@ -8,6 +8,8 @@ from allennlp_clip.storage.log.run import read_run
 from tests.support.logs import clip_report, write_log
 from tests.support.loops import train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "suffix, start", [("png", b"\x89PNG"), ("pdf", b"%PDF"), ("SVG", b"<?xml")]

@@ -181,6 +181,7 @@ def test_rows_in_memory(name):
     assert allennlp_clip.report(rows).names["loss"] == name
 
 
+@pytest.mark.slow
 def test_a_data_frame():
     frame = pytest.importorskip("pandas").DataFrame([*ROWS, {"step": 400, "val_loss": 1}])
     assert_is_the_run(read(frame))
@@ -251,6 +252,7 @@ with mlflow.start_run():
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", WRITERS)
 def test_a_folder_that_the_real_tool_wrote_offline(tmp_path, monkeypatch, tool):
     if not find_spec(tool):
@@ -305,6 +307,7 @@ def test_files_that_are_damaged_or_too_large(tmp_path, monkeypatch):
             allennlp_clip.report(tmp_path / path)
 
 
+@pytest.mark.slow
 def test_a_lightning_checkpoint_is_placed_by_the_count_that_its_log_uses(tmp_path):
     pl = pytest.importorskip("lightning.pytorch")
 

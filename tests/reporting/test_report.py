@@ -170,6 +170,7 @@ def test_bad_runs_are_named_and_good_ones_still_reported(tmp_path, capsys):
     assert re.search(r"missing does not exist.*\n.*has no gradient_clipping.*\n.*is empty", err)
 
 
+@pytest.mark.slow
 def test_a_log_that_pandas_saved_again(tmp_path, report):
     pandas = pytest.importorskip("pandas")
     train([[3, 4], [float("nan"), 0], [0.5, 0]], {**NORM, "scope": "layer"}, tmp_path)
@@ -292,6 +293,7 @@ def test_a_block_added_on_resume_is_no_damage(tmp_path, report):
     ]
 
 
+@pytest.mark.slow
 def test_watch_follows_a_live_run_until_it_ends(tmp_path):
     command = [sys.executable, "-c", "from allennlp_clip.reporting.command import main; main()"]
     options = [tmp_path / "run", "--watch", "--json", "--interval", "0.05"]

@@ -40,10 +40,12 @@ def resume_deepspeed(rank, folder):
     assert_resumes(released.deepspeed, folder)
 
 
+@pytest.mark.slow
 def test_a_deepspeed_checkpoint_resumes_to_the_same_weights(tmp_path):
     on_ranks(resume_deepspeed, tmp_path, 2, copied("deepspeed", tmp_path, "deepspeed"))
 
 
+@pytest.mark.slow
 def test_an_allennlp_checkpoint_resumes_to_the_same_weights(tmp_path, monkeypatch):
     run = copied("allennlp", tmp_path, "allennlp")
     from tests.support import runs

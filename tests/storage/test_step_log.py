@@ -197,6 +197,7 @@ def test_a_culprit_comes_before_a_batch_mate_that_is_in_more_spikes_than_the_nex
     ]
 
 
+@pytest.mark.slow
 def test_a_second_process_leaves_a_live_log_whole(tmp_path):
     first = train([[3, 4]] * 3, NORM, tmp_path, closes=False)
     second = SERVER.Process(target=train, args=([[1, 0]], "monitor", tmp_path))
@@ -245,6 +246,7 @@ def test_a_run_gets_back_the_steps_that_another_resume_abandoned(tmp_path):
     assert column(tmp_path, "norm") == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_resume_on_a_full_disk_abandons_its_steps_in_one_file(tmp_path):
     resource = pytest.importorskip("resource")
     pipeline = train([[1, 0]], NORM, tmp_path, closes=False)
