@@ -184,7 +184,7 @@ def _rollbacks(verdict: Verdict) -> Iterator[Finding]:
     if undone:
         yield "sat_out", f"{undone} roll-backs were undone, since the old weights did no better."
     elif sat_out:
-        yield "sat_out", f"{sat_out} steps were skipped for a roll-back."
+        yield "sat_out", f"{sat_out} steps were skipped for a roll-back, or by a callback."
 
 
 def _context(run: Run) -> Iterator[Finding]:

@@ -98,7 +98,7 @@ class UpdateBound:
         elif rate < _NEW_SCHEDULE * state["asked"]:
             is_as_advised = _NEW_SCHEDULE * rate < state["highest"] * state["factor"]
             state["highest"] = rate
-            state["overpromises"] = state.get("overpromises") and (not is_as_advised)
+            state["overpromises"] = state.get("overpromises", False) and (not is_as_advised)
         state["asked"] = rate
         state["highest"] = max(rate, state["highest"])
         if "ratio" in state:

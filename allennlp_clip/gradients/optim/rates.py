@@ -7,6 +7,12 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 import torch
 from torch import Tensor
 
+logger = logging.getLogger(__name__)
+
+# A rate that falls to under this share was set by hand, and starts a schedule of its own. The
+# steepest usual schedule falls tenfold. While a run is stopped, none moves far.
+_BY_HAND, _BY_HAND_ON_RESUME = 0.099, 0.4
+
 Group = Dict[str, Any]
 
 
@@ -14,7 +20,7 @@ class Rates:
     """
     The learning rates of one step.
 
-    One step's. All tensors come from their device together, and again only if one is written.
+    All that are tensors come from their device together, and again only if one is written.
     A replayed CUDA graph writes unseen, so each step needs new `Rates`.
     """
 
@@ -68,13 +74,6 @@ def finds_its_own_rate(group: Group) -> bool:
     `d`.
     """
     return "d" in group and "k" in group
-
-
-logger = logging.getLogger(__name__)
-
-# A rate that falls to under this share was set by hand, and starts a schedule of its own. The
-# steepest usual schedule falls tenfold. While a run is stopped, none moves far.
-_BY_HAND, _BY_HAND_ON_RESUME = 0.099, 0.4
 
 
 class _Lowered(NamedTuple):

@@ -11,6 +11,8 @@ from allennlp_clip.gradients.tensors import compat, views, writes
 from allennlp_clip.gradients.tensors.host import CHUNK, SMALL
 from allennlp_clip.gradients.tensors.views import Views
 
+_SMALLEST_FACTOR = 2.0**-100  # A smaller factor would itself underflow in float32.
+
 
 class Factors:
     """The factors that are still to be written: one that all gradients share, and one for each."""
@@ -64,9 +66,6 @@ def multiply_at(values: List[float], positions: Sequence[int], factors: Sequence
         return
     for i, factor in zip(positions, factors):
         values[i] *= factor
-
-
-_SMALLEST_FACTOR = 2.0**-100  # A smaller factor would itself underflow in float32.
 
 
 def multiply(tensors: List[Tensor], factor: float) -> None:
