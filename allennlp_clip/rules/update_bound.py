@@ -12,6 +12,7 @@ import math
 from typing import Literal, Optional, TypedDict
 
 from allennlp_clip.gradients.for_rules import Gradients
+from allennlp_clip.gradients.optim.rates import NEW_SCHEDULE
 from allennlp_clip.results import Update
 
 logger = logging.getLogger(__name__)
@@ -32,8 +33,6 @@ _MIN_BELIEVABLE_SHARE = (
 )
 
 _SPAN_STEPS = 10  # Steps. That of the running means, and the wait before a warning.
-# A rate that falls to under this share in one step was chosen afresh. No smooth decay is so steep.
-_NEW_SCHEDULE = 0.4
 _GROWTH_IF_RATE_IS_IGNORED = (
     1000  # Steps that have grown so much for a unit of rate do not follow the rate.
 )
@@ -95,8 +94,8 @@ class UpdateBound:
         if state.get("factor", 1) == 1:
             state["highest"] = rate
             state["overpromises"] = False
-        elif rate < _NEW_SCHEDULE * state["asked"]:
-            is_as_advised = _NEW_SCHEDULE * rate < state["highest"] * state["factor"]
+        elif rate < NEW_SCHEDULE * state["asked"]:
+            is_as_advised = NEW_SCHEDULE * rate < state["highest"] * state["factor"]
             state["highest"] = rate
             state["overpromises"] = state.get("overpromises", False) and (not is_as_advised)
         state["asked"] = rate

@@ -19,6 +19,7 @@ from allennlp_clip.callbacks.guard.snapshots import Member, Snapshots
 from allennlp_clip.diagnosis.evidence import RATE_CHANGE_FACTOR
 from allennlp_clip.diagnosis.judge import Alarm, Judge
 from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.optim.rates import NEW_SCHEDULE
 from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.results import SKIPPED_BY_CALLBACK, Rollback, StepRecord
 from allennlp_clip.storage.schema import RecoveryState, Trial
@@ -74,7 +75,7 @@ class Recovery:
         state, asked = self.state, record.learning_rate or 0.0
         self._member.keep_snapshots(ranks, state.trial.to_step if state.trial else None)
         if (
-            asked < state.last_asked / RATE_CHANGE_FACTOR**3
+            asked < NEW_SCHEDULE * state.last_asked
             and asked < RATE_CHANGE_FACTOR * state.lowered_to
         ):
             state.ceiling, state.lowered_to = math.inf, 0.0  # The rate has come down by itself.

@@ -9,9 +9,11 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-# A rate that falls to under this share was set by hand, and starts a schedule of its own. The
-# steepest usual schedule falls tenfold. While a run is stopped, none moves far.
-_BY_HAND, _BY_HAND_ON_RESUME = 0.099, 0.4
+NEW_SCHEDULE = 0.4
+"""A rate that falls at once to under this share was chosen afresh. No smooth decay is so steep."""
+
+# A ceiling must follow a schedule that steps down tenfold, so while a run trains it asks for more.
+_NEW_SCHEDULE_UNDER_A_CEILING = 0.099
 
 Group = Dict[str, Any]
 
@@ -88,7 +90,7 @@ class RateFactor:
     def __init__(self) -> None:
         self.highest = 0.0
         """The highest asked for under a ceiling, which scales that down, and the rest with it."""
-        self._asked, self._by_hand = 0.0, _BY_HAND
+        self._asked, self._new_schedule = 0.0, _NEW_SCHEDULE_UNDER_A_CEILING
         self.factor = 1.0
         self.in_force: Optional[float] = None
         """The highest rate of the last step, with its factor."""
@@ -102,9 +104,13 @@ class RateFactor:
     def plan(self, name: str, rates: Rates, wanted: float, ceiling: float) -> None:
         """Works out the factor for the next step, from a rule's `wanted` one and a `ceiling`."""
         self._rates, asked = rates, rates.highest
-        if 0 < (asked or 0) < self._by_hand * self._asked:
+        if 0 < (asked or 0) < self._new_schedule * self._asked:
             self.highest = 0.0
-        self._name, self._asked, self._by_hand = name, asked or self._asked, _BY_HAND
+        self._name, self._asked, self._new_schedule = (
+            name,
+            asked or self._asked,
+            _NEW_SCHEDULE_UNDER_A_CEILING,
+        )
         self._wanted, self._ceiling, self.in_force = wanted, ceiling, None
         self._note(asked or 0.0)
         if asked is None and (wanted < 1 or ceiling < math.inf):
@@ -113,7 +119,7 @@ class RateFactor:
     def resume(self, highest: float, asked: Optional[float]) -> None:
         """Restores the schedule's peak. `asked` is the optimizer's rate when the run was saved."""
         self.highest = highest
-        self._asked, self._by_hand = asked or 0.0, _BY_HAND_ON_RESUME
+        self._asked, self._new_schedule = asked or 0.0, NEW_SCHEDULE
 
     def apply(self, optimizer: Any) -> None:
         """Lowers the rates. Call it as late as can be, since a wrapper may set them as it steps."""
