@@ -12,7 +12,7 @@ import torch
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.batch_norm import BatchNormRepair
 from allennlp_clip.callbacks.batches import Describe
-from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
+from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints, PathName
 from allennlp_clip.callbacks.guard.guard import Guard
 from allennlp_clip.callbacks.inside.layers import LayerStatistics
 from allennlp_clip.callbacks.inside.nonfinite import NanTracer
@@ -23,6 +23,7 @@ from allennlp_clip.callbacks.step_logger import StepLogger
 from allennlp_clip.callbacks.watchdog import Watchdog
 from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
+from allennlp_clip.gradients.optim.parameters import Model
 from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.gradients.setup import ModelSetup
 from allennlp_clip.gradients.step import PreparedParameters, StepGradients
@@ -174,7 +175,7 @@ class Pipeline:
 
     def start(
         self,
-        model: Any,
+        model: Model,
         optimizer: Any,
         scaler: Any = None,
         *,
@@ -236,7 +237,7 @@ class Pipeline:
     @outside_compile
     def before_step(
         self,
-        model: Any,
+        model: Model,
         optimizer: Any,
         scaler: Any = None,
         *,
@@ -295,7 +296,9 @@ class Pipeline:
         """Takes a framework's metrics by name. `are_all` says that it has no others to give."""
         self._guard.note_metrics_by_name(figures, are_all)
 
-    def note_checkpoint(self, path: Any, keep_a_copy: Optional[Callable[[], None]] = None) -> None:
+    def note_checkpoint(
+        self, path: PathName, keep_a_copy: Optional[Callable[[], None]] = None
+    ) -> None:
         """
         Notes a checkpoint that the framework is about to write, so that the last good one can be
         spared.
@@ -326,7 +329,7 @@ class Pipeline:
             raise RuntimeError("This needs a run. Call the pipeline's start() first.")
         return self.training
 
-    def bind(self, model: Any, optimizer: Any, process_group: Any = None) -> ModelSetup:
+    def bind(self, model: Model, optimizer: Any, process_group: Any = None) -> ModelSetup:
         """Checks the block against a module or its named parameters, whenever they change."""
         if self.setup is None or not self.setup.fits(model, optimizer, process_group):
             setup = ModelSetup(model, optimizer, process_group)
@@ -360,7 +363,7 @@ class Pipeline:
     @outside_compile
     def clip(
         self,
-        model: Any,
+        model: Model,
         optimizer: Any,
         scaler: Any = None,
         *,
@@ -385,7 +388,7 @@ class Pipeline:
         """Resumes from the result of `state_dict()`."""
         self.resume(state_dict or {})
 
-    def mend_after_skip(self, model: Any) -> None:
+    def mend_after_skip(self, model: torch.nn.Module) -> None:
         """Repairs batch-norm statistics. A pipeline that was given the module does so itself."""
         self._batch_norm.repair(model, self.clipper.completed_steps)
 

@@ -40,7 +40,7 @@ class BatchNormRepair(Callback):
     def on_finish(self, error: Optional[BaseException]) -> None:
         self._watch(None)
 
-    def _watch(self, model: Any) -> None:
+    def _watch(self, model: Optional[torch.nn.Module]) -> None:
         self._model = model
         modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
         self._layers = {name: m for name, m in modules if hasattr(m, "reset_running_stats")}
@@ -58,7 +58,7 @@ class BatchNormRepair(Callback):
             self._last_finite = self._last_finite or TensorsCopy(find, device=None)
             self._last_finite.refresh()
 
-    def repair(self, model: Any, step: int) -> None:
+    def repair(self, model: Optional[torch.nn.Module], step: int) -> None:
         """Restores each layer's statistics that are not finite, or else resets them."""
         if model is not self._model:
             self._watch(model)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Callable, Deque, Dict, List, Optional, Union
+from typing import TYPE_CHECKING, Any, Callable, Deque, Dict, List, Optional, Union
 
 from allennlp_clip.callbacks.batches import only_ids
 from allennlp_clip.frameworks.lightning_checkpoints import SparedCheckpoints
@@ -19,6 +19,9 @@ from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.results import ClipResult
 from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.rules.running.ownership import clipper_for_new_run, unused_copy
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 def _installed() -> List[Any]:
@@ -80,7 +83,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._due_to_log: Dict[int, int] = {}
         self._patches = Patches()
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         """Refuses what cannot be clipped rightly, and hooks into the precision plugin."""
         if stage != "fit":
             return
@@ -106,13 +109,13 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if self.clipper.run_settings.on_divergence != "ignore":
             SparedCheckpoints(self.pipelines).patch(trainer, self._patches)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         """Takes our hooks off the trainer."""
         self._patches.remove()
         self._searches = {}
         self._saved = []  # A checkpoint that was only tested is not the next fit's.
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         """Starts a pipeline for each optimizer, and resumes it if there is a checkpoint."""
         folder = _folder_of_the_run(trainer) if self._log_dir is None else self._log_dir
         given = self._averages if isinstance(self._averages, (list, tuple)) else [self._averages]
@@ -138,12 +141,14 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         del self.pipelines[len(trainer.optimizers) :]
         self._saved, self._has_stepped = [], True
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, *_: Any
+    ) -> None:
         """Keeps the batch, or only its ids, in case its step spikes."""
         self._batch = batch if self.clipper.run_settings.log_examples else only_ids(batch)
         self._batch_has_loss = False
 
-    def _before_backward(self, stock: Callable, loss: Any, module: Any) -> Any:
+    def _before_backward(self, stock: Callable, loss: Any, module: "LightningModule") -> Any:
         """Keeps the unscaled loss. A callback's own hook sees it only once it is scaled."""
         if self._has_stepped:
             self._forget_batches()
@@ -155,14 +160,14 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         return stock(loss, module)
 
     def _around_own_clipping(
-        self, stock: Callable, module: Any, optimizer: Any, *args: Any, **kwargs: Any
+        self, stock: Callable, module: "LightningModule", optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         """Clips after every `on_before_optimizer_step`, and before any limit of Lightning's."""
         result = self._begin_step(module, optimizer)
         if result is None or not result.skipped:
             stock(module, optimizer, *args, **kwargs)
 
-    def _begin_step(self, module: Any, optimizer: Any) -> Optional[ClipResult]:
+    def _begin_step(self, module: "LightningModule", optimizer: Any) -> Optional[ClipResult]:
         trainer = module.trainer
         scaler, had_stepped, self._has_stepped = _scaler(trainer), self._has_stepped, True
         returned_none = module.automatic_optimization and not self._batch_has_loss
@@ -187,7 +192,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             self._due_to_log[index] = trainer.global_step
         return result
 
-    def _around_step(self, trainer: Any, stock: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _around_step(self, trainer: "Trainer", stock: Callable, *args: Any, **kwargs: Any) -> Any:
         """Ends the step before any callback sees the weights, such as one that averages them."""
         outcome = stock(*args, **kwargs)
         self._observe_figures(trainer, are_all=False)
@@ -199,18 +204,18 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._losses.clear()
         self._batches.clear()
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: "Trainer", *_: Any) -> None:
         """Shows the guard any new metrics, and sends ours to the loggers when they are due."""
         self._observe_figures(trainer, are_all=False)
         for index in list(self._due_to_log):
             self._log(trainer, index, self._due_to_log.pop(index))
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         """Shows the guard the validation metrics."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._observe_figures(trainer, are_all=True)
 
-    def _observe_figures(self, trainer: Any, are_all: bool) -> None:
+    def _observe_figures(self, trainer: "Trainer", are_all: bool) -> None:
         """Shows the guard only the new metrics, since Lightning keeps each until it is replaced."""
         if self.clipper.run_settings.divergence_metric != "-loss":
             shown, earlier = dict(trainer.callback_metrics), self._figures
@@ -219,7 +224,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             for pipeline in self.pipelines:
                 pipeline.observe_figures(new, are_all)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         """Writes the run's settings and its score for the report, and closes the pipelines."""
         scores = {k: v for k, v in trainer.callback_metrics.items() if k.startswith("val")}
         metric = getattr(trainer.checkpoint_callback, "monitor", None) or next(iter(scores), None)
@@ -233,7 +238,9 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             self._log(trainer, index, trainer.global_step)
             pipeline.close(summary=summary)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
+    ) -> None:
         """Writes the error for the report, and closes the pipelines."""
         for pipeline in self.pipelines:
             pipeline.close(exception)
@@ -245,7 +252,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
         self._saved = state_dict["pipelines"]
 
-    def _log(self, trainer: Any, index: int, step: int) -> None:
+    def _log(self, trainer: "Trainer", index: int, step: int) -> None:
         prefix = f"optimizer_{index}/" if index else ""
         metrics = {
             prefix + key: value for key, value in self.pipelines[index].take_metrics().items()
@@ -255,7 +262,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
                 logger.log_metrics(metrics, step=step)
 
 
-def _folder_of_the_run(trainer: Any) -> Any:
+def _folder_of_the_run(trainer: "Trainer") -> Any:
     """
     Returns the folder of this one run.
 
@@ -271,27 +278,27 @@ def _folder_of_the_run(trainer: Any) -> Any:
     return trainer.strategy.broadcast(beside_checkpoints)
 
 
-def _averaging_callbacks(trainer: Any) -> List[Any]:
+def _averaging_callbacks(trainer: "Trainer") -> List[Any]:
     """Returns Lightning's `WeightAveraging`, `StochasticWeightAveraging` and their subclasses."""
     return [callback for callback in trainer.callbacks if hasattr(callback, "_average_model")]
 
 
-def _settings_to_log(module: Any) -> Dict[str, Any]:
+def _settings_to_log(module: "LightningModule") -> Dict[str, Any]:
     """Returns the hyperparameters, unless `save_hyperparameters(logger=False)` withholds them."""
     is_withheld = hasattr(module, "_hparams_initial") and not module._log_hyperparams
     return {} if is_withheld else dict(module.hparams)
 
 
-def _scaler(trainer: Any) -> Any:
+def _scaler(trainer: "Trainer") -> Any:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     return scaler if amp.is_enabled(scaler) else None
 
 
-def _processes(trainer: Any) -> Optional[Replicas]:
+def _processes(trainer: "Trainer") -> Optional[Replicas]:
     return Replicas() if trainer.world_size > 1 else None
 
 
-def _refuse_own_limits(trainer: Any, pl_module: Any) -> None:
+def _refuse_own_limits(trainer: "Trainer", pl_module: "LightningModule") -> None:
     if trainer.gradient_clip_val:
         by_value = trainer.gradient_clip_algorithm == "value"
         refuse_own_clipping(

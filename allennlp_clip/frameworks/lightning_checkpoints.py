@@ -4,10 +4,14 @@ import logging
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, List
+from typing import TYPE_CHECKING, Any, Callable, List
 
+from allennlp_clip.callbacks.guard.checkpoints import PathName
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +24,13 @@ class SparedCheckpoints:
         self._overdue: List[str] = []
         """Those that Lightning is done with."""
 
-    def patch(self, trainer: Any, patches: Patches) -> None:
+    def patch(self, trainer: "Trainer", patches: Patches) -> None:
         """Wraps the trainer's saving and removing of checkpoints."""
         self._trainer = trainer
         patches.add(trainer, "save_checkpoint", self._save)
         patches.add(trainer.strategy, "remove_checkpoint", self._remove)
 
-    def _save(self, save: Callable, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    def _save(self, save: Callable, filepath: PathName, *args: Any, **kwargs: Any) -> Any:
         for pipeline in self._pipelines:
             pipeline.note_checkpoint(filepath, partial(self._keep_a_copy, pipeline, Path(filepath)))
         self._trainer.strategy.barrier()  # No rank may write while the first one copies.
@@ -47,7 +51,7 @@ class SparedCheckpoints:
                 _copy(path, copy)
         pipeline.good_checkpoints.note_copy(copy)
 
-    def _remove(self, remove: Callable, filepath: Any) -> None:
+    def _remove(self, remove: Callable, filepath: PathName) -> None:
         spared = filter(None, (pipeline.good_checkpoints.spared for pipeline in self._pipelines))
         oldest = min(spared, key=lambda checkpoint: checkpoint.step, default=None)
         if oldest is not None and Path(oldest.path) == Path(filepath):

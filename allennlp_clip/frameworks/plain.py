@@ -7,6 +7,7 @@ from allennlp_clip.frameworks import distributed_checkpoint
 from allennlp_clip.frameworks.optimizer_state import StateInOptimizer
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import layers, only_delegates
+from allennlp_clip.gradients.optim.parameters import Model
 from allennlp_clip.gradients.optim.skipping import refuse_if_attached
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.rules.running.ownership import clipper_for_new_run
@@ -14,7 +15,7 @@ from allennlp_clip.rules.running.ownership import clipper_for_new_run
 
 def attach(
     block: Block,
-    model: Any,
+    model: Model,
     optimizer: Any,
     scaler: Any = None,
     log_dir: Folder = None,
@@ -60,7 +61,7 @@ def attach(
 
 class _Hooks:
     def __init__(
-        self, pipeline: Pipeline, model: Any, optimizer: Any, scaler: Any, process_group: Any
+        self, pipeline: Pipeline, model: Model, optimizer: Any, scaler: Any, process_group: Any
     ) -> None:
         self._pipeline, self._model, self._optimizer = pipeline, model, optimizer
         self._scaler, self._process_group = scaler, process_group

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from allennlp_clip.gradients.optim.optimizers import Optimizers, as_list, owned
 from allennlp_clip.gradients.optim.parameters import (
+    Model,
     Names,
     collect,
     come_from_ddp,
@@ -62,7 +63,7 @@ class ModelSetup(Setup):
     The `Setup` of a whole model, which a pipeline keeps until `fits` says that it has changed.
     """
 
-    def __init__(self, model: Any, optimizer: Any, declared: Any) -> None:
+    def __init__(self, model: Model, optimizer: Any, declared: Any) -> None:
         self._ddp_wrappers = peers.ddp_wrappers(model)
         self._key = self._key_of(model, optimizer, declared)
         group = peers.replicas_of(model) if declared is None else declared
@@ -76,11 +77,11 @@ class ModelSetup(Setup):
         """Whether DDP's `join()` is on."""
         return peers.is_joining(self._ddp_wrappers)
 
-    def fits(self, model: Any, optimizer: Any, declared: Any) -> bool:
+    def fits(self, model: Model, optimizer: Any, declared: Any) -> bool:
         """Returns whether these are still the same model, parameters, optimizers and ranks."""
         return self._key == self._key_of(model, optimizer, declared)
 
-    def _key_of(self, model: Any, optimizer: Any, declared: Any) -> tuple:
+    def _key_of(self, model: Model, optimizer: Any, declared: Any) -> tuple:
         given = as_list(optimizer)
         objects = list(map(id, (model, *given, *owned(given))))
         return objects, declared, self.is_joining, is_distributed()

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, Callable, Dict, NamedTuple, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from allennlp_clip.reporting.text import printable, short_names
 from allennlp_clip.storage.log.files import ReportError
 from allennlp_clip.storage.log.outcome import Series
 from allennlp_clip.storage.log.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -128,7 +131,7 @@ def _smoothed(steps: np.ndarray, values: np.ndarray) -> Sequence[np.ndarray]:
     return [np.median(column[start:].reshape(-1, size), axis=1) for column in (steps, values)]
 
 
-def _fit_axis(axes: Any, curves: Sequence[np.ndarray]) -> None:
+def _fit_axis(axes: "Axes", curves: Sequence[np.ndarray]) -> None:
     """Limits an axis, so that an explosion to 1e30 does not flatten all that led up to it."""
     values = np.concatenate([*curves, []])
     if len(values) and values.min() > 0 and values.max() > 30 * values.min():
@@ -150,7 +153,7 @@ def thinned(values: np.ndarray) -> np.ndarray:
     return np.unique(chosen)
 
 
-def _line(axes: Any, steps: np.ndarray, values: np.ndarray, **style: Any) -> None:
+def _line(axes: "Axes", steps: np.ndarray, values: np.ndarray, **style: Any) -> None:
     """Draws one series on a logarithmic axis."""
     values = np.where(values < math.inf, values.astype(float).clip(max=1e100), np.nan)
     kept = thinned(np.where(values > 0, values.clip(min=1e-100), np.nan))
@@ -159,23 +162,23 @@ def _line(axes: Any, steps: np.ndarray, values: np.ndarray, **style: Any) -> Non
         axes.plot(steps[kept], values[kept].clip(min=1e-100), **{"lw": 0.8, **few, **style})
 
 
-def _draw_loss(axes: Any, run: Run) -> None:
+def _draw_loss(axes: "Axes", run: Run) -> None:
     outcome, signal = run.outcome, run.outcome.signal
     steps, values = _judged(run)
     axes.set_ylabel(printable(signal.name) if signal else "Loss", parse_math=False)
     if len(values):
         kept = thinned(values if values.min() > 0 else values - 2 * values.min() + 1)
         axes.plot(steps[kept], values[kept], color=_LOSS, lw=0.5, alpha=0.35)
-        few = {"marker": "." if len(values) < 20 else None}
+        few: Dict[str, Any] = {"marker": "." if len(values) < 20 else None}
         axes.plot(*_smoothed(steps, values), color=_LOSS, lw=1.4, label="Training, smoothed", **few)
         _fit_axis(axes, [values])
-    style = {"color": _VALIDATION, "marker": "o", "ms": 3, "lw": 1}
+    style: Dict[str, Any] = {"color": _VALIDATION, "marker": "o", "ms": 3, "lw": 1}
     if outcome.validation_loss and not signal:
         steps, values = outcome.validation_loss
         axes.plot(steps, values.clip(-1e100, 1e100), label="Validation", **style)
 
 
-def _draw_score(axes: Any, run: Run) -> None:
+def _draw_score(axes: "Axes", run: Run) -> None:
     assert run.outcome.validation is not None
     name, _, (steps, values) = run.outcome.validation
     values = np.where(values < 1e100, values, np.nan)
@@ -183,7 +186,7 @@ def _draw_score(axes: Any, run: Run) -> None:
     axes.set_ylabel(printable(name)[-20:], parse_math=False)
 
 
-def _draw_norms(axes: Any, run: Run) -> None:
+def _draw_norms(axes: "Axes", run: Run) -> None:
     threshold, label, dashes = _threshold(run)
     values = np.concatenate([run.norm, threshold])
     powers = np.log10(values[values > 0]).clip(-100, 100) if (values > 0).any() else np.zeros(1)
@@ -205,12 +208,16 @@ def _draw_norms(axes: Any, run: Run) -> None:
     )
     kept = thinned(run.skipped.astype(float))
     if len(kept):  # These may have no norm, so they go along the top.
-        style = {"color": _SKIPPED, "ms": 4, "transform": axes.get_xaxis_transform()}
+        style: Dict[str, Any] = {
+            "color": _SKIPPED,
+            "ms": 4,
+            "transform": axes.get_xaxis_transform(),
+        }
         axes.plot(run.step[kept], np.full(len(kept), 0.96), "x", label="Skipped", **style)
     _name_worst_spike(axes, run)
 
 
-def _draw_rate(axes: Any, run: Run) -> None:
+def _draw_rate(axes: "Axes", run: Run) -> None:
     axes.set_yscale("log")
     _line(axes, run.step, run.learning_rate, color=_GREY, lw=1.2, label="Rate asked for")
     if (run.learning_rate_factor < 1).any():
@@ -220,7 +227,7 @@ def _draw_rate(axes: Any, run: Run) -> None:
     axes.set_ylim(bottom=max(axes.get_ylim()[0], min(highest, np.median(in_force)) / 300))
 
 
-def _draw_update(axes: Any, run: Run) -> None:
+def _draw_update(axes: "Axes", run: Run) -> None:
     axes.set_yscale("log")
     _line(axes, run.step, run.update_ratio, color=_NORM, lw=0.7)
     low, high = np.log10(axes.get_ylim())
@@ -228,20 +235,20 @@ def _draw_update(axes: Any, run: Run) -> None:
     axes.tick_params("y", which="minor", labelleft=False)
 
 
-def _draw_parts(axes: Any, run: Run) -> None:
+def _draw_parts(axes: "Axes", run: Run) -> None:
     largest = sorted(run.parts, key=lambda name: -run.parts[name].norm_max)[:_MAX_PARTS]
     parts = {name: dict(part.course) for name, part in run.parts.items() if name in largest}
     _heat_map(axes, run, {name: Series.of(part) for name, part in parts.items() if part})
 
 
 def _layers_panel(label: str, figure: str) -> "_Panel":
-    def draw(axes: Any, run: Run) -> None:
+    def draw(axes: "Axes", run: Run) -> None:
         _heat_map(axes, run, courses(run, figure))
 
     return _Panel(label, 1.2, lambda run: bool(courses(run, figure)), draw)
 
 
-def _heat_map(axes: Any, run: Run, rows: Dict[str, Series]) -> None:
+def _heat_map(axes: "Axes", run: Run, rows: Dict[str, Series]) -> None:
     from matplotlib.colors import LogNorm
 
     names, every = list(rows), np.concatenate([row.values for row in rows.values()])
@@ -261,7 +268,7 @@ def _heat_map(axes: Any, run: Run, rows: Dict[str, Series]) -> None:
     axes.figure.colorbar(mesh, ax=axes, pad=0.01, aspect=12).ax.tick_params(labelsize=6)
 
 
-def _mark_events(axes: Any, verdict: Verdict) -> None:
+def _mark_events(axes: "Axes", verdict: Verdict) -> None:
     run = verdict.run
     if verdict.trouble is not None:
         span = verdict.trouble.step, run.step[-1] + 1
@@ -305,7 +312,7 @@ def _threshold(run: Run) -> Tuple[np.ndarray, str, str]:
     return np.where(run.clipped, run.norm_after, np.nan), "Norm after clipping", "-."
 
 
-def _name_worst_spike(axes: Any, run: Run) -> None:
+def _name_worst_spike(axes: "Axes", run: Run) -> None:
     if not (run.norm > 0).any():
         return
     worst = np.nanargmax(run.norm)

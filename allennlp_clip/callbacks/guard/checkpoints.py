@@ -1,9 +1,12 @@
 """Knows which of a framework's checkpoints is the last good one, so that it is not rotated away."""
 
+import os
 from pathlib import Path
-from typing import Any, Optional
+from typing import Optional, Union
 
 from allennlp_clip.storage.schema import CheckpointsState, SavedCheckpoint
+
+PathName = Union[str, "os.PathLike[str]"]
 
 
 class GoodCheckpoints:
@@ -24,7 +27,7 @@ class GoodCheckpoints:
         """The checkpoint that must be neither removed nor overwritten, if there is one."""
         return self._state.good if self._always_spares or self.is_in_doubt else None
 
-    def step_of(self, path: Any) -> Optional[int]:
+    def step_of(self, path: PathName) -> Optional[int]:
         """
         Returns the step of the checkpoint at `path` if it must be spared, and otherwise `None`.
         """
@@ -38,13 +41,13 @@ class GoodCheckpoints:
             self._state.good = latest._replace(written_at=_written_at(latest.path))
             self._state.latest = None
 
-    def add(self, step: int, path: Any) -> None:
+    def add(self, step: int, path: PathName) -> None:
         """Notes a checkpoint that is about to be written. The first of each step is followed."""
         self.forget(path)
         if self._state.latest is None or self._state.latest.step != step:
             self._state.latest = SavedCheckpoint(step, str(path))
 
-    def forget(self, path: Any) -> None:
+    def forget(self, path: PathName) -> None:
         """Stops following the checkpoint at `path`, which is about to be overwritten."""
         state = self._state
         if state.good is not None and Path(state.good.path) == Path(path):
@@ -58,7 +61,7 @@ class GoodCheckpoints:
             if checkpoint is not None and checkpoint.step >= step:
                 self.forget(checkpoint.path)
 
-    def note_copy(self, path: Any) -> None:
+    def note_copy(self, path: PathName) -> None:
         """Follows a copy of the good checkpoint in place of the original."""
         assert self._state.good is not None
         self._state.good = SavedCheckpoint(self._state.good.step, str(path), _written_at(str(path)))

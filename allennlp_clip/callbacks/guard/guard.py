@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, NoReturn, Option
 import torch
 
 from allennlp_clip.callbacks.base import Callback
-from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
+from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints, PathName
 from allennlp_clip.callbacks.guard.recovery import MAX_ROLLBACKS, Phase, Recovery
 from allennlp_clip.callbacks.guard.snapshots import Member
 from allennlp_clip.diagnosis.judge import NONFINITE_STEPS_TO_ALARM, Alarm, Judge, nonfinite
@@ -123,7 +123,7 @@ class Guard(Callback):
                 f"the run has only {', '.join(map(repr, sorted(figures)))}"
             )
 
-    def note_checkpoint(self, path: Any, keep_a_copy: Optional[Callable[[], None]]) -> None:
+    def note_checkpoint(self, path: PathName, keep_a_copy: Optional[Callable[[], None]]) -> None:
         """Decides which checkpoint to spare, just before the framework writes another."""
         if self._action == "ignore":
             return

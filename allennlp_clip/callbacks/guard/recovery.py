@@ -304,7 +304,7 @@ class Recovery:
     def _together(self) -> List["Recovery"]:
         """Returns the `Recovery` of each of the model's optimizers, which all go back as one."""
         assert self._member is not None
-        return [member.recovery for member in self._member.with_others()]
+        return [member.recovery for member in self._member.with_others() if member.recovery]
 
     @property
     def _snapshots(self) -> Snapshots:

@@ -6,7 +6,7 @@ import socket
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, List, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, List, NamedTuple, Optional
 
 import psutil
 
@@ -16,6 +16,9 @@ from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.storage.snapshots.snapshot import Snapshot, size_in_bytes
 from allennlp_clip.storage.snapshots.training_state import TrainingState
+
+if TYPE_CHECKING:
+    from allennlp_clip.callbacks.guard.recovery import Recovery
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ class Member:
     def __init__(self, trained: TrainingState, clipper: GradientClipper) -> None:
         self.trained, self.clipper = trained, clipper
         self.snapshots: Optional[Snapshots] = None
-        self.recovery: Any = None
+        self.recovery: Optional[Recovery] = None
         self._parameters = 0
         _members.append(weakref.ref(self))
 

@@ -5,8 +5,9 @@ import os
 import re
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Callable, Dict, Iterator, List
+from typing import Any, Callable, Dict, Iterator, List, Optional
 
+from allennlp.training import Checkpointer
 from allennlp_clip.callbacks.metrics import EpochTally
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.patching import Patch, patched
@@ -51,7 +52,7 @@ def warn_if_clipped(saved: Dict[str, Any]) -> None:
 
 
 @contextmanager
-def watching(checkpointer: Any) -> Iterator[List[Dict[str, Any]]]:
+def watching(checkpointer: Optional[Checkpointer]) -> Iterator[List[Dict[str, Any]]]:
     """Collects the trainer state that `checkpointer` loads, which saves reading the files twice."""
     loaded: List[Dict[str, Any]] = []
 
@@ -68,12 +69,12 @@ def watching(checkpointer: Any) -> Iterator[List[Dict[str, Any]]]:
         yield loaded
 
 
-def path_of(checkpointer: Any, epochs: int, batches: int) -> str:
+def path_of(checkpointer: Checkpointer, epochs: int, batches: int) -> str:
     """Returns the file that holds the model's weights in a checkpoint."""
     return str(checkpointer._model_state_path(epochs, batches))
 
 
-def spare_the_good_one(checkpointer: Any, pipeline: Pipeline) -> None:
+def spare_the_good_one(checkpointer: Checkpointer, pipeline: Pipeline) -> None:
     """Makes the checkpointer's own rotation pass over the last good checkpoint."""
 
     def remove(stock: Callable, epochs: int, batches: int) -> None:
@@ -84,7 +85,7 @@ def spare_the_good_one(checkpointer: Any, pipeline: Pipeline) -> None:
     Patch(checkpointer, "_remove_checkpoint", remove)
 
 
-def _remove_if_of(position: str, remove: Callable, path: Any, **kwargs: Any) -> None:
+def _remove_if_of(position: str, remove: Callable, path: str, **kwargs: Any) -> None:
     """
     Removes a file only if it is of the checkpoint at `position`.
 

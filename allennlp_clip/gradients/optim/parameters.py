@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Iterable, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,9 @@ from allennlp_clip.gradients.optim import optimizers as reading
 from allennlp_clip.gradients.optim.masters import find_masters
 
 Names = Tuple[str, ...]
+
+Model = Union[torch.nn.Module, Iterable[Tensor], Iterable[Tuple[str, Tensor]]]
+"""A module, or its parameters with or without their names."""
 
 # Name components added by FSDP, fairscale, Fabric, torch.compile and activation checkpointing.
 WRAPPERS = re.compile(
@@ -82,7 +85,7 @@ def come_from_ddp(parameters: Any) -> bool:
     return is_pair and str(first[0]).startswith(_DDP)  # type: ignore[index]
 
 
-def everything_trained(model: Any, optimizer: Any) -> NamedParameters:
+def everything_trained(model: Model, optimizer: Any) -> NamedParameters:
     """
     Returns the model's named parameters, and any that the optimizer trains from outside the model.
     """

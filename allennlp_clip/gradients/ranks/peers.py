@@ -6,6 +6,7 @@ from typing import Any, List, NamedTuple, Optional
 import torch
 import torch.distributed as dist
 
+from allennlp_clip.gradients.optim.parameters import Model
 from allennlp_clip.gradients.ranks.exchange import Exchange
 from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, is_distributed
 
@@ -41,12 +42,12 @@ class Ranks(NamedTuple):
         return float(total / count) if count and not self.has_unknown_peers else None
 
 
-def replicas_of(model: Any) -> Optional[Replicas]:
+def replicas_of(model: Model) -> Optional[Replicas]:
     """Returns the group of the DDP wrapper in `model`, if it has one."""
     return next((Replicas(wrapper.process_group) for wrapper in ddp_wrappers(model)), None)
 
 
-def ddp_wrappers(model: Any) -> List[Any]:
+def ddp_wrappers(model: Model) -> List[Any]:
     """Returns every `DistributedDataParallel` in the model."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     return [

@@ -6,7 +6,7 @@ norm only its statistics, and a step that a rule may skip only the other rules.
 """
 
 import copy
-from typing import Any, Callable, Container, Dict, List, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, Container, Dict, List, NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from allennlp_clip.gradients.tensors.views import intercepts_kernels
 from allennlp_clip.history import History
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.storage.snapshots.training_state import Named
+
+if TYPE_CHECKING:
+    from allennlp_clip.rules.base import GradientClipper
 
 # The entries of a parameter group that a schedule or the user sets. They are never rewound. Any
 # other entry is the optimizer's own state, such as a count of steps.
@@ -120,7 +123,7 @@ class RuleCopy:
     A copy of a rule's `state` that is cheap enough for every step. It lasts until the next is made.
     """
 
-    def __init__(self, rule: Any) -> None:
+    def __init__(self, rule: "GradientClipper") -> None:
         self._rule, self._state = rule, _marked(rule.state) if type(rule.state) is dict else None
 
     def restore(self) -> None:

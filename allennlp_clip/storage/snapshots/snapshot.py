@@ -1,6 +1,6 @@
 """A copy of a run's whole state in host memory, which can be put back in place."""
 
-from typing import Any, List, Sequence
+from typing import TYPE_CHECKING, Any, List, Sequence
 
 from torch import Tensor
 
@@ -15,11 +15,16 @@ from allennlp_clip.storage.snapshots.copies import (
 )
 from allennlp_clip.storage.snapshots.training_state import Named, TrainingState, distinct
 
+if TYPE_CHECKING:
+    from allennlp_clip.rules.base import GradientClipper
+
 
 class Snapshot:
     """Weights, buffers, optimizers, scalers and rules. Rates and counts of steps are left out."""
 
-    def __init__(self, trained: Sequence[TrainingState], clippers: Sequence[Any]) -> None:
+    def __init__(
+        self, trained: Sequence[TrainingState], clippers: Sequence["GradientClipper"]
+    ) -> None:
         self._trained, self._clippers = trained, clippers
         self.tensors = TensorsCopy(lambda: _tensors(trained))
         scalers = [own.scaler for own in trained if amp.has_scaled(own.scaler)]
