@@ -1,11 +1,13 @@
 """Every adapter can see inside the model."""
 
+import copy
 import math
+import pickle
 
 import pytest
 
 from tests.conformance.adapters import every_adapter, needs
-from tests.conformance.plan import Plan, assert_same
+from tests.conformance.plan import Model, Plan, assert_same
 from tests.support import oracle
 from tests.support.logs import steps
 
@@ -34,4 +36,23 @@ def layers_are_recorded_and_nothing_changes(adapter, folder):
     assert first["activation"] == pytest.approx(max(sizes), rel=0.01)
 
 
-test_inside = every_adapter([bad_data_is_traced, layers_are_recorded_and_nothing_changes])
+@needs("whole steps", "parameters that can be copied")
+def a_copy_in_mid_run_holds_nothing_of_ours(adapter, folder):
+    class Copying(Model):
+        def forward(self, x, weight, labels=None):
+            for layer in (self.first, self.second, self.norm):
+                copies.append(pickle.dumps(copy.deepcopy(layer)))
+            return super().forward(x, weight)
+
+    copies, block = [], {"type": "monitor", "log_activations_every": 1}
+    adapter.train(Plan(block, oracle.rows(nan=2), folder, new_model=Copying))
+    assert len(copies) == 36 and not any(b"allennlp_clip" in pickled for pickled in copies)
+
+
+test_inside = every_adapter(
+    [
+        bad_data_is_traced,
+        layers_are_recorded_and_nothing_changes,
+        a_copy_in_mid_run_holds_nothing_of_ours,
+    ]
+)
