@@ -88,6 +88,8 @@ def _run_as_main(command, cwd, environment, outputs):
     torch.multiprocessing.spawn = partial(
         torch.multiprocessing.start_processes, start_method="fork"
     )
+    # torch rebuilds its thread pool on first use after a fork, which two threads must not race to.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     sys.argv = command
     try:
         runpy.run_module(command[0], run_name="__main__")
