@@ -4,7 +4,10 @@ import copy
 import gc
 import math
 import pickle
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -52,12 +55,20 @@ def replica_of(module):
     return replica
 
 
-def test_replicas_on_threads_are_watched(tmp_path):
+def test_replicas_on_threads_are_watched(tmp_path, request):
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)  # So that the threads do interleave.
+
+    def on_a_thread(inputs):
+        replica = replica_of(model)
+        together.wait()
+        return torch.stack([replica(inputs) for _ in range(10)]).mean(0)
+
     def in_parallel(inputs):
         with ThreadPoolExecutor(4) as threads:
-            return torch.cat(list(threads.map(lambda x: replica_of(model)(x), inputs.chunk(4, 1))))
+            return torch.cat(list(threads.map(on_a_thread, inputs.chunk(4, 1))))
 
-    model = new_layer()
+    model, together = new_layer(), threading.Barrier(4)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     pipeline = attach(EVERY_KEY, model, optimizer, log_dir=tmp_path)
     for value in [10, math.nan, *[10] * 15, math.nan]:

@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from tests.callbacks.test_guard import FALLING, NOISE, STOP
 from tests.callbacks.test_wrappers import Line
 from tests.conformance import adapters
 from tests.conformance.plan import our_warnings
-from tests.conformance.test_divergence import FAULT, NAN_WEIGHT, STEPS, data, plan
+from tests.conformance.test_divergence import FAULT, NAN_WEIGHT, STEPS, Faulty, data, plan
 
 
 def lasting_garbage():
@@ -114,9 +115,15 @@ def test_by_default_so_does_lightning(tmp_path, name, fault):
 @pytest.mark.slow
 def test_hugging_face_spares_one_at_most_when_the_loss_steps_up(tmp_path):
     pytest.importorskip("accelerate")
+
+    class SteppingUp(Faulty):
+        def forward(self, x, weight, labels=None):
+            return super().forward(x, weight) + (weight[0] - 1)
+
     rows = data()
-    rows[0][80:] *= 2.5
-    adapters.huggingface(plan(STOP, rows, tmp_path, save_at=10), save_total_limit=2)
+    rows[1][120:] = 1.2
+    run = replace(plan(STOP, rows, tmp_path, save_at=10), new_model=SteppingUp)
+    adapters.huggingface(run, save_total_limit=2)
     assert len(list(tmp_path.glob("checkpoint-*"))) <= 3
 
 

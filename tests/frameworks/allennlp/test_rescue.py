@@ -101,6 +101,14 @@ def test_the_last_healthy_checkpoint_outlives_later_ones(tmp_path):
     assert metrics(tmp_path / "new")["validation_accuracy"] > 0.9
 
 
+def test_under_ignore_no_checkpoint_is_spared_or_said_to_be(tmp_path):
+    checkpointer = {"save_every_num_batches": 5, "keep_most_recent_by_count": 2}
+    block = {"type": "monitor", "on_divergence": "ignore"}
+    run = failed(tmp_path / "run", blows_up(block, checkpointer=checkpointer))
+    assert len(list(run.glob("model_state*"))) == 2
+    assert "checkpoint is kept" not in (run / "out.log").read_text()
+
+
 def test_what_cannot_be_rescued_is_said_plainly(tmp_path):
     run, healthy = failed(tmp_path / "run", blows_up()), train(tmp_path / "healthy", config(AUTO))
     for arguments, message in [
