@@ -34,6 +34,7 @@ from allennlp_clip.rules.threshold import ThresholdClipper
 from allennlp_clip.rules.value import ValueClipper
 from allennlp_clip.rules.zclip import ZClipper
 from allennlp_clip.storage.log.files import ReportError
+from allennlp_clip.storage.migrations import accept_pickled_models as _accept_pickled_models
 from allennlp_clip.version import __version__
 
 __all__ = [
@@ -78,6 +79,8 @@ __all__ = [
     "checks",
     "report",
 ]
+
+_accept_pickled_models()
 
 if _HAS_ALLENNLP:
     from allennlp_clip.frameworks.allennlp.plugin import install as _install

@@ -76,11 +76,8 @@ class Pipeline:
         """The model, the optimizers and the scaler, between `start` and `finish`."""
         self.ranks = Ranks()
         self.logger = StepLogger(self, describe_batch)
-        self._metrics, self._watchdog, self._batch_norm = (
-            Metrics(),
-            Watchdog(),
-            BatchNormRepair(self),
-        )
+        self._metrics, self._watchdog = Metrics(), Watchdog()
+        self._batch_norm = BatchNormRepair(self)
         self._rate, self._guard = RateControl(self), Guard(self)
         self.callbacks = self._list_callbacks()
         self._initial_rule_state = self.clipper.state_dict()

@@ -7,6 +7,8 @@ Format 1 is the release `dcb4af6`. Format 2 is `cb47054`, and `a027601` with mor
 
 import copy
 import math
+import sys
+from types import ModuleType
 from typing import Any, Dict, Sequence
 
 from allennlp_clip.history import History
@@ -38,6 +40,20 @@ def upgrade_update_bound(state: Dict[str, Any]) -> None:
         state.update(bound=0.07, overpromises=True, announcements=1)
         state.update(asked=state["highest"], factor=0.4)
     state.pop("is_warming_up", None)
+
+
+class _LeftoverHook:
+    """Stands for a hook that the release `49a87c7` left in a pickled model. It does nothing."""
+
+    def __call__(self, *seen: Any) -> None:
+        pass
+
+
+def accept_pickled_models() -> None:
+    """Lets `torch.load` find the hooks in a whole model that `49a87c7` was watching."""
+    module = ModuleType("allennlp_clip.inside.modules")
+    vars(module)["Hook"] = _LeftoverHook
+    sys.modules["allennlp_clip.inside"] = sys.modules[module.__name__] = module
 
 
 def rule_from_format_1(rule: Dict[str, Any]) -> Sequence[Any]:

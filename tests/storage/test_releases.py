@@ -12,6 +12,7 @@ import torch
 from pytest import approx
 
 import allennlp_clip
+from allennlp_clip.gradients.tensors.compat import TORCH
 from tests.conformance.adapters import every_adapter, needs
 from tests.conformance.plan import our_warnings
 from tests.conformance.test_divergence import HIGH_RATE, NAN_WEIGHT, Faulty, loss_of, plan
@@ -80,3 +81,10 @@ test_release = every_adapter(
         a_rate_that_auto_lowered_stays_low,
     ]
 )
+
+
+def test_a_whole_model_that_was_pickled_with_our_hooks_still_loads():
+    options = {"weights_only": False} if TORCH >= (1, 13) else {}
+    model = torch.load(FIXTURES / "49a87c7" / "model_after_a_nan.pt", **options)
+    assert model._forward_hooks
+    assert model(torch.ones(2)).item() == approx((model[0].weight.sum() + model[0].bias).item())
