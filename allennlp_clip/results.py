@@ -90,6 +90,8 @@ class ClipResult:
     """That of a typical parameter's gradient. It vanishes where a model ignores its input."""
     loss_scale: Optional[float] = None
     """What the loss was multiplied by for the backward pass, under mixed precision."""
+    lowered_rate: Optional[float] = None
+    """The learning rate that the step was taken at, if that was lower than the one asked for."""
 
 
 NONFINITE_GRADIENT, NONFINITE_LOSS = "nonfinite_gradient", "nonfinite_loss"

@@ -26,6 +26,8 @@ class Tally:
     threshold: Optional[float] = None
     update_ratio: Optional[float] = None
     learning_rate_factor: Optional[float] = None
+    learning_rate_in_force: Optional[float] = None
+    """Only while it is lower than the rate that is asked for."""
     rollbacks: int = 0
     steps_lost: int = 0
 
@@ -45,6 +47,7 @@ class Tally:
             return
         self.clipped += bool(result.clipped)
         self.norm, self.norm_max = result.norm, max(result.norm, self.norm_max or 0.0)
+        self.learning_rate_in_force = result.lowered_rate
         if result.update_ratio is not None:
             self.update_ratio = result.update_ratio
         if result.update_ratio is not None or result.learning_rate_factor < 1:
@@ -58,6 +61,7 @@ class Tally:
             return {}
         keys = "norm", "norm_max", "threshold", "clip_rate", "update_ratio", "learning_rate_factor"
         figures = {**{key: getattr(self, key) for key in keys}, "skipped_steps": self.skipped}
+        figures["learning_rate_in_force"] = self.learning_rate_in_force
         return {**{k: v for k, v in figures.items() if v is not None}, **self._rollbacks()}
 
     def _rollbacks(self) -> Dict[str, float]:

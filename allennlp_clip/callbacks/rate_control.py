@@ -71,9 +71,11 @@ class RateControl(Callback):
         if update is not None and update.step != self._reported_step:
             self._reported_step, record.update = update.step, update
         record.rate_in_force = _times(self.rate.in_force, kept) if is_taken else None
+        factor = self.rate.factor * kept if is_taken else 1.0
         record.result = replace(
             record.result,
-            learning_rate_factor=self.rate.factor * kept if is_taken else 1.0,
+            learning_rate_factor=factor,
+            lowered_rate=record.rate_in_force if factor < 1 else None,
             update_ratio=record.update.ratio if record.update else None,
         )
 

@@ -203,7 +203,11 @@ class _Clipping(TrainerCallback):
     def around_log(self, log: Callable, logs: Dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Adds our metrics and the true `grad_norm` to the trainer's logs."""
         if "loss" in logs and self._pipeline.last_result is not None:
-            logs.update(self._pipeline.take_metrics(), grad_norm=self._pipeline.last_result.norm)
+            metrics = self._pipeline.take_metrics()
+            in_force = metrics.get("gradient_clipping/learning_rate_in_force")
+            if in_force is not None:  # Straight after the trainer's own `learning_rate`.
+                logs["learning_rate_in_force"] = in_force
+            logs.update(metrics, grad_norm=self._pipeline.last_result.norm)
         log(logs, *args, **kwargs)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

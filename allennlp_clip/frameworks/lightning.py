@@ -207,6 +207,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: "Trainer", *_: Any) -> None:
         """Shows the guard any new metrics, and sends ours to the loggers when they are due."""
         self._observe_figures(trainer, are_all=False)
+        for index, pipeline in enumerate(self.pipelines):
+            _show_lowered_rate(trainer, index, pipeline.last_result)
         for index in list(self._due_to_log):
             self._log(trainer, index, self._due_to_log.pop(index))
 
@@ -287,6 +289,18 @@ def _settings_to_log(module: "LightningModule") -> Dict[str, Any]:
     """Returns the hyperparameters, unless `save_hyperparameters(logger=False)` withholds them."""
     is_withheld = hasattr(module, "_hparams_initial") and not module._log_hyperparams
     return {} if is_withheld else dict(module.hparams)
+
+
+def _show_lowered_rate(trainer: "Trainer", index: int, result: Optional[ClipResult]) -> None:
+    """Puts an optimizer's rate in force in the progress bar, for as long as it is lowered."""
+    name = f"lr_in_force_{index}" if index else "lr_in_force"
+    if result is None or result.skipped:
+        return
+    shown = trainer._logger_connector._progress_bar_metrics  # The public one waits for the device.
+    if result.lowered_rate is None:
+        shown.pop(name, None)
+    else:
+        shown[name] = result.lowered_rate
 
 
 def _scaler(trainer: "Trainer") -> Any:

@@ -93,6 +93,8 @@ class MetricsCallback(TrainerCallback):
             batch_metrics.update(grad_norm=self._last.norm, clip_rate=self.epoch.clip_rate)
             if self._last.loss is not None and not math.isfinite(self._last.loss):
                 batch_metrics["batch_loss"] = self._last.loss
+            if self.epoch.learning_rate_in_force is not None:
+                batch_metrics["lr_in_force"] = self.epoch.learning_rate_in_force
             if self.epoch.skipped:
                 batch_metrics["skipped_steps"] = self.epoch.skipped
 
