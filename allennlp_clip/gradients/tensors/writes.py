@@ -1,9 +1,12 @@
 """Changes gradients in place: the factors that are still to be written, and the kernels."""
 
 import math
+import threading
+from functools import lru_cache
 from operator import mul
-from typing import List, Optional, Sequence
+from typing import List, Optional, Sequence, Tuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,7 +80,7 @@ def multiply(tensors: List[Tensor], factor: float) -> None:
     if views.is_host(first) and _keeps_factor(first):
         # The last to be read may still be in the cache. A Python number would be wrapped in a new
         # tensor for every view.
-        compat.foreach_multiply_(tensors[::-1], _as_tensor([factor], first)[0])
+        compat.foreach_multiply_(tensors[::-1], _as_host_scalars([factor], first)[0])
     else:
         multiply_each(tensors, [factor] * len(tensors))
 
@@ -105,7 +108,7 @@ def multiply_each(tensors: List[Tensor], factors: Sequence[float]) -> None:
     elif not views.is_host(first):
         torch._foreach_mul_(tensors, list(factors))
     elif _keeps_factor(first):
-        torch._foreach_mul_(tensors, _as_tensor(factors, first).unbind())
+        torch._foreach_mul_(tensors, _as_host_scalars(factors, first))
     else:
         for tensor, factor in zip(tensors, factors):
             for chunk in tensor.view(-1).split(CHUNK):
@@ -143,6 +146,26 @@ def clamp(tensors: List[Tensor], sizes: List[int], limit: float) -> None:
             compat.foreach_clamp_(batched, limit)
     for tensor in one_by_one:
         tensor.clamp_(-limit, limit)
+
+
+def _as_host_scalars(factors: Sequence[float], like: Tensor) -> Tuple[Tensor, ...]:
+    """Returns a 0-d tensor for each factor, which holds it until the next call."""
+    room = 1 << len(factors).bit_length()
+    numbers, scalars = _scalars(room, like.dtype == torch.float64, threading.get_ident())
+    numbers[: len(factors)] = factors
+    return scalars[: len(factors)]
+
+
+@lru_cache(maxsize=32)
+def _scalars(count: int, is_double: bool, thread: int) -> Tuple[np.ndarray, Tuple[Tensor, ...]]:
+    """
+    Returns an array, and a 0-d tensor over each element.
+
+    Making those on every step would slow clipping by parameter by a fifth. `thread` is only part
+    of the cache's key, so that no two threads fill one array.
+    """
+    numbers = np.ones(count, np.float64 if is_double else np.float32)
+    return numbers, torch.from_numpy(numbers).unbind()
 
 
 def _keeps_factor(view: Tensor) -> bool:
