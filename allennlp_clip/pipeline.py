@@ -247,7 +247,8 @@ class Pipeline:
         Clips the gradients. The optimizer's step and `after_step` must follow. `log` has more keys
         for the step log.
         """
-        self.after_step()
+        if self._open_step is not None:  # The caller never said that the last step had ended.
+            self.after_step()
         setup = self.bind(model, optimizer, process_group)
         if self.training is None or not self.training.has_optimizers(setup.optimizers):
             self.start(model, optimizer, scaler, process_group=process_group)

@@ -34,7 +34,9 @@ class StepLogger(Callback):
             self.recorder.reserve(pipeline.log_dir)  # Every rank logs. The others use subfolders.
 
     def before_clipping(self, record: StepRecord) -> None:
-        if record.is_measured and not self.recorder.is_open:
+        if self.recorder.is_open:
+            return
+        if record.is_measured:
             self._describe_the_run(record)
         self.open()
 
@@ -45,9 +47,9 @@ class StepLogger(Callback):
             own = self.batches.examples(with_text=self._pipeline.clipper.run_settings.log_examples)
             examples = self._pipeline.ranks.from_each((peers.rank(), own))
         place = self.batches.end_step(loggable(record.log.get("epoch", 0)))
-        self.recorder.write_examples(
-            {"step": record.step, "ratio": finite(ratio), **place}, examples
-        )
+        if examples:
+            spike = {"step": record.step, "ratio": finite(ratio), **place}
+            self.recorder.write_examples(spike, examples)
 
     def on_step_end(self, record: StepRecord) -> None:
         self.recorder.write(record)

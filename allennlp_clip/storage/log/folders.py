@@ -17,7 +17,7 @@ _LOCK_NAME = "_gradient_clipping.lock"
 _SUBFOLDER = re.compile(r"(optimizer|process|rank)_\d+")
 
 _clock = count(1)
-_last_written: Dict[Path, int] = {}
+_last_written: Dict[str, int] = {}
 
 
 class _Lock:
@@ -56,7 +56,7 @@ class LogLock:
     def renew(self) -> None:
         """Starts afresh, so that any log written until now counts as an earlier run's."""
         self._made_at = next(_clock)
-        self._folder, self._written_at = Path(), 0
+        self._folder, self._written_at = "", 0
 
     @classmethod
     def for_a_copy(cls) -> "LogLock":
@@ -91,7 +91,7 @@ class LogLock:
         was_moved = earlier.parent == wanted.absolute() and _SUBFOLDER.fullmatch(earlier.name)
         folder, numbers, other = wanted / earlier.name if was_moved else wanted, count(1), ""
         while True:
-            if _last_written.get(folder.resolve(), 0) > self._made_at:
+            if _last_written.get(str(folder.resolve()), 0) > self._made_at:
                 other, folder = "optimizer", wanted / f"optimizer_{next(numbers)}"
             elif not self.reserve(folder):
                 name = f"rank_{rank}" if rank and not other else f"process_{next(numbers)}"
@@ -106,7 +106,7 @@ class LogLock:
                 "log_dir= to choose another.",
                 folder.absolute(),
             )
-        self._folder = folder.resolve()
+        self._folder = str(folder.resolve())
         self.note_write()
         return folder
 

@@ -115,7 +115,7 @@ class Recorder:
         """
         Writes a spike. `found` pairs each rank with its examples, each as its text and its id.
         """
-        if self._examples is None or not found:
+        if self._examples is None:
             return
         everything = [pair for _, own in found for pair in own]
         if any(text is not None for text, _ in everything):
