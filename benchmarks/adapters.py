@@ -21,7 +21,7 @@ import allennlp_clip
 from allennlp_clip.patching import Patch
 from benchmarks.timing import header, row
 
-RELEASE = "a027601"
+RELEASE = "49a87c7"
 STEPS = 600
 _ROUNDS = 5
 _ROOT = Path(__file__).resolve().parents[1]
