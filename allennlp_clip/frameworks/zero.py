@@ -11,7 +11,7 @@ from torch import Tensor
 from allennlp_clip.frameworks.shared import refuse, require_hooks
 from allennlp_clip.gradients.optim.parameters import NamedParameters, collect
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
-from allennlp_clip.patching import patched
+from allennlp_clip.patching import do_nothing, patched
 from allennlp_clip.storage.snapshots.copies import AttributeCopy
 
 
@@ -111,7 +111,7 @@ class Unwrapped:
 
     def _leave_scale(self, during_step: ExitStack, is_overflow: bool) -> None:
         if not is_overflow:
-            during_step.enter_context(patched(self._wrapper, "_update_scale", lambda *_: None))
+            during_step.enter_context(patched(self._wrapper, "_update_scale", do_nothing))
 
 
 class Half(Unwrapped):
