@@ -2,14 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Dict, Optional
+from typing import Dict, Optional
 
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.history import History
 from allennlp_clip.results import ClipResult, StepRecord
-
-if TYPE_CHECKING:
-    pass
 
 EPOCH_KEYS = ("grad_norm_median", "grad_norm_max", "clip_rate", "clip_threshold", "skipped_steps")
 

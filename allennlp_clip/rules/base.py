@@ -12,8 +12,7 @@ from allennlp_clip.registry import ConfigurationError, Params, Registrable
 from allennlp_clip.results import ClipResult, Decision
 from allennlp_clip.rules.config import blocks
 from allennlp_clip.rules.config.run_settings import RunSettings
-from allennlp_clip.rules.running import refusals
-from allennlp_clip.rules.running import saving as saving
+from allennlp_clip.rules.running import refusals, saving
 from allennlp_clip.rules.running.runner import RuleRunner, every_rule
 from allennlp_clip.storage import schema
 

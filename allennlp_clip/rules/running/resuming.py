@@ -5,7 +5,7 @@ import logging
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 from allennlp_clip.rules.base import GradientClipper
-from allennlp_clip.rules.running import saving as saving
+from allennlp_clip.rules.running import saving
 from allennlp_clip.rules.running.runner import every_rule
 from allennlp_clip.storage import schema
 
