@@ -27,9 +27,7 @@ class Skips:
 
     def count(self, step: int, result: ClipResult, settings: RunSettings, amp: bool) -> None:
         """Takes every step's result. Raises where the non-finite policy stops training."""
-        if (
-            result.reason == SKIPPED_BY_CALLBACK
-        ):  # The roll-back has said why, and sets its own limit.
+        if result.reason == SKIPPED_BY_CALLBACK:  # Whoever asked for it knows why.
             return
         if not math.isfinite(result.norm) or result.reason == NONFINITE_LOSS:
             self._nonfinite(step, result, settings, amp)
