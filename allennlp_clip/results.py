@@ -131,10 +131,17 @@ class StepRecord:
     """Lower it to scale the rate's schedule down, as `max_learning_rate` does."""
     highest_rate: float = 0.0
     """The peak of the schedule that a ceiling scales down, or 0 if there is no ceiling."""
+    peak_rate: float = 0.0
+    """The peak of the schedule so far."""
+    needs_slope: bool = False
     meter: "Optional[UpdateMeter]" = None
 
     # Known after clipping
 
+    is_on_probation: bool = False
+    """Whether a rule has asked for the rate to be lowered if it proves too high."""
+    slope_along_weights: Optional[float] = None
+    """Below 0 if the loss would fall were all weights larger. Measured under `needs_slope`."""
     result: ClipResult = field(default=ClipResult(math.nan, None, False, False))
     nonfinite_in_a_row: int = 0
     is_spike: bool = False

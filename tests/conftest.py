@@ -1,3 +1,4 @@
+import atexit
 import logging
 import os
 import sys
@@ -6,7 +7,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+from allennlp_clip.callbacks import rate_advice
 from allennlp_clip.registry import HAS_ALLENNLP
+
+atexit.unregister(rate_advice.say_all)  # Many tests leave their pipelines open.
 
 if HAS_ALLENNLP:
     import tests.support.plugins  # noqa: F401

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Dict, Optional
 import torch
 
 from allennlp_clip.callbacks.base import Callback
+from allennlp_clip.callbacks.rate_advice import RateAdvice
 from allennlp_clip.gradients.optim import amp, skipping
 from allennlp_clip.gradients.optim.rates import RateFactor
 from allennlp_clip.gradients.tensors.compat import local_part
@@ -32,7 +33,7 @@ class RateControl(Callback):
         self.rate = RateFactor()
         self.meter = UpdateMeter(self.rate)
         self._weights_before: Optional[TensorsCopy] = None
-        self._reported_step = 0
+        self._reported_step, self._advice = 0, RateAdvice()
         self._asked_rate: Optional[float] = None
 
     def on_start(self, pipeline: "Pipeline") -> None:
@@ -43,7 +44,9 @@ class RateControl(Callback):
 
     def before_clipping(self, record: StepRecord) -> None:
         if record.is_measured:
-            record.meter, record.highest_rate = self.meter, self.rate.highest
+            self.rate.follow(record.learning_rate)
+            record.meter = self.meter
+            record.highest_rate, record.peak_rate = self.rate.highest, self.rate.peak
             record.rate_ceiling = self._pipeline.clipper.run_settings.max_learning_rate or math.inf
 
     def before_optimizer_step(self, record: StepRecord) -> None:
@@ -78,6 +81,9 @@ class RateControl(Callback):
             lowered_rate=record.rate_in_force if factor < 1 else None,
             update_ratio=record.update.ratio if record.update else None,
         )
+        if is_taken:
+            own_ceiling = self._pipeline.clipper.run_settings.max_learning_rate
+            self._advice.note(record, self.rate.name, own_ceiling)
 
     def on_step_end(self, record: StepRecord) -> None:
         if record.result.rollback is not None:  # The update says nothing of the restored weights.
@@ -90,6 +96,7 @@ class RateControl(Callback):
         self._read_asked_rate()
         self._weights_before = None
         self._patches.remove()
+        self._advice.say()
 
     def state_dict(self) -> Dict[str, Any]:
         self.meter.read_now()
@@ -100,6 +107,7 @@ class RateControl(Callback):
             self._asked_rate,
             None if last is None else list(last),
             None if direction is None else torch.tensor(direction, device="cpu"),
+            self.rate.peak,
         )
         return schema.to_dict(state)
 
@@ -109,7 +117,7 @@ class RateControl(Callback):
         self._read_asked_rate()
         if saved.asked_rate is not None:
             self._asked_rate = saved.asked_rate
-        self.rate.resume(saved.highest_rate, self._asked_rate)
+        self.rate.resume(saved.highest_rate, saved.peak_rate, self._asked_rate)
         self.meter.last = Update(*saved.update) if saved.update else None
         self.meter.direction = None if saved.direction is None else saved.direction.numpy()
         self._reported_step = self.meter.last.step if self.meter.last else 0

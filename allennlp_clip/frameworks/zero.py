@@ -58,6 +58,11 @@ class Unwrapped:
         """The user's groups, with this rank's stand-ins for their parameters."""
         return [{**self.basic.param_groups[i], "params": members} for i, members in self._members]
 
+    @property
+    def can_be_restored(self) -> bool:
+        """Whether a snapshot is whole. Partial offload has a second optimizer that it misses."""
+        return getattr(self._engine.optimizer, "backup_optimizer", None) is None
+
     def loss_scale(self) -> float:
         """Returns the factor that the gradients carry, and that the engine will take out."""
         return 1.0

@@ -79,6 +79,23 @@ class Gradients:
         """What the last step that was taken did to the optimizer's weights, if that is known."""
         return None if self._step.meter is None else self._step.meter.last
 
+    @property
+    def peak_learning_rate(self) -> float:
+        """The highest rate that the schedule has asked for so far, or 0 if that is not known."""
+        return 0.0 if self._step.record is None else self._step.record.peak_rate
+
+    def put_rate_on_probation(self) -> None:
+        """
+        Has the run go back at a lower rate if very long steps make its loss worse, as under `auto`.
+        Call it on every step. It covers the whole optimizer.
+        """
+        record = self._step.record
+        if record is None or record.is_on_probation or not self.can_lower_rate:
+            return
+        record.is_on_probation = True
+        if record.needs_slope:
+            record.slope_along_weights = self._step.slope_along_weights(self._step.everything)
+
     def review_update(self, review: Callable[[Update], float]) -> None:
         """
         Has `review` called as soon as this step is taken. It returns the share of the update to

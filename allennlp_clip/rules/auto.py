@@ -7,8 +7,7 @@ from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.history import History
 from allennlp_clip.results import Decision
 from allennlp_clip.rules.base import GradientClipper
-from allennlp_clip.rules.update_bound import UpdateBound
-from allennlp_clip.storage.migrations import upgrade_update_bound
+from allennlp_clip.rules.update_limit import UpdateLimit
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +34,8 @@ class AdaptiveStepClipper(GradientClipper):
     - `loss`: under SGD, learning rate × norm² may be no more than 7% of the loss. This softens
       Polyak's step size, after [Loizou et al., 2021](https://arxiv.org/abs/2002.10542).
 
-    Under other optimizers the size of the gradient cancels out. There it bounds the update, by
-    lowering a learning rate that would ruin the run.
+    Under other optimizers the size of the gradient cancels out. There it lowers a learning rate
+    that has proved to harm the run.
 
     ```jsonnet
     gradient_clipper: { type: 'auto' }
@@ -45,8 +44,8 @@ class AdaptiveStepClipper(GradientClipper):
     # Parameters
 
     max_update : `Union[float, str, None]`, optional (default = `"auto"`)
-        The most that a step may move the weights, as a share of their size. `"auto"` leaves a run
-        alone until its steps are very long, and gives the rate back if the run calls for it.
+        The most that a step may move the weights, as a share of their size. `"auto"` lets the
+        rate stand unless very long steps make the loss worse, and then goes back and lowers it.
         `None` never touches the rate.
     """
 
@@ -96,9 +95,6 @@ class AdaptiveStepClipper(GradientClipper):
         self.state["norms"] = History(_RECENT_NORMS, norms)
         return True
 
-    def after_load(self) -> None:
-        upgrade_update_bound(self.state.get("update", {}))
-
     def _wants_to_bound(self, groups: List[ParameterGroup]) -> bool:
         """Returns whether to bound the update. Under SGD, the limits on the gradient already do."""
         is_sgd = bool(groups) and all(group.kind == "sgd" for group in groups)
@@ -107,10 +103,11 @@ class AdaptiveStepClipper(GradientClipper):
     def _rate_factor(self, gradients: Gradients, groups: List[ParameterGroup]) -> float:
         if not self._wants_to_bound(groups) or self._obstacle(gradients, groups):
             return 1.0
-        limit = self.max_update if isinstance(self.max_update, float) else None
-        rate = max(group.learning_rate or 0.0 for group in groups)
-        bound = UpdateBound(self.state.setdefault("update", {}), limit, _names(groups))
-        return bound.factor(gradients, rate)
+        state = self.state.setdefault("update", {})
+        if isinstance(self.max_update, float):
+            return UpdateLimit(state, self.max_update, gradients).factor()
+        gradients.put_rate_on_probation()
+        return 1.0
 
     def _obstacle(self, gradients: Gradients, groups: List[ParameterGroup]) -> Optional[str]:
         """Returns what keeps it from bounding the update, if anything."""
@@ -180,7 +177,7 @@ class AdaptiveStepClipper(GradientClipper):
             return
         obstacle = self._obstacle(gradients, groups)
         # An obstacle that turns up while the update is being bounded is announced where it does.
-        if obstacle is not None and "ratio" not in self.state.get("update", {}):
+        if obstacle is not None and "update" not in self.state:
             self.state["has_announced"] = True
             logger.warning(
                 "'auto' cannot lower the rate, because %s. It clips at no more than twice the "

@@ -2,24 +2,29 @@
 Brings what each earlier release saved up to today's format.
 
 Format 1 is the release `dcb4af6`. Format 2 is `cb47054`, and `a027601` with more keys. Format 3 is
-`49a87c7`. Everything here works on plain dicts, so it stays as it is when `schema.py` changes.
+`49a87c7`. Format 4 was not released. Everything here works on plain dicts, so it stays as it is
+when `schema.py` changes.
 """
 
 import copy
 import math
 import sys
 from types import ModuleType
-from typing import Any, Dict, Sequence
+from typing import Any, Dict, Iterable, Sequence
 
 from allennlp_clip.history import History
 
 
-def upgrade_run(saved: Dict[str, Any], version: int) -> Dict[str, Any]:
-    """Returns a pipeline's state in today's format."""
+def upgrade_run(
+    saved: Dict[str, Any], version: int, rules: Iterable[Dict[str, Any]]
+) -> Dict[str, Any]:
+    """Returns a pipeline's state in today's format. `rules` has each of its rules' `state`."""
     if version < 3:
         saved = _run_from_format_2(saved)
     if version < 4:
         saved = _run_from_format_3(saved)
+    if version < 5:
+        _run_from_format_4(saved["callbacks"], rules if version > 1 else [])
     return saved
 
 
@@ -29,17 +34,6 @@ def epoch_from_format_1(saved: Dict[str, Any]) -> Dict[str, Any]:
     kept = {key: saved[key] for key in ("clipped", "skipped", "threshold")}
     steps, highest = len(norms) + saved["skipped"], max(norms, default=None)
     return {**kept, "steps": steps, "norm_max": highest, "norms": History(None, norms)}
-
-
-def upgrade_update_bound(state: Dict[str, Any]) -> None:
-    """Updates in place what `auto` saved in `a027601`, which never gave a rate back."""
-    losses, was_lowered = state.pop("losses", None), state.pop("held_since", None) is not None
-    if losses:
-        state.update(highest_loss=max(losses), loss=math.log(min(losses)))
-    if was_lowered:  # It goes on at the lowest bound, and with a factor below 1.
-        state.update(bound=0.07, overpromises=True, announcements=1)
-        state.update(asked=state["highest"], factor=0.4)
-    state.pop("is_warming_up", None)
 
 
 class _LeftoverHook:
@@ -129,3 +123,29 @@ def _run_from_format_3(saved: Dict[str, Any]) -> Dict[str, Any]:
         _guard_from_format_3(saved["guard"])
         callbacks["guard"] = saved["guard"]
     return {"block": saved["block"], "callbacks": callbacks}
+
+
+def _run_from_format_4(callbacks: Dict[str, Any], rules: Iterable[Dict[str, Any]]) -> None:
+    """Upgrades the callbacks' states in place. A rate that `auto` lowered becomes the ceiling."""
+    rate, guard = callbacks["rate"], callbacks.setdefault("guard", {})
+    recovery = guard.get("recovery", {})
+    ceiling = guard["ceiling"] = {
+        "rate": recovery.pop("ceiling", math.inf),
+        "healthy_rate": recovery.pop("lowered_to", 0.0),
+        "last_asked": recovery.pop("last_asked", 0.0),
+    }
+    if recovery.get("trial"):
+        recovery["trial"]["healthy_rate"] = recovery["trial"].pop("lowered_to")
+    rate["peak_rate"] = rate.get("highest_rate", 0.0)
+    for rule in rules:
+        bound = rule.get("update")
+        if not isinstance(bound, dict) or not {"highest", "ratio"} <= bound.keys():
+            continue
+        rate["peak_rate"] = max(rate["peak_rate"], bound["highest"])
+        if bound.get("held_since") is not None:  # a027601 held the update ratio at 0.06.
+            lowered = 0.06 / math.exp(bound["ratio"])
+        else:  # Only the default max_update has a "bound".
+            lowered = bound["highest"] * bound.get("factor", 1) if "bound" in bound else math.inf
+        if lowered < min(bound["highest"], ceiling["rate"]):
+            ceiling.update(rate=lowered, is_for_long_steps=True)
+            rate["highest_rate"] = rate["peak_rate"]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import (
     Any,
     Dict,
+    Iterator,
     List,
     Mapping,
     NamedTuple,
@@ -33,7 +34,7 @@ State = TypeVar("State")
 
 RULE_FORMAT = 2
 """Of a clipper's `state_dict()`, and of a scaler's state beside it."""
-RUN_FORMAT = 4
+RUN_FORMAT = 5
 """Of a pipeline's `state_dict()`, which holds the clipper's."""
 
 
@@ -82,6 +83,7 @@ class RateState(NamedTuple):
     update: Optional[List[Any]] = None
     """The fields of the last `Update`."""
     direction: Optional[Tensor] = None
+    peak_rate: float = 0.0
 
 
 class Window(NamedTuple):
@@ -128,6 +130,79 @@ class JudgeState:
     """The last that those after it have shown to be healthy."""
 
 
+class StepLength(NamedTuple):
+    """How long one step was, mostly from its `Update`."""
+
+    step: int
+    rate: float
+    ratio: float
+    decrease: float
+    weight_size: float
+    loss: float
+    """That of the step's own batch."""
+
+
+@dataclass
+class Suspicion:
+    """The first very long step of a rate that is on probation."""
+
+    length: StepLength
+    start: Optional[float]
+    """The mean of `losses_before`, if there are any."""
+    losses_before: List[float]
+    lowest: float = math.inf
+    """The lowest mean loss since."""
+    noise: Optional[float] = None
+    """A running mean of the typical change from one loss to the next."""
+    reach: float = 0.0
+    """The sum of the predicted decreases since: about the most that they can change the loss."""
+
+
+@dataclass
+class ProbationState:
+    """What `auto` has seen of a rate that is new."""
+
+    peak_rate: float = 0.0
+    """The highest in force so far."""
+    until: int = 0
+    """The last step of that rate's probation."""
+    first_step: Optional[StepLength] = None
+    highest_loss: float = 0.0
+    """Of the first few, before any long step. It is infinite where the loss gives no scale."""
+    losses: List[List[float]] = field(default_factory=list)
+    """The last few, each after its step's number."""
+    suspicion: Optional[Suspicion] = None
+
+
+@dataclass
+class Adjustment:
+    """The search for a good rate, which follows when a run has gone back for its long steps."""
+
+    until: int
+    highest_rate: float
+    start: float
+    """The loss before the long steps."""
+    most_decrease: float
+    first_weight_size: float
+    ratios: List[float] = field(default_factory=list)
+    decreases: List[float] = field(default_factory=list)
+    slopes: List[float] = field(default_factory=list)
+    """These three have an entry for each step since the last decision."""
+
+
+@dataclass
+class CeilingState:
+    """The ceiling on the rate that going back has set."""
+
+    rate: float = math.inf
+    healthy_rate: float = 0.0
+    """If the rate had risen, what it was before. Otherwise 0."""
+    last_asked: float = 0.0
+    is_for_long_steps: bool = False
+    """Whether very long steps have proved the rate too high. It is then never given back."""
+    adjustment: Optional[Adjustment] = None
+
+
 class Trial(NamedTuple):
     """A roll-back that the next few losses will either confirm or undo."""
 
@@ -141,13 +216,13 @@ class Trial(NamedTuple):
     level: float
     """The loss that set it off."""
     ceiling: float
-    lowered_to: float
-    """These two are as they were before it."""
+    healthy_rate: float
+    """These two are of the ceiling as it was before."""
 
 
 @dataclass
 class RecoveryState:
-    """Where the run stands with its roll-backs, and any ceiling that they have set."""
+    """Where the run stands with its roll-backs."""
 
     phase: str = "watching"
     until: int = 0
@@ -156,9 +231,6 @@ class RecoveryState:
     was_the_data: bool = False
     highest_normal: float = -math.inf
     """The highest loss that has turned out to be the task's doing."""
-    ceiling: float = math.inf
-    lowered_to: float = 0.0
-    last_asked: float = 0.0
     trial: Optional[Trial] = None
     undone_at: int = 0
     """The step at which this guard last undid a roll-back."""
@@ -189,6 +261,8 @@ class GuardState:
 
     judge: JudgeState = field(default_factory=JudgeState)
     recovery: RecoveryState = field(default_factory=RecoveryState)
+    ceiling: CeilingState = field(default_factory=CeilingState)
+    probation: ProbationState = field(default_factory=ProbationState)
     checkpoints: CheckpointsState = field(default_factory=CheckpointsState)
     metrics: List[float] = field(default_factory=list)
     """Those that have been observed since the last step."""
@@ -249,9 +323,18 @@ def read_run(state_dict: Mapping[str, Any]) -> RunState:
     version = check_version(state_dict, "gradient clipping", RUN_FORMAT)
     try:
         saved = encoding.loads(state_dict.get("recorder", "{}"))
-        return RunState(**migrations.upgrade_run(saved, version))
+        rules = _states_of_rules(state_dict["clipper"])
+        return RunState(**migrations.upgrade_run(saved, version, rules))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(error) from error
+
+
+def _states_of_rules(state_dict: Any) -> Iterator[Dict[str, Any]]:
+    """Yields the `state` of a saved rule, and of every rule inside it."""
+    rule = read_rule(state_dict)
+    yield rule.state or {}
+    for inner in rule.inner_rules.values():
+        yield from _states_of_rules(inner)
 
 
 def run_without_state(steps: Optional[int]) -> RunState:

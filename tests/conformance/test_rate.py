@@ -41,6 +41,8 @@ def the_update_is_measured(adapter, folder):
         sizes = [max(float(w.detach().square().mean()), 0.05**2) for w in old]
         moves = [float((a - b).detach().square().sum()) for a, b in zip(old, new)]
         expected.append(math.sqrt(sum(m / size for m, size in zip(moves, sizes)) / 26))
+    if DEVICE != "cpu":  # It reaches the host with the next step's norms.
+        expected = [None, *expected[:-1]]
     assert column(folder, "update_ratio") == approx(expected, rel=1e-3)
 
 
@@ -72,14 +74,17 @@ def a_rules_own_factor_works(adapter, folder):
 
 
 @needs("whole steps")
-def auto_lowers_a_ruinous_rate_and_resumes_exactly(adapter, folder):
+def auto_goes_back_from_a_ruinous_rate_and_resumes_exactly(adapter, folder):
     for scaled in scalings(adapter):
-        plan = Plan("auto", CALM, folder / str(scaled), scaled, new_optimizer=adam(10), save_at=9)
+        plan = Plan("auto", CALM, folder / str(scaled), scaled, new_optimizer=adam(10), save_at=22)
         with our_warnings() as warnings:
             whole = adapter.train(plan)
-        assert len(warnings) == 1 and "Adam's learning rate of 10 " in warnings[0]
-        assert max(column(plan.folder, "update_ratio")) < 0.25
-        assert max(column(plan.folder, "loss")[-10:]) < 0.2 * column(plan.folder, "loss")[0]
+        assert "goes back to its state of step 0" in warnings[0]
+        assert "Adam's learning rate of 10 " in warnings[1]
+        assert len(warnings) == 3 and "Next time, ask for" in warnings[2]
+        losses, factors = (column(plan.folder, key) for key in ("loss", "learning_rate_factor"))
+        assert factors[:10] == [1] * 10 and max(factors[11:]) < 0.01
+        assert max(losses[-5:]) < 0.5 * losses[0]
         assert_same(whole, adapter.train(replace(plan, resume=True)))
 
 
@@ -94,16 +99,12 @@ class FarAway(Model):
 
 
 @needs("whole steps")
-def auto_gives_back_a_rate_that_was_right(adapter, folder):
-    data = oracle.rows(steps=200, spike=None)
-    plan = Plan("auto", data, folder, new_model=FarAway, new_optimizer=adam(0.5), save_at=15)
+def auto_lets_long_steps_stand_while_the_loss_falls(adapter, folder):
+    plan = Plan("auto", CALM, folder, new_model=FarAway, new_optimizer=adam(0.5))
     with our_warnings() as warnings:
-        whole = adapter.train(plan)
-    factors = column(folder, "learning_rate_factor")
-    assert factors[0] < 0.25 and factors[30:].count(1) > 160
-    assert len(warnings) == 2 and "full learning rate back, which is now 0.5" in warnings[1]
-    assert whole.weights[0].tolist() == [approx([5, -20, 40], abs=0.5)] * 5
-    assert_same(whole, adapter.train(replace(plan, resume=True)))
+        watched = adapter.train(plan)
+    assert not warnings and column(folder, "update_ratio")[1] > 0.5
+    assert_same(watched, adapter.train(replace(plan, block={"type": "auto", "max_update": None})))
 
 
 @needs("whole steps")
@@ -121,8 +122,8 @@ test_rate = every_adapter(
         a_ceiling_scales_the_whole_schedule_and_no_scheduler_sees_it,
         a_key_for_the_rate_is_refused,
         a_rules_own_factor_works,
-        auto_lowers_a_ruinous_rate_and_resumes_exactly,
-        auto_gives_back_a_rate_that_was_right,
+        auto_goes_back_from_a_ruinous_rate_and_resumes_exactly,
+        auto_lets_long_steps_stand_while_the_loss_falls,
         auto_leaves_a_healthy_rate_exactly_alone,
     ]
 )

@@ -241,9 +241,11 @@ def sharded(rank):
     def ratios(model):
         optimizer, found = torch.optim.Adam(model.parameters(), 5.0), []
         clipping = attach("auto", model, optimizer)
-        for _ in range(12):
+        for _ in range(30):
             optimizer.zero_grad()
-            (model(torch.ones(2, 5)) - 9).square().sum().backward()
+            loss = (model(torch.ones(2, 5)) - 9).square().sum()
+            loss.backward()
+            clipping.observe(loss)
             optimizer.step()
             found.append(
                 (clipping.last_result.update_ratio, clipping.last_result.learning_rate_factor)
@@ -255,7 +257,7 @@ def sharded(rank):
         found = ratios(model)
         assert_same_on_all_ranks(found.tolist())
         assert torch.allclose(found, expected, rtol=1e-3)
-        assert found.max() < 0.3
+        assert found[11:, 1].max() < 0.2
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def resumed(release, adapter, name, folder):
     run = shutil.copytree(kept, folder / name)
     with our_warnings() as warnings:
         trained = adapter.train(replace(released_plan(release, name, run), resume=True))
-    assert not warnings
+    assert all("Next time" in warning for warning in warnings)
     assert steps(run)[:SAVED] == steps(kept)[:SAVED] and len(steps(run)) == STEPS
     for each in (kept, run):
         assert len(allennlp_clip.report(each).rollbacks) == 1

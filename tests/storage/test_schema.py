@@ -8,18 +8,23 @@ from allennlp_clip import ConfigurationError, Pipeline
 from tests.support.loops import train
 
 KEYS = {
-    4: {
+    5: {
         "log": ["backlog", "folder", "marks", "overspent", "place", "recent"],
         "place": ["batches", "epoch"],
-        "rate": ["asked_rate", "direction", "highest_rate", "update"],
-        "guard": ["checkpoints", "has_had_a_figure", "has_moved", "judge", "metrics", "recovery"],
+        "rate": ["asked_rate", "direction", "highest_rate", "peak_rate", "update"],
+        "guard": [
+            *("ceiling", "checkpoints", "has_had_a_figure", "has_moved", "judge", "metrics"),
+            *("probation", "recovery"),
+        ],
+        "ceiling": ["adjustment", "healthy_rate", "is_for_long_steps", "last_asked", "rate"],
+        "probation": ["first_step", "highest_loss", "losses", "peak_rate", "suspicion", "until"],
         "checkpoints": ["good", "latest"],
         "judge": [
             *("figure", "filled", "healthy_step", "is_calm", "is_positive", "is_sized"),
             *("opening", "points", "says_nothing", "window", "windows"),
         ],
         "recovery": [
-            *("attempts", "ceiling", "highest_normal", "last_asked", "lowered_to", "phase"),
+            *("attempts", "highest_normal", "phase"),
             *("trial", "undone_at", "until", "was_the_data"),
         ],
     }
@@ -33,14 +38,14 @@ def test_the_keys_are_those_of_their_format(tmp_path):
     assert sorted(run) == ["block", "callbacks"]
     parts = {name: state for name, state in run["callbacks"].items() if state}
     parts["place"] = parts["log"]["place"]
-    parts.update({name: parts["guard"][name] for name in ("judge", "recovery", "checkpoints")})
+    parts.update({name: part for name, part in parts["guard"].items() if isinstance(part, dict)})
     found = {name: sorted(part) for name, part in parts.items()}
     assert found == KEYS[saved["format_version"]]
 
 
 @pytest.mark.parametrize(
     "change, message",
-    [({"format_version": 5}, "newer.*Upgrade"), ({"recorder": '{"log": 1}'}, "damaged")],
+    [({"format_version": 6}, "newer.*Upgrade"), ({"recorder": '{"log": 1}'}, "damaged")],
 )
 def test_a_state_that_cannot_be_read_is_named(change, message):
     with pytest.raises(ConfigurationError, match=message):

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, NoReturn, Option
 import torch
 
 from allennlp_clip.callbacks.base import Callback
+from allennlp_clip.callbacks.guard.ceiling import Ceiling
 from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints, PathName
+from allennlp_clip.callbacks.guard.probation import Probation
 from allennlp_clip.callbacks.guard.recovery import MAX_ROLLBACKS, Phase, Recovery
 from allennlp_clip.callbacks.guard.snapshots import Member
+from allennlp_clip.callbacks.guard.spare_copy import SpareCopy
 from allennlp_clip.diagnosis.judge import NONFINITE_STEPS_TO_ALARM, Alarm, Judge, nonfinite
 from allennlp_clip.results import (
     NONFINITE_GRADIENT,
@@ -50,39 +53,60 @@ class Guard(Callback):
         self._pipeline, self._settings = pipeline, pipeline.clipper.run_settings
         self._action = self._settings.on_divergence
         self._can_act = self._action in ("stop", "rollback")
+        self._spare: Optional[SpareCopy] = None
         self._begin_with(GuardState())
 
     def on_start(self, pipeline: "Pipeline") -> None:
+        training = pipeline.require_training()
         if self._action == "rollback":
-            self._recovery.watch(Member(pipeline.require_training(), pipeline.clipper))
+            member = Member(training, pipeline.clipper)
+            member.join()
+        else:
+            member = Member(training.own_part(), pipeline.clipper)
+            self._spare = SpareCopy(member, self._state.probation)
+        self._recovery.watch(member)
 
     def before_clipping(self, record: StepRecord) -> None:
         if self._action == "rollback":
-            self._recovery.before_step(record, self._pipeline.ranks)
+            self._recovery.keep_snapshots(self._pipeline.ranks)
             record.skip_step |= self._recovery.take_stale_gradients()
-        record.rate_ceiling = min(record.rate_ceiling, self._state.recovery.ceiling)
+        self._ceiling.before_step(record)
+
+    def before_optimizer_step(self, record: StepRecord) -> None:
+        if self._spare is not None and record.is_on_probation:
+            self._spare.before_step(record, self._pipeline.ranks)
 
     def after_optimizer_step(self, record: StepRecord) -> None:
         state = self._state
         metrics, state.metrics = state.metrics, []
         record.metric = None if self._judge.name == "loss" else self._pipeline.ranks.mean(metrics)
-        if self._action == "rollback" and state.recovery.trial is not None:
+        self._ceiling.after_step(record)
+        if state.recovery.trial is not None:
+            self._probation.look(record)
             self._log_move(record, self._recovery.go_on_with_trial(record))
             return
-        if self._action == "ignore" or record.result.reason == SKIPPED_BY_CALLBACK:
+        if record.result.reason == SKIPPED_BY_CALLBACK:
             return
-        alarm = self._look(record)
+        alarm = None if self._action == "ignore" else self._look(record)
+        harm = self._harm_of_long_steps(record, alarm)
         if self._action == "rollback":
-            self._recover(record, alarm)
-        elif alarm is not None and alarm.is_sure:
-            self._warn_or_stop(record, alarm)
-        if self._can_act and not (record.nonfinite_in_a_row or record.result.rollback):
-            healthy = state.judge.healthy_step
-            healthy = healthy if state.has_had_a_figure else record.step - NONFINITE_STEPS_TO_ALARM
-            self._recovery.advance(record.step, healthy, state.judge.is_calm)
+            self._recover(record, harm or alarm)
+            self._advance_snapshots(record)
+        elif harm is not None and state.recovery.attempts < MAX_ROLLBACKS:
+            self._lower_the_rate(record, harm)
+        else:
+            self._recovery.after_step(record)
+            if alarm is not None and alarm.is_sure:
+                self._warn_or_stop(record, alarm)
+        if self._spare is not None and state.recovery.trial is None:
+            self._spare.after_step(record, self._pipeline.ranks)
 
     def on_finish(self, error: Optional[BaseException]) -> None:
         self._recovery.release()
+        self._spare = None
+
+    def __getstate__(self) -> Dict[str, Any]:
+        return {**vars(self), "_spare": None}
 
     def state_dict(self) -> Dict[str, Any]:
         return schema.to_dict(self._state)
@@ -97,7 +121,8 @@ class Guard(Callback):
         if state.judge.figure != self._settings.divergence_metric:
             state.judge = JudgeState(self._settings.divergence_metric)
         self._state, self._judge = state, Judge(state.judge)
-        self._recovery = Recovery(state.recovery, self._judge)
+        self._ceiling, self._probation = Ceiling(state.ceiling), Probation(state.probation)
+        self._recovery = Recovery(state.recovery, self._judge, self._ceiling, self._probation)
         self.checkpoints = GoodCheckpoints(state.checkpoints, always_spares=self._can_act)
         self._warn_once = WarnOnce(logger)
         self._idle_steps = self._steps = 0
@@ -170,6 +195,28 @@ class Guard(Callback):
         if count >= max(1, self._settings.max_consecutive_skips):  # Before that limit ends the run.
             return nonfinite(record)
         return None if self._action == "stop" and alarm and alarm.code == "nonfinite" else alarm
+
+    def _harm_of_long_steps(self, record: StepRecord, alarm: Optional[Alarm]) -> Optional[Alarm]:
+        """Returns the evidence against a rate that is on probation. A sure `alarm` counts too."""
+        harm = self._probation.look(record)
+        if harm is None and alarm and alarm.is_sure and self._state.probation.suspicion:
+            return alarm._replace(blames_the_steps=True)
+        return harm
+
+    def _lower_the_rate(self, record: StepRecord, harm: Alarm) -> None:
+        """Goes back to before the long steps, if there is a copy of that state."""
+        obstacle = self._spare.obstacle() if self._spare else "the run has not been started"
+        if obstacle is None:
+            self._log_move(record, self._recovery.go_back(record, harm))
+        else:
+            self._recovery.lower_in_place(record, harm, obstacle)
+
+    def _advance_snapshots(self, record: StepRecord) -> None:
+        if record.nonfinite_in_a_row or record.result.rollback:
+            return
+        judge, has_had_a_figure = self._state.judge, self._state.has_had_a_figure
+        healthy = judge.healthy_step if has_had_a_figure else record.step - NONFINITE_STEPS_TO_ALARM
+        self._recovery.advance(record.step, healthy, judge.is_calm)
 
     def _recover(self, record: StepRecord, alarm: Optional[Alarm]) -> None:
         recovery = self._recovery

@@ -15,11 +15,11 @@ from enum import Enum
 from statistics import median
 from typing import Any, List, Optional
 
+from allennlp_clip.callbacks.guard.ceiling import Ceiling
+from allennlp_clip.callbacks.guard.probation import Probation
 from allennlp_clip.callbacks.guard.snapshots import Member, Snapshots
-from allennlp_clip.diagnosis.evidence import RATE_CHANGE_FACTOR
 from allennlp_clip.diagnosis.judge import Alarm, Judge
 from allennlp_clip.gradients.optim import optimizers
-from allennlp_clip.gradients.optim.rates import NEW_SCHEDULE
 from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.results import SKIPPED_BY_CALLBACK, Rollback, StepRecord
 from allennlp_clip.storage.schema import RecoveryState, Trial
@@ -31,7 +31,6 @@ MAX_ROLLBACKS = 4
 
 _PATIENCE = 100  # Steps: of progress past the trouble, and of bad data that may yet pass.
 _TRIAL_STEPS, _STEPS_BETWEEN_TRIALS = 3, 20
-_CUT = 5.0  # What a rate is divided by that has not risen, and yet is at fault.
 _NO_BETTER = "the weights from before do no better on these batches"
 
 
@@ -48,12 +47,13 @@ class Phase(str, Enum):
 
 
 class Recovery:
-    """Decides when to roll back and when to undo it, and sets the ceiling on the rate."""
+    """Decides when to roll back and when to undo it, and has the rate lowered."""
 
-    def __init__(self, state: RecoveryState, judge: Judge) -> None:
-        self.state, self._judge = state, judge
+    def __init__(
+        self, state: RecoveryState, judge: Judge, ceiling: Ceiling, probation: Probation
+    ) -> None:
+        self.state, self._judge, self._ceiling, self._probation = state, judge, ceiling, probation
         self._member: Optional[Member] = None
-        self._highest = self._asked = self._in_force = 0.0
         self._has_stale_gradients = self._has_explained = False
 
     def __getstate__(self) -> Any:
@@ -69,17 +69,11 @@ class Recovery:
             self._member.leave()
         self._member = None
 
-    def before_step(self, record: StepRecord, ranks: Ranks) -> None:
-        """Makes sure that there is a snapshot, and follows the rate that the optimizer asks for."""
+    def keep_snapshots(self, ranks: Ranks) -> None:
+        """Makes sure that there is a snapshot, as `'rollback'` needs before every step."""
         assert self._member is not None
-        state, asked = self.state, record.learning_rate or 0.0
-        self._member.keep_snapshots(ranks, state.trial.to_step if state.trial else None)
-        if (
-            asked < NEW_SCHEDULE * state.last_asked
-            and asked < RATE_CHANGE_FACTOR * state.lowered_to
-        ):
-            state.ceiling, state.lowered_to = math.inf, 0.0  # The rate has come down by itself.
-        state.last_asked, self._asked, self._highest = asked, asked, max(record.highest_rate, asked)
+        trial = self.state.trial
+        self._member.keep_snapshots(ranks, trial.to_step if trial else None)
 
     def take_stale_gradients(self) -> bool:
         """
@@ -99,7 +93,8 @@ class Recovery:
             return alarm.code == "nonfinite" or (alarm.is_sure and self._is_due(step))
         if state.phase == Phase.WAITING:
             return self._is_due(step)
-        is_ruled_out = state.phase == Phase.RETRYING and (state.was_the_data or state.lowered_to)
+        is_lowered = self._ceiling.state.rate < math.inf
+        is_ruled_out = state.phase == Phase.RETRYING and (state.was_the_data or is_lowered)
         if is_ruled_out and not alarm.blames_the_steps:
             self._accept(step, alarm.level)
             return False
@@ -125,7 +120,6 @@ class Recovery:
         """Restores the snapshot, lowers the rate if that is at fault, and starts the trial."""
         step, to_step = record.step, self._snapshots.healthy.step
         can_be_undone, is_waiting = alarm.limit < math.inf, self.state.phase == Phase.WAITING
-        self._in_force = record.rate_in_force or self._in_force
         self._snapshots.go_back(keeps_the_present=can_be_undone)
         message = (
             f"Step {step}: The run has {'been dead' if alarm.code == 'dead' else 'diverged'} since "
@@ -147,13 +141,24 @@ class Recovery:
                 blames_the_steps=alarm.blames_the_steps,
                 losses=[],
                 level=alarm.level,
-                ceiling=recovery.state.ceiling,
-                lowered_to=recovery.state.lowered_to,
+                ceiling=recovery._ceiling.state.rate,
+                healthy_rate=recovery._ceiling.state.healthy_rate,
             )
             if not is_waiting:
-                recovery._lower_rate(step, recovery._judge.rate_at(to_step), is_the_rate)
+                recovery._lower_rate(step, to_step, is_the_rate)
         self._note_new_weights()
         return Rollback(to_step, step - to_step, alarm.evidence)
+
+    def lower_in_place(self, record: StepRecord, alarm: Alarm, obstacle: str) -> None:
+        """Lowers the rate of a run that cannot go back, for the reason that `obstacle` gives."""
+        record.alarm = (
+            f"Step {record.step}: The run has diverged since step {alarm.since}. {alarm.evidence} "
+            f"It cannot go back, because {obstacle}. It goes on from the weights that it has, but "
+            "would do better to start again at the lowered rate."
+        )
+        logger.warning(record.alarm)
+        self.state.attempts += 1
+        self._lower_rate(record.step, alarm.since - 1, is_at_fault=True)
 
     def go_on_with_trial(self, record: StepRecord) -> Optional[Rollback]:
         """Keeps the roll-back if the loss is low again. Returns the move that undoes it, if any."""
@@ -184,7 +189,6 @@ class Recovery:
     def after_step(self, record: StepRecord) -> None:
         """Ends a phase that is over. It is for a step that led to no roll-back."""
         state, step, judge = self.state, record.step, self._judge
-        self._in_force = record.rate_in_force or self._in_force
         if state.phase == Phase.WAITING:
             has_just_looked = judge.state.filled == 0
             has_learnt = state.undone_at > 0 and has_just_looked and judge.alarm is None
@@ -203,7 +207,8 @@ class Recovery:
 
     def _keep(self, step: int, trial: Trial) -> None:
         """Lets the roll-back stand, because its trial has shown that the run was broken."""
-        self._snapshots.forget_the_present()
+        if self._any_snapshots is not None:
+            self._any_snapshots.forget_the_present()
         was_waiting, attempts = self.state.phase == Phase.WAITING, self.state.attempts + 1
         if was_waiting and trial.limit != math.inf:
             logger.warning(
@@ -220,14 +225,16 @@ class Recovery:
     def _undo(self, step: int, trial: Trial) -> Optional[Rollback]:
         """Returns to the state before the roll-back, because the old weights did no better."""
         state = self.state
-        has_returned = self._snapshots.return_to_the_present()  # A resume has lost the present.
+        snapshots = self._any_snapshots  # A resume has lost the present.
+        has_returned = snapshots is not None and snapshots.return_to_the_present()
         state.highest_normal = max(state.highest_normal, trial.level)
         self._has_explained &= state.phase == Phase.WAITING  # Each first roll-back was announced.
         until = state.until if state.phase == Phase.WAITING else trial.from_step + _PATIENCE
         for recovery in self._together():
             own, before = recovery.state, recovery.state.trial
             if before is not None:
-                own.ceiling, own.lowered_to = before.ceiling, before.lowered_to
+                recovery._ceiling.put_back(before.ceiling, before.healthy_rate)
+            recovery._probation.give_up()
             own.trial, own.undone_at = None, step if recovery is self else 0
             recovery._enter(Phase.WAITING, until)
         if not has_returned:
@@ -245,16 +252,20 @@ class Recovery:
         state, given_back = self.state, ""
         is_retrying = state.phase == Phase.RETRYING and not state.was_the_data
         for recovery in self._together():
-            if is_retrying and recovery.state.lowered_to:
-                recovery.state.ceiling, recovery.state.lowered_to = math.inf, 0.0
-                given_back += (
-                    f" {recovery._optimizer}'s rate of {recovery._asked:.3g} is given back."
-                )
+            ceiling = recovery._ceiling
+            if (
+                is_retrying
+                and ceiling.state.rate < math.inf
+                and not ceiling.state.is_for_long_steps
+            ):
+                ceiling.lift()
+                given_back += f" {recovery._optimizer}'s rate of {ceiling.asked:.3g} is given back."
             recovery.state.attempts, recovery.state.was_the_data = 0, False
             recovery._enter(Phase.WATCHING, 0)
             recovery._judge.start_again(step)
         state.highest_normal = max(state.highest_normal, level)
-        self._snapshots.start_again(step)
+        if self._any_snapshots is not None:
+            self._any_snapshots.start_again(step)
         self._has_explained = self._has_explained and not given_back
         self._explain(step, "it has done so again after a roll-back", given_back)
 
@@ -266,17 +277,10 @@ class Recovery:
                 f"or the task that has changed, and training goes on.{more}"
             )
 
-    def _lower_rate(self, step: int, healthy: float, is_at_fault: bool) -> None:
-        has_risen = self._in_force > RATE_CHANGE_FACTOR * healthy > 0
-        if not (self._asked and self._in_force and (has_risen or is_at_fault)):
-            return
-        rate = self._in_force = healthy if has_risen else self._in_force / _CUT
-        self.state.lowered_to = rate
-        self.state.ceiling = rate * self._highest / self._asked  # The schedule keeps its decay.
-        logger.warning(
-            f"Step {step}: {self._optimizer}'s learning rate of {self._asked:.3g} is lowered to "
-            f"{rate:.3g} from here on."
-        )
+    def _lower_rate(self, step: int, to_step: int, is_at_fault: bool) -> None:
+        healthy_rate, seen = self._judge.rate_at(to_step), self._probation.state
+        self._ceiling.lower(step, self._optimizer, healthy_rate, is_at_fault, seen)
+        self._probation.start_again()
 
     def _is_due(self, step: int) -> bool:
         is_ours = self.state.phase != Phase.WAITING or self.state.undone_at > 0
@@ -307,9 +311,14 @@ class Recovery:
         return [member.recovery for member in self._member.with_others() if member.recovery]
 
     @property
+    def _any_snapshots(self) -> Optional[Snapshots]:
+        """Without `'rollback'`, there are some only while a rate is on probation."""
+        return self._member.snapshots if self._member is not None else None
+
+    @property
     def _snapshots(self) -> Snapshots:
-        assert self._member is not None and self._member.snapshots is not None
-        return self._member.snapshots
+        assert self._any_snapshots is not None
+        return self._any_snapshots
 
     @property
     def _optimizer(self) -> str:

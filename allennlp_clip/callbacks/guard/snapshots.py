@@ -6,7 +6,7 @@ import socket
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, List, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, List, NamedTuple, Optional, Tuple
 
 import psutil
 
@@ -33,7 +33,11 @@ class Member:
         self.trained, self.clipper = trained, clipper
         self.snapshots: Optional[Snapshots] = None
         self.recovery: Optional[Recovery] = None
-        self._parameters = 0
+        self._parameters, self._has_joined = 0, False
+
+    def join(self) -> None:
+        """Makes this member go back as one with any others of its model, as under `'rollback'`."""
+        self._has_joined = True
         _members.append(weakref.ref(self))
 
     def keep_snapshots(self, ranks: Ranks, weights_of_step: Optional[int]) -> None:
@@ -51,6 +55,8 @@ class Member:
 
     def with_others(self) -> List["Member"]:
         """Returns this member, and those whose optimizers train a part of the same model."""
+        if not self._has_joined:
+            return [self]
         _members[:] = [reference for reference in _members if reference() is not None]
         everyone = [
             member for member in (reference() for reference in _members) if member is not None
@@ -114,7 +120,7 @@ class Snapshots:
         Restores the healthy snapshot, after copying the present state if that may be needed again.
         """
         self._next = None
-        if keeps_the_present:
+        if keeps_the_present and self._has_room():
             self._take_next(self._owner.clipper.completed_steps)
         self.healthy.snapshot.restore()
 
@@ -154,9 +160,18 @@ class Snapshots:
                 raise
             raise MemoryError from error
 
+    def _has_room(self) -> bool:
+        """Returns whether every rank has the memory for one more snapshot."""
+        needed, room = self._size_and_room()
+        return all(self._from_each_rank(needed <= room))
+
+    def _size_and_room(self) -> Tuple[int, int]:
+        size = size_in_bytes([member.trained for member in self._owner.with_others()])
+        return size, _free_memory() // self._ranks_on_this_machine()
+
     def _check_room(self) -> str:
-        needed = 2 * size_in_bytes([member.trained for member in self._owner.with_others()])
-        room = _free_memory() // self._ranks_on_this_machine()
+        size, room = self._size_and_room()
+        needed = 2 * size
         for own, free in self._from_each_rank((needed, room)):
             if own > free:
                 raise ConfigurationError(

@@ -9,11 +9,9 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-NEW_SCHEDULE = 0.4
-"""A rate that falls at once to under this share was chosen afresh. No smooth decay is so steep."""
-
-# A ceiling must follow a schedule that steps down tenfold, so while a run trains it asks for more.
-_NEW_SCHEDULE_UNDER_A_CEILING = 0.099
+# A rate that falls at once to under such a share was chosen afresh, and is no decay. While a run
+# trains, its schedule may step down tenfold. Across a resume, any steep fall is the user's doing.
+_NEW_SCHEDULE, _NEW_SCHEDULE_ON_A_RESUME = 0.099, 0.4
 
 Group = Dict[str, Any]
 
@@ -90,36 +88,40 @@ class RateFactor:
     def __init__(self) -> None:
         self.highest = 0.0
         """The highest asked for under a ceiling, which scales that down, and the rest with it."""
-        self._asked, self._new_schedule = 0.0, _NEW_SCHEDULE_UNDER_A_CEILING
+        self.peak = 0.0
+        """The highest asked for, under a ceiling or not."""
+        self._asked, self._new_schedule = 0.0, _NEW_SCHEDULE
         self.factor = 1.0
         self.in_force: Optional[float] = None
         """The highest rate of the last step, with its factor."""
         self.is_scalable = True
         self._wanted, self._ceiling = 1.0, math.inf
-        self._name = ""
+        self.name = ""
+        """The optimizer's."""
         self._rates: Optional[Rates] = None
         """Those of the step that has been planned."""
         self._lowered: Dict[int, _Lowered] = {}
 
+    def follow(self, asked: Optional[float]) -> None:
+        """Notes the rate that a step asks for, which may be the start of a new schedule."""
+        if not asked:
+            return
+        if asked < self._new_schedule * self._asked:
+            self.highest = self.peak = 0.0
+        self._asked, self._new_schedule, self.peak = asked, _NEW_SCHEDULE, max(self.peak, asked)
+
     def plan(self, name: str, rates: Rates, wanted: float, ceiling: float) -> None:
         """Works out the factor for the next step, from a rule's `wanted` one and a `ceiling`."""
-        self._rates, asked = rates, rates.highest
-        if 0 < (asked or 0) < self._new_schedule * self._asked:
-            self.highest = 0.0
-        self._name, self._asked, self._new_schedule = (
-            name,
-            asked or self._asked,
-            _NEW_SCHEDULE_UNDER_A_CEILING,
-        )
+        self.name, self._rates, asked = name, rates, rates.highest
         self._wanted, self._ceiling, self.in_force = wanted, ceiling, None
         self._note(asked or 0.0)
         if asked is None and (wanted < 1 or ceiling < math.inf):
             self.cannot_scale("has no learning rate that its steps follow")
 
-    def resume(self, highest: float, asked: Optional[float]) -> None:
-        """Restores the schedule's peak. `asked` is the optimizer's rate when the run was saved."""
-        self.highest = highest
-        self._asked, self._new_schedule = asked or 0.0, NEW_SCHEDULE
+    def resume(self, highest: float, peak: float, asked: Optional[float]) -> None:
+        """Restores the schedule's peaks. `asked` is the optimizer's rate when the run was saved."""
+        self.highest, self.peak = highest, peak
+        self._asked, self._new_schedule = asked or 0.0, _NEW_SCHEDULE_ON_A_RESUME
 
     def apply(self, optimizer: Any) -> None:
         """Lowers the rates. Call it as late as can be, since a wrapper may set them as it steps."""
@@ -171,7 +173,7 @@ class RateFactor:
             logger.warning(
                 "%s %s, so the gradient clipper cannot lower the rate. max_update, "
                 "max_learning_rate and any rule's learning_rate_factor have no effect.",
-                self._name,
+                self.name,
                 reason,
             )
 

@@ -39,6 +39,7 @@ _EVENTS = {
     "optimizer_kind",
     "finds_its_own_rate",
     "rollback",
+    "peak_rate_in_force",
     "metric",
     "nonfinite_batches",
     "diverged_since",
@@ -143,6 +144,18 @@ class Run:
         """The learning rate with any factor of ours applied."""
         factors = np.where(np.isnan(self.learning_rate_factor), 1, self.learning_rate_factor)
         return self.series(self.learning_rate * factors)
+
+    @property
+    def lowered_peak(self) -> Optional[float]:
+        """The peak of the schedule that was in force at the end, if that had been lowered."""
+        taken = ~self.skipped & (self.learning_rate_factor > 0)
+        factors = self.learning_rate_factor[taken]
+        if not len(factors) or factors[-1] >= 1:
+            return None
+        stated = list(self.noted("peak_rate_in_force").values())
+        if stated and type(stated[-1]) in (int, float):
+            return stated[-1]
+        return float(f"{self.series(self.learning_rate).values.max(initial=0) * factors[-1]:.2g}")
 
     def noted(self, key: str) -> Dict[int, Any]:
         """Returns the values of one of the log's rare keys, by step."""

@@ -25,6 +25,8 @@ class TrainingState(NamedTuple):
     """Where the weights are not only in the module: it has `weights()` and `weights_written()`."""
     averages: Any = None
     """Averages of the weights, as the user or the framework gave them."""
+    buffers_of: Optional[torch.nn.Module] = None
+    """The module whose buffers count, where it is not `module`."""
 
     def has_optimizers(self, given: Optimizers) -> bool:
         """
@@ -32,6 +34,13 @@ class TrainingState(NamedTuple):
         """
         own = self.optimizers
         return [chain[-1] for chain in given.chains] == [chain[-1] for chain in own.chains]
+
+    def own_part(self) -> "TrainingState":
+        """Returns the state without the module's other weights, such as an adversary's."""
+        stepped = set(map(id, self._stepped()))
+        if self.module is None or stepped.isdisjoint(map(id, self.module.parameters())):
+            return self  # The optimizer has master copies of the module's weights.
+        return self._replace(module=None, buffers_of=self.module)
 
     def weights(self) -> Named:
         """Returns all that an optimizer's step writes."""
@@ -46,8 +55,9 @@ class TrainingState(NamedTuple):
 
     def buffers(self) -> Named:
         """Returns the module's buffers."""
-        named = self.module.named_buffers() if self.module is not None else ()
-        return distinct({(id(self.module), name): buffer for name, buffer in named})
+        module = self.buffers_of if self.module is None else self.module
+        named = module.named_buffers() if module is not None else ()
+        return distinct({(id(module), name): buffer for name, buffer in named})
 
     def stepping(self) -> List[Any]:
         """Returns each optimizer that has a state, wrapped ones too."""

@@ -1,0 +1,158 @@
+"""
+Finds out whether a learning rate harms the run. This is how `auto` comes to lower one.
+
+Each time that the rate reaches a new peak, it is on probation for 100 steps. A very long step in
+that time is only a suspicion, since weights that start small take long steps rightly. The evidence
+is a loss that then rises and stays up. docs/rate.md has the whole mechanism.
+"""
+
+import logging
+import math
+from statistics import mean, median
+from typing import List, Optional
+
+from allennlp_clip.diagnosis.judge import Alarm
+from allennlp_clip.results import SKIPPED_BY_CALLBACK, StepRecord, Update
+from allennlp_clip.storage.schema import ProbationState, StepLength, Suspicion
+from allennlp_clip.warn_once import WarnOnce
+
+logger = logging.getLogger(__name__)
+
+PROBATION_STEPS = 100
+WINDOW = 10
+"""So many losses are averaged."""
+
+LONG_RATIO = 0.2
+"""A step is very long if its update ratio is over this,"""
+_LONG_DECREASE = 2.0
+"""or if its predicted decrease is over this many times both its own loss and the first few."""
+
+# If a step with this update ratio would predict the whole loss away, the loss is near 0 by
+# accident, as a surrogate loss is, and says nothing of how long a step may be.
+_TINY_RATIO = 2e-5
+
+# A rise must be twice the loss's noise. These bounds on that are shares of the loss before it.
+_LEAST_RISE, _MOST_FIRST_RISE = 0.05, 0.5
+_RECOVERY = 0.2  # A rise is forgiven once the loss has fallen this share below where it was.
+
+
+class Probation:
+    """Follows the steps and the loss while a rate is new. All ranks see the same values."""
+
+    def __init__(self, state: ProbationState) -> None:
+        self.state = state
+        self._warn_once = WarnOnce(logger)
+
+    def look(self, record: StepRecord) -> Optional[Alarm]:
+        """Takes in a step, and returns an alarm if the run is worse for its long steps."""
+        state, loss = self.state, record.result.loss
+        if record.is_on_probation and (record.rate_in_force or 0) > state.peak_rate:
+            state.peak_rate, state.until = record.rate_in_force or 0, record.step + PROBATION_STEPS
+        if record.step > state.until:
+            self.forget_steps()
+            return None
+        if loss is not None and record.result.reason != SKIPPED_BY_CALLBACK:
+            state.losses.append([record.step, loss if math.isfinite(loss) else math.inf])
+            del state.losses[:-WINDOW]
+            if loss < 0:
+                state.highest_loss = math.inf
+        if state.suspicion is None and record.update is not None:
+            self._measure(record.update)
+        elif state.suspicion is not None and not self._is_long(state.suspicion.length):
+            state.suspicion = None  # A negative loss has shown that the loss gives no scale.
+        if state.suspicion is not None and record.update is not None:
+            state.suspicion.reach += record.update.loss_drop or 0.0
+        if state.suspicion is None or record.step < state.suspicion.length.step + WINDOW:
+            return None
+        if not state.losses or state.suspicion.start is None:
+            self._warn_of_missing_loss(record)
+            return None
+        return self._weigh(state.suspicion, state.suspicion.start)
+
+    def forget_steps(self) -> None:
+        """Drops any suspicion, and the losses that it rests on."""
+        self.state.suspicion, self.state.losses = None, []
+
+    def start_again(self) -> None:
+        """Puts the next rate on probation afresh, after the run has gone back."""
+        self.forget_steps()
+        self.state.peak_rate = 0.0
+
+    def give_up(self) -> None:
+        """Ends all probation, because the loss has risen for a reason other than the steps."""
+        self.forget_steps()
+        self.state.peak_rate, self.state.until = math.inf, 0
+
+    def _measure(self, update: Update) -> None:
+        """Notes the run's first step, and any step that is very long."""
+        state = self.state
+        if not update.learning_rate or not update.ratio > 0:
+            return
+        # On a GPU an update is known one step late, so the last loss may be from after it.
+        before = [loss for step, loss in state.losses if step <= update.step and loss < math.inf]
+        length = StepLength(
+            step=update.step,
+            rate=update.learning_rate,
+            ratio=update.ratio,
+            decrease=update.loss_drop or 0.0,
+            weight_size=update.weight_size,
+            loss=before[-1] if before else 0.0,
+        )
+        if state.first_step is None or update.step < state.first_step.step + WINDOW:
+            state.highest_loss = max([state.highest_loss, *before])
+        if state.first_step is None and update.ratio < math.inf:
+            state.first_step = length
+            is_near_zero = state.highest_loss * length.ratio <= _TINY_RATIO * length.decrease
+            if is_near_zero or update.step > PROBATION_STEPS:  # Or the run's start was not seen.
+                state.highest_loss = math.inf
+        if self._is_long(length):
+            start = mean(before) if before else None
+            state.suspicion = Suspicion(length, start, before)
+
+    def _is_long(self, length: StepLength) -> bool:
+        too_much = _LONG_DECREASE * max(self.state.highest_loss, length.loss)
+        return length.ratio > LONG_RATIO or length.decrease > too_much
+
+    def _weigh(self, suspicion: Suspicion, start: float) -> Optional[Alarm]:
+        """Returns an alarm if the loss has risen by more than its noise, and has not recovered."""
+        losses = [loss for _, loss in self.state.losses]
+        finite = [loss for loss in losses if loss < math.inf]
+        now = median(losses[-WINDOW // 2 :])
+        level = mean(finite) if now < math.inf else math.inf
+        margin = _margin(suspicion, start, finite)
+        suspicion.lowest = min(suspicion.lowest, level)
+        best = min(start, suspicion.lowest)
+        halfway = (start + best) / 2  # Above this, half of any gain has been lost.
+        is_noise = level <= best + margin or suspicion.reach <= margin
+        if is_noise or level <= halfway or now < halfway - _RECOVERY * abs(start):
+            return None
+        outcome = f"now averages {level:.3g}" if level < math.inf else "is no longer finite"
+        gain = f", fell to {best:.3g}" if best < start - margin else ""
+        return Alarm(
+            "diverged",
+            max(suspicion.length.step + 1, int(self.state.losses[0][0])),
+            f"Its steps are very long, and the loss, which was {start:.3g}{gain}, {outcome}.",
+            blames_the_steps=True,
+            limit=max(suspicion.losses_before) + (level - best) / 2,
+            level=level,
+        )
+
+    def _warn_of_missing_loss(self, record: StepRecord) -> None:
+        self._warn_once(
+            "loss",
+            f"Step {record.step}: the steps are very long, so the learning rate may be too high. "
+            "'auto' lowers it only if the loss rises, and it has no loss that all ranks know. Call "
+            "observe(loss) on what attach() returned, or set max_update to a number.",
+        )
+
+
+def _margin(suspicion: Suspicion, start: float, losses: List[float]) -> float:
+    """Updates the estimate of the loss's noise, and returns the least rise that is beyond it."""
+    changes = [abs(later - earlier) for earlier, later in zip(losses, losses[1:])]
+    noise = median(changes) if changes else 0.0  # About one standard deviation.
+    if suspicion.noise is None:  # So soon after the long step, this noise may be the step's doing.
+        suspicion.noise, most = noise, _MOST_FIRST_RISE * abs(start)
+    else:
+        suspicion.noise, most = suspicion.noise + (noise - suspicion.noise) / WINDOW, math.inf
+    spread = suspicion.noise * math.sqrt(1 + 1 / len(suspicion.losses_before))
+    return min(max(2 * spread, _LEAST_RISE * abs(start)), most)
