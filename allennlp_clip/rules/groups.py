@@ -10,6 +10,7 @@ from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.results import Decision, PartResult
 from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.rules.combinator import Combinator
+from allennlp_clip.rules.running.runner import every_rule
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,14 @@ class GroupsClipper(Combinator):
         if default is not None:
             children["default"] = default
         super().__init__(children, **kwargs)
+        for label, inner in self.inner_rules().items():
+            keys = [key for rule in every_rule(inner) for key in rule.rate_keys()]
+            if keys:
+                raise ConfigurationError(
+                    f"{label}: '{keys[0]}' would lower the rate of all parameters, and not only "
+                    "this group's. Give the group a lower rate in the optimizer, or put the rule "
+                    "with that key after 'groups' in a 'chain'."
+                )
         self._label_of = _Matcher(self._regexes)
 
     def clip(self, gradients: Gradients) -> Decision:
