@@ -9,7 +9,7 @@ from allennlp_clip.diagnosis import causes, criteria
 from allennlp_clip.diagnosis.norms import HARMFUL_SPIKE, lower_median
 from allennlp_clip.diagnosis.verdict import Verdict
 from allennlp_clip.reporting import recipes
-from allennlp_clip.reporting.clipping_findings import has_many_skips, rate_excess
+from allennlp_clip.reporting.clipping_findings import has_many_skips
 from allennlp_clip.reporting.findings import overfitting, when
 from allennlp_clip.reporting.layer_findings import LARGE_LOGIT
 from allennlp_clip.reporting.run_rules import rule_classes
@@ -68,11 +68,9 @@ def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
         return _stop_earlier(verdict)
     if "learning_rate_too_high" in codes:
         text = "Keep the block, which makes up for the rate."
-        if run.optimizer_kind == "sgd":  # No one rate does as well there as its limits do.
+        if run.lowered_peak is None:  # Under SGD, no one rate does as well as its limits do.
             return Recommendation(text)
-        rate = _as_setting(
-            run, float(run.series(run.learning_rate).values.max(initial=0)) / rate_excess(run)
-        )
+        rate = _as_setting(run, run.lowered_peak)
         more = f" Next time, ask for a learning rate of {rate:g}." if rate else ""
         return Recommendation(text + more, learning_rate=rate)
     if "too_low" in codes:

@@ -48,13 +48,10 @@ def has_many_skips(run: Run) -> bool:
 
 
 def rate_excess(run: Run) -> float:
-    """
-    Returns by what factor 'auto' usually had to shorten the steps, for the learning rate's sake.
-    """
-    held = run.series(run.learning_rate_factor).values[-max(100, len(run.norm) // 2) :]
-    is_chosen = "max_learning_rate" in run.block or run.rollbacks
-    if len(held) and 0 < lower_median(held) < 1 and not is_chosen:
-        return 1 / lower_median(held)
+    """Returns by what factor the steps had to be shortened, for the learning rate's sake."""
+    own_ceiling = run.block.get("max_learning_rate", np.inf)
+    if run.lowered_peak and run.lowered_peak < float(f"{own_ceiling:.2g}"):
+        return 1 / float(run.learning_rate_factor[run.learning_rate_factor < 1][-1])
     steps = np.flatnonzero(run.norm > 0)[-max(100, len(run.norm) // 2) :]
     is_bound = run.because("step_length", "loss")[steps] & (run.norm_after[steps] > 0)
     with np.errstate(all="ignore"):

@@ -113,7 +113,7 @@ def _rate(verdict: Verdict) -> Iterator[Finding]:
     elif excess >= 2:
         yield (
             "learning_rate_too_high",
-            f"The learning rate is too high: 'auto' shortened a typical step {excess:.2g}-fold.",
+            f"The learning rate is too high: the block shortened its steps {excess:.3g}-fold.",
         )
     if setback and cause is None:
         yield (

@@ -109,13 +109,13 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
         text.set_parse_math(False)
     for axes in rest:
         for i, (summary, value) in enumerate(zip(summaries, found.values)):
-            rate, style = summary["learning_rate"] or math.nan, {"color": f"C{i}"}
+            rate, style = summary["learning_rate_in_force"] or math.nan, {"color": f"C{i}"}
             if value is None or has_failed(summary):
                 worst = 0.03 if found.higher_is_better else 0.97
                 axes.plot(rate, worst, "x", transform=axes.get_xaxis_transform(), **style)
             else:
                 axes.plot(rate, value, "o", **style)
-        axes.set(xscale="log", xlabel="Peak learning rate (× has failed)", ymargin=0.15)
+        axes.set(xscale="log", xlabel="Peak learning rate in force (× has failed)", ymargin=0.15)
         axes.set_ylabel(printable(found.name.capitalize()), parse_math=False)
 
 

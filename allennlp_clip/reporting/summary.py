@@ -58,6 +58,7 @@ def summarise(run: Run) -> Summary:
         "verdict": {"word": word, "text": sentence},
         "best": _best(verdict),
         "learning_rate": _peak_rate(run),
+        "learning_rate_in_force": run.lowered_peak or _peak_rate(run),
         "trouble_step": trouble.step if trouble and run.unit == "step" else None,
         "loss": finite(final_loss(run)),
         "validation": _validation(run),
@@ -88,11 +89,27 @@ def summarise_all(runs: Sequence[Run]) -> List[Summary]:
         for key in keys
     }
     # Where a run does not say what a setting was, it is not known to differ.
-    differing = [key for key in keys if len(shown[key]) > 1]
+    differing = [key for key in keys if len(shown[key]) > 1 or _is_default_in_some(key, runs)]
     return [
-        {**summarise(run), "settings": {key: _strict(own.get(key)) for key in differing}}
+        {**summarise(run), "settings": {key: _value(key, run, own) for key in differing}}
         for run, own in zip(runs, settings)
     ]
+
+
+def _key_in_block(key: str) -> str:
+    return key.partition(f"{_BLOCK}.")[2]
+
+
+def _is_default_in_some(key: str, runs: Sequence[Run]) -> bool:
+    """Returns whether some runs of one rule set a key of the block, and others leave it out."""
+    with_key = {run.rule for run in runs if _key_in_block(key) in run.block}
+    return any(run.rule in with_key and _key_in_block(key) not in run.block for run in runs)
+
+
+def _value(key: str, run: Run, settings: Dict[str, Any]) -> Any:
+    """Returns a run's setting. A key that its block sets to null differs from one that it lacks."""
+    value = settings.get(key)
+    return "null" if value is None and _key_in_block(key) in run.block else _strict(value)
 
 
 def _settings(run: Run) -> Dict[str, Any]:

@@ -34,7 +34,7 @@ def results(summaries: Sequence[Summary]) -> Results:
 
 def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
     """
-    Says which rate of a sweep to take.
+    Says which rate of a sweep to take, of those that were in force.
 
     `None` unless the runs are a sweep of rates. Runs that share a rate count by their mean.
     """
@@ -47,9 +47,10 @@ def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
         cost = math.inf
         if value is not None and not has_failed(summary):
             cost = -value if found.higher_is_better else value
-        if summary["learning_rate"]:
-            costs[summary["learning_rate"]] = [*costs.get(summary["learning_rate"], []), cost]
-    if len(costs) < 2:
+        if summary["learning_rate_in_force"]:
+            costs.setdefault(summary["learning_rate_in_force"], []).append(cost)
+    asked = {summary["learning_rate"] for summary in summaries if summary["learning_rate"]}
+    if len(asked) < 2:
         return None
     best = min(costs, key=lambda rate: mean(costs[rate]))
     if mean(costs[best]) == math.inf:
@@ -57,8 +58,10 @@ def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
         return {"text": text, "learning_rate": float(f"{min(costs) / 10:.2g}"), "is_at_edge": True}
     figure = mean(costs[best]) * (-1 if found.higher_is_better else 1)
     text = f"Take a learning rate of {best:g}, whose {found.name} is {figure:.3g}."
-    is_at_edge = best in (min(costs), max(costs))
+    if best not in asked:
+        text += " That is the rate that was in force, in a run whose own was lowered."
+    is_at_edge = best in (min(asked), max(asked))
     if is_at_edge:
-        side, further = ("highest", best * 3) if best == max(costs) else ("lowest", best / 3)
+        side, further = ("highest", best * 3) if best == max(asked) else ("lowest", best / 3)
         text += f" That is the {side} of the sweep, so try {further:.2g} too."
     return {"text": text, "learning_rate": best, "is_at_edge": is_at_edge}

@@ -57,6 +57,7 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
             + [_setting(summary["settings"][key], _WIDEST_SETTING) for summary in summaries]
             for key in shown
         ),
+        ["rate in force", *map(_lowered_rate, summaries)],
         ["verdict", *(summary["verdict"]["word"] for summary in summaries)],
         [found.name[:_WIDEST_SETTING], *map(_number, found.values)],
         ["broke at", *(_setting(summary["trouble_step"]) for summary in summaries)],
@@ -67,6 +68,11 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
     rows = list(map(list, zip(["run", *names], *columns)))
     lines = [*_table(rows, "<" + ">" * len(columns)), *_more(len(keys) - len(shown), "settings")]
     return lines + (["", *_wrapped(advice["text"])] if advice else [])
+
+
+def _lowered_rate(summary: Summary) -> str:
+    rate = summary["learning_rate_in_force"]
+    return _setting(None if rate == summary["learning_rate"] else rate)
 
 
 def _label(key: str) -> str:

@@ -1,13 +1,15 @@
 """The rate in force, across changes and resumes. The oracle is how far Adam moves a weight."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
 from pytest import approx
 
-from allennlp_clip import attach
-from tests.support.logs import column
+from allennlp_clip import ConfigurationError, attach, report
+from tests.support.logs import ROOT, clip_report, column
 
 CEILING = {"type": "monitor", "max_learning_rate": 0.003}
 
@@ -51,14 +53,57 @@ class Spy(dict):
         return self.setdefault(key, {})
 
 
-def test_a_run_that_is_resumed_at_the_advised_rate_trains_at_it(tmp_path, caplog):
+def test_the_console_the_log_and_the_report_advise_the_rate_that_was_in_force(tmp_path, caplog):
     first = Line("auto", tmp_path)
-    found = list(first.train([1] * 40))
-    (message,) = caplog.messages
-    step, in_force, advised = map(float, re.findall(r"(?:Step|to|near) ([\d.]*\d)", message))
-    assert "Adam" in message and in_force == approx(found[int(step) - 1], rel=0.01)
-    assert column(tmp_path, "learning_rate_in_force")[1:] == approx(found[1:])
-    assert set(Line("auto", None, first).train([advised] * 40)) == {advised}
+    found = list(first.train([1] * 140))
+    assert column(tmp_path, "learning_rate_in_force") == approx(found)
+    second = Line("auto", None, first)
+    first.clipping.close()
+    advised = float(re.search(r"ask for a learning rate of (.+)\.$", caplog.messages[-1])[1])
+    assert advised == approx(found[-1], rel=0.05) and advised < 0.1
+    assert report(tmp_path).recommendation.learning_rate == advised
+    assert list(second.train([advised] * 40)) == approx([advised] * 40, rel=0.05)
+
+
+def test_a_sweep_shows_and_advises_a_rate_that_was_in_force(tmp_path, capsys):
+    last = {}
+    for rate in (1e-5, 1e-4, 3):
+        run = Line("auto", tmp_path / str(rate))
+        last[rate] = list(run.train([rate] * 140))[-1]
+        run.clipping.close()
+    clip_report(*(tmp_path / str(rate) for rate in last))
+    text = capsys.readouterr().out
+    assert "rate in force" in text and f"Take a learning rate of {last[3]:.2g}," in text
+    assert "too." not in text
+
+
+def test_a_table_of_runs_shows_a_key_that_only_one_of_them_sets(tmp_path, capsys):
+    for name, block in [("plain", "auto"), ("off", {"type": "auto", "max_update": None})]:
+        list(Line(block, tmp_path / name).train([0.01] * 20))
+    clip_report(tmp_path / "plain", tmp_path / "off")
+    text = capsys.readouterr().out
+    assert re.search(r"max_update.*\nplain +- .*\noff +null ", text)
+
+
+@pytest.mark.slow
+def test_a_loop_that_is_never_closed_gets_the_advice_when_the_program_ends():
+    program = "from tests.callbacks.test_rate import Line; list(Line('auto').train([1] * 30))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    assert done.stderr.count("Next time, ask for a learning rate of") == 1
+
+
+@pytest.mark.parametrize("block", ["auto", {"type": "auto", "max_update": 0.01}, CEILING])
+@pytest.mark.parametrize("gamma", [0.1, 0.5])
+def test_a_lowered_rate_follows_every_step_of_a_schedule(block, gamma):
+    found = list(Line(block).train([1] * 130 + [gamma] * 3 + [gamma**2] * 3 + [gamma**3]))
+    falls = [found[step] / found[step - 1] for step in (130, 133, 136)]
+    assert falls == approx([gamma] * 3, rel=0.2) and found[129] < 0.1
+
+
+def test_a_limit_on_the_update_of_one_group_is_refused():
+    groups = [[["bias"], {"type": "auto", "max_update": 0.01}]]
+    with pytest.raises(ConfigurationError, match=r"groups\[0\]: 'max_update'.*all parameters"):
+        Line({"type": "groups", "groups": groups})
 
 
 @pytest.mark.parametrize(
@@ -97,4 +142,4 @@ def test_auto_says_nothing_of_a_rate_that_a_ceiling_has_lowered_further(caplog):
 
 def test_a_lowered_rate_decays_to_the_very_end_of_a_linear_schedule():
     found = list(Line("auto").train([3 * (1 - step / 60) for step in range(60)]))
-    assert found[-1] < found[-3] < found[10] / 3
+    assert found[-1] < found[-3] < found[15] / 3
