@@ -15,7 +15,7 @@ from allennlp_clip.frameworks.shared import (
 from allennlp_clip.frameworks.zero import optimizer_for
 from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
-from allennlp_clip.results import NONFINITE_GRADIENT
+from allennlp_clip.results import NONFINITE_GRADIENT, ClipResult
 from allennlp_clip.rules.running.ownership import clipper_for_new_run
 
 
@@ -95,7 +95,7 @@ def connect(
     if not keeps_own_limit:
         check_own_clipping("DeepSpeed's gradient_clipping", engine.gradient_clipping())
     action, scaler = pipeline.clipper.run_settings.on_divergence, optimizer.loss_scaler
-    if action == "rollback" and getattr(engine.optimizer, "backup_optimizer", None) is not None:
+    if action == "rollback" and not optimizer.can_be_restored:
         refuse("DeepSpeed", "partial offload", "a roll-back would miss its backup_optimizer")
     if pipeline.clipper.run_settings.max_attention_logit is not None:
         refuse("DeepSpeed", "max_attention_logit", "it steps flat copies of the weights")
@@ -143,11 +143,20 @@ def connect(
             if keeps_own_limit and optimizer.scaler is not None:  # We have unscaled them.
                 during_step.enter_context(patched(optimizer.scaler, "unscale_", do_nothing))
             stock(*args, **kwargs)
-            pipeline.after_step()
+            _show_lowered_rate(engine, pipeline.after_step())
         engine._global_grad_norm = result.norm
 
     patches.add(engine, "backward", backward)
     patches.add(engine, "_take_model_step", step)
+
+
+def _show_lowered_rate(engine: Any, result: Optional[ClipResult]) -> None:
+    """Prints the rate in force after each of the engine's own lines on its rate."""
+    every, step = engine.steps_per_print(), engine.global_steps
+    if every and step % every == 0 and result is not None and result.lowered_rate is not None:
+        from deepspeed.utils import log_dist
+
+        log_dist(f"step={step}, lr_in_force={result.lowered_rate:.3g}", ranks=[0])
 
 
 def _check_supported(engine: Any) -> None:
