@@ -13,7 +13,7 @@ LAYERS := $(VENV)-layers
 GPU ?= 0
 DEVICE ?= cuda
 
-.PHONY: demo test test-quick test-core test-core-quick test-xla lint bench bench-core gpu-check study study-rates study-recipes study-guard study-verdicts study-qk_clip install
+.PHONY: demo test test-quick test-core test-core-quick test-xla lint bench bench-core gpu-check study study-rates study-recipes study-published study-pretrained study-guard study-verdicts study-qk_clip install
 
 demo: install
 	$(RUN) examples/demo.py
@@ -49,7 +49,7 @@ bench-core: $(CORE)/.installed
 gpu-check: install $(CORE)/.installed
 	CUDA_VISIBLE_DEVICES=$(GPU) $(CORE)/bin/python -W ignore -m benchmarks.gpu_check $(RUN) $(DEVICE)
 
-study study-rates study-recipes study-guard study-verdicts study-qk_clip: $(if $(DATA),$(VENV)/.study)
+study study-rates study-recipes study-published study-pretrained study-guard study-verdicts study-qk_clip: $(if $(DATA),$(VENV)/.study)
 	$(if $(DATA),,$(error Name a folder of CoNLL-U files: make $@ DATA=<folder>))
 	$(RUN) -W ignore -m $(subst -,.,$@) "$(DATA)"
 

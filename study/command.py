@@ -10,14 +10,15 @@ from typing import Callable, Iterable, Optional, Tuple
 
 from study import corpus, training
 from study.plan import Block, Workload
-from study.results import Results
+from study.results import Ending, Results
 
 Job = Tuple[Workload, Block, int]
 """The last is the seed."""
 
 
 class Command:
-    def __init__(self, name: str, out: str) -> None:
+    def __init__(self, name: str, out: str, train: Callable[..., Ending] = training.run) -> None:
+        self._train = train
         parser = argparse.ArgumentParser(name)
         parser.add_argument("data", type=Path, help="a folder of CoNLL-U files")
         parser.add_argument("--out", type=Path, default=Path(out))
@@ -41,7 +42,7 @@ class Command:
         """Runs the jobs that have no result yet."""
         with self.pool() as pool:
             running = {
-                pool.submit(training.score, self.data, *job, log_folder(job)): job
+                pool.submit(self._train, self.data, *job, log_folder(job)): job
                 for job in jobs
                 if not self.results.has(*job)
             }

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Dict, Iterable, Iterator, List, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Tuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ class Problem:
     """A classifier, scored by its accuracy in percent, unless a subclass says otherwise."""
 
     unit = "points"
+    max_norm: Optional[float] = None
+    """The limit that its author trains with. It applies only where there is no block."""
     steps: int
     classes: int
     validation: List[Batch]

@@ -1,16 +1,14 @@
-"""Does `auto` harm a healthy recipe, or save a ruinous one? `python -m study.recipes <data>`."""
+"""`auto` on recipes whose rate has been tuned: `python -m study.recipes <data>`."""
 
 from statistics import mean
-from typing import Iterator, List, Optional
+from typing import List
 
-from study.command import Command, Job
-from study.plan import Block, Workload
-from study.rates_plan import AUTO, MULTIPLES, SEEDS, times, untrained
-from study.report import markdown
-from study.results import Results
+from study import recipe_table
+from study.command import Command
+from study.plan import Workload
+from study.rates_plan import SEEDS
 
 _RATES = [float(f"{digit}e{power}") for power in range(-6, 3) for digit in (1, 3)]
-_MAX_LOST = {1: 0.02, 10: 0.05, 100: 0.05}
 
 
 def _recipe(problem: str, optimizer: str, rate: float, schedule: str = "") -> Workload:
@@ -20,8 +18,8 @@ def _recipe(problem: str, optimizer: str, rate: float, schedule: str = "") -> Wo
     return Workload(name, problem, optimizer, float(rate), warmup, seeds=SEEDS, decay=decay)
 
 
-# These had a say in the design of `auto`'s rate control.
-CHOOSING = [
+# All of these had a say in the design of `auto`.
+RECIPES = [
     _recipe("FarLine", "adam", 1),
     _recipe("Probe", "adam", 0.1),
     _recipe("SkipGram", "adam", 0.01),
@@ -34,10 +32,6 @@ CHOOSING = [
     _recipe("Adding", "adam", 0.1, "decay"),
     _recipe("Window", "adagrad", 0.3),
     _recipe("Denoiser", "rmsprop", 0.003),
-]
-
-# These were first run with a block once that design was fixed.
-HELD_OUT = [
     _recipe("Counts", "adagrad", 0.3),
     _recipe("SoftPrompt", "adam", 0.01),
     _recipe("Adapters", "lion", 0.003, "warm-up and decay"),
@@ -68,42 +62,11 @@ def tuned(command: Command, recipes: List[Workload]) -> List[Workload]:
         recipes = best
 
 
-def jobs(recipe: Workload) -> Iterator[Job]:
-    yield untrained(recipe.problem), None, SEEDS[0]
-    for multiple in MULTIPLES:
-        high = recipe._replace(lr=times(recipe, multiple))
-        yield from ((high, block, seed) for block in (None, AUTO) for seed in SEEDS)
-
-
-def share_lost(results: Results, recipe: Workload, multiple: int, block: Block) -> float:
-    """Of the tuned run's gain. A run that ends worse than untrained has lost all of it."""
-    (floor,) = results.scores(untrained(recipe.problem), None)
-    best = mean(results.scores(recipe, None))
-    scores = results.scores(recipe._replace(lr=times(recipe, multiple)), block)
-    return (best - mean(max(score, floor) for score in scores)) / (best - floor)
-
-
-def table(results: Results, recipes: List[Workload]) -> str:
-    columns = [(1, AUTO), *((k, block) for k in MULTIPLES[1:] for block in (None, AUTO))]
-    rows = [["Recipe", "Rate", *(f"{k}×, {_name(block)}" for k, block in columns)]]
-    met = [0] * len(columns)
-    for recipe in recipes:
-        lost = [share_lost(results, recipe, *column) for column in columns]
-        met = [n + (each <= _MAX_LOST[k]) for n, each, (k, _) in zip(met, lost, columns)]
-        rows.append([recipe.name, f"{recipe.lr:g}", *(f"{each:.1%}" for each in lost)])
-    totals = ["Within 2% at 1×, or 5% above", "", *(f"{n} of {len(recipes)}" for n in met)]
-    return markdown([*rows, totals])
-
-
-def _name(block: Optional[dict]) -> str:
-    return "`auto`" if block else "no block"
-
-
 def main() -> None:
     command = Command("study.recipes", "runs/recipes")
-    halves = [tuned(command, half) for half in (CHOOSING, HELD_OUT)]
-    command.run(job for half in halves for recipe in half for job in jobs(recipe))
-    command.publish(*(table(command.results, half) for half in halves))
+    recipes = tuned(command, RECIPES)
+    recipe_table.run(command, recipes)
+    command.publish(recipe_table.table(command.results, recipes))
 
 
 if __name__ == "__main__":

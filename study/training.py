@@ -3,14 +3,16 @@
 import logging
 import math
 import random
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Callable, List, Optional
+from typing import Any, Callable, Iterator, List, Optional
 
 import torch
 
 import allennlp_clip
-from study import fine_tunes, problems, recipe_problems
+from study import fine_tunes, problems, recipe_problems, scripts
 from study.plan import Block, Workload
+from study.results import Ending
 
 Watch = Callable[[problems.Problem, torch.nn.Module, int, float, float], None]
 """Is told of each step, its loss and its rate, while the model has its gradients."""
@@ -20,7 +22,27 @@ _FROM_TORCH = {name.lower(): name for name in ("Adam", "AdamW", "Adagrad", "RMSp
 
 
 def problem_named(name: str) -> Any:
-    return {**vars(fine_tunes), **vars(recipe_problems), **vars(problems)}[name]
+    return {**vars(scripts), **vars(fine_tunes), **vars(recipe_problems), **vars(problems)}[name]
+
+
+def run(
+    data: Path, workload: Workload, block: Block, seed: int, log_dir: Optional[Path] = None
+) -> Ending:
+    with collected_warnings() as warnings:
+        return Ending.of(score(data, workload, block, seed, log_dir), warnings)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[List[str]]:
+    """Keeps our warnings off the console, and lists them."""
+    messages: List[str] = []
+    handler, logger = logging.Handler(logging.WARNING), logging.getLogger("allennlp_clip")
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
 
 
 def score(
@@ -33,21 +55,20 @@ def score(
 ) -> float:
     """The validation score after the last step. Higher is better."""
     torch.set_num_threads(1)
-    logging.getLogger("allennlp_clip").setLevel(logging.ERROR)
     problem = problems.load(problem_named(workload.problem), data)
     torch.manual_seed(seed)
     model = problem.model().train()
-    optimizers = _optimizers(workload, [p for p in model.parameters() if p.requires_grad])
+    optimizers = _optimizers(problem, workload, [p for p in model.parameters() if p.requires_grad])
     pipelines = [
         allennlp_clip.attach(block, model, optimizer, log_dir=log_dir)
         for optimizer in (optimizers if block else [])
     ]
     try:
         found = _train(problem, workload, model, optimizers, pipelines, seed, watch)
-    except allennlp_clip.NonFiniteGradientError:
+    except allennlp_clip.NonFiniteGradientError as error:
+        for pipeline in pipelines:
+            pipeline.close(error)
         return problem.worst_score()
-    finally:
-        logging.getLogger("allennlp_clip").setLevel(logging.NOTSET)
     is_accuracy = problem.unit == "points"
     figure = {"metric": "accuracy", "score": found / 100} if is_accuracy else {"finished": True}
     for pipeline in pipelines:
@@ -80,16 +101,21 @@ def _train(
             return problem.worst_score()
         for pipeline in pipelines:
             pipeline.observe(loss)
+        if problem.max_norm and not pipelines:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), problem.max_norm)
         for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = rate
+            for group in optimizer.param_groups:
+                group["lr"] = rate
             optimizer.step()
     with torch.no_grad():
         found = problem.score(model.eval())
     return max(found, problem.worst_score()) if math.isfinite(found) else problem.worst_score()
 
 
-def _optimizers(workload: Workload, parameters: List[torch.Tensor]) -> List[Any]:
+def _optimizers(problem: Any, workload: Workload, parameters: List[torch.Tensor]) -> List[Any]:
     name, rate = workload.optimizer, workload.lr
+    if name == "own":
+        return [problem.optimizer(parameters, rate)]
     if name == "muon":
         matrices = [p for p in parameters if p.dim() == 2 and max(p.shape) < _WIDEST_MATRIX]
         rest = [p for p in parameters if not any(p is each for each in matrices)]

@@ -79,7 +79,8 @@ class Console:
 
 def trial(data: Path, workload: Workload, folder: Path) -> Trial:
     console, paths = Console(), {_OURS: folder / "monitor"}
-    score = training.score(data, workload, {"type": "monitor"}, _SEED, paths[_OURS], console)
+    with training.collected_warnings():
+        score = training.score(data, workload, {"type": "monitor"}, _SEED, paths[_OURS], console)
     for name, lines in console.lines.items():
         paths[name] = folder / f"{name}.log"
         paths[name].write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -105,7 +106,7 @@ def _rows(command: Command, pool: Any, recipe: Workload) -> List[List[str]]:
     followed = [
         (each.advice.block or each.advice.learning_rate)
         and pool.submit(
-            training.score,
+            training.run,
             command.data,
             each.workload._replace(lr=each.advice.learning_rate or each.workload.lr),
             each.advice.block,
@@ -117,7 +118,7 @@ def _rows(command: Command, pool: Any, recipe: Workload) -> List[List[str]]:
     for each, after in zip(trials, followed):
         share = (each.score - floor) / gain
         truth = "healthy" if share >= _HEALTHY else "failed" if share < _FAILED else "between"
-        advised = f"{(after.result() - floor) / gain:.0%}" if after else ""
+        advised = f"{(after.result().score - floor) / gain:.0%}" if after else ""
         figures = [recipe.problem, f"{each.workload.lr:g}", f"{max(0, share):.0%}", advised, truth]
         rows.append([*figures, *(each.words[name] for name in LOGS)])
     return rows

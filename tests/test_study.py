@@ -12,7 +12,7 @@ pytest.importorskip("conllu")
 
 from study import __main__ as study
 from study import corpus, plan, problems, rates, rates_plan, training
-from study.results import Results
+from study.results import Ending, Results
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +70,7 @@ def test_a_sweep_grows_until_its_best_is_not_at_an_end(tmp_path):
     workload, results, limit = plan.WORKLOADS[0], Results(tmp_path / "runs.jsonl", ""), 0.25
     while limit is not None:
         for seed in workload.seeds:
-            results.add(workload, plan.fixed(limit), seed, -abs(limit - 4))
+            results.add(workload, plan.fixed(limit), seed, Ending(-abs(limit - 4)))
         limit = results.next_limit(workload)
     assert (results.best_limit(workload), max(results.sweep(workload))) == (4, 8)
 
