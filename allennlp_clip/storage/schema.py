@@ -183,7 +183,7 @@ class Adjustment:
     start: float
     """The loss before the long steps."""
     most_decrease: float
-    first_weight_size: float
+    first_step: StepLength
     ratios: List[float] = field(default_factory=list)
     decreases: List[float] = field(default_factory=list)
     slopes: List[float] = field(default_factory=list)

@@ -68,10 +68,10 @@ def test_one_that_ignores_its_rate_without_saying_so_is_found_out(tmp_path, capl
     class Deaf(torch.optim.SGD):
         def step(self):
             for p in self.param_groups[0]["params"]:
-                p.data -= 0.2 * p.grad.sign()
+                p.data -= 2 * p.grad.sign()
 
     assert math.isfinite(fit(lambda parameters: Deaf(parameters, 1), "auto", tmp_path))
-    assert "The steps of Deaf do not follow its learning rate" in caplog.text
+    assert "Deaf takes steps that do not follow its learning rate" in caplog.text
     assert column(tmp_path, "learning_rate_factor")[-1] == 1
 
 

@@ -22,6 +22,7 @@ _CUT = 5.0  # A rate that is at fault is divided by at least this.
 _STEPS_TO_ADJUST = 5
 _SHORT_RATIO = 0.07  # An update ratio up to this is never a reason to halve the rate.
 _SHORT_DECREASE = 0.5  # The predicted decrease is kept under this share of the highest loss.
+_NO_EFFECT = 1000  # Steps that have grown so much for a unit of rate do not follow the rate.
 
 
 class Ceiling:
@@ -102,7 +103,13 @@ class Ceiling:
         if update is None or not update.learning_rate or slope is None or loss is None:
             return
         to_ceiling = self.state.rate / update.learning_rate
-        growth = max(1.0, update.weight_size / adjustment.first_weight_size)
+        first = adjustment.first_step
+        if update.ratio / update.learning_rate > _NO_EFFECT * first.ratio / first.rate:
+            assert record.meter is not None
+            record.meter.rate.cannot_scale("takes steps that do not follow its learning rate")
+            self.lift()
+            return
+        growth = max(1.0, update.weight_size / first.weight_size)
         adjustment.ratios.append(update.ratio * growth * to_ceiling)
         adjustment.decreases.append((update.loss_drop or 0.0) * to_ceiling)
         adjustment.slopes.append(slope)
@@ -134,5 +141,5 @@ def _new_adjustment(step: int, highest_rate: float, seen: ProbationState) -> Opt
         highest_rate=highest_rate,
         start=seen.suspicion.start,
         most_decrease=_SHORT_DECREASE * seen.highest_loss,
-        first_weight_size=seen.first_step.weight_size,
+        first_step=seen.first_step,
     )
