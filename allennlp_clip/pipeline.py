@@ -12,6 +12,7 @@ import torch
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.batch_norm import BatchNormRepair
 from allennlp_clip.callbacks.batches import Describe
+from allennlp_clip.callbacks.checks.runner import Checks
 from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints, PathName
 from allennlp_clip.callbacks.guard.guard import Guard
 from allennlp_clip.callbacks.inside.layers import LayerStatistics
@@ -20,7 +21,7 @@ from allennlp_clip.callbacks.inside.qk_clip import QkClip
 from allennlp_clip.callbacks.metrics import Metrics
 from allennlp_clip.callbacks.rate_control import RateControl
 from allennlp_clip.callbacks.step_logger import StepLogger
-from allennlp_clip.callbacks.watchdog import Watchdog
+from allennlp_clip.callbacks.unscale_order import UnscaleOrder
 from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.parameters import Model
@@ -76,7 +77,8 @@ class Pipeline:
         """The model, the optimizers and the scaler, between `start` and `finish`."""
         self.ranks = Ranks()
         self.logger = StepLogger(self, describe_batch)
-        self._metrics, self._watchdog = Metrics(), Watchdog()
+        self.checks = Checks(self)
+        self._metrics, self._unscale_order = Metrics(), UnscaleOrder()
         self._batch_norm = BatchNormRepair(self)
         self._rate, self._guard = RateControl(self), Guard(self)
         self.callbacks = self._list_callbacks()
@@ -92,7 +94,8 @@ class Pipeline:
         callbacks: Dict[str, Callback] = {
             "log": self.logger,
             "metrics": self._metrics,
-            "watchdog": self._watchdog,
+            "unscale_order": self._unscale_order,
+            "checks": self.checks,
             "nan_tracer": NanTracer(self),
             "batch_norm": self._batch_norm,
             "rate": self._rate,
@@ -227,8 +230,9 @@ class Pipeline:
         if loss is not None:
             self._losses.add(loss)
             self.logger.batches.loss_count += 1
-            self._watchdog.note_batch()
+            self.checks.note_loss()
         if batch is not None:
+            self.checks.note_batch()
             self.logger.batches.add(batch, with_text=self.clipper.run_settings.log_examples)
 
     @outside_compile
@@ -395,7 +399,6 @@ class Pipeline:
     def _new_record(
         self, setup: ModelSetup, scaler: Any, loss_scale: float, log: Optional[Dict[str, Any]]
     ) -> StepRecord:
-        self._watchdog.scaler = scaler
         rates = setup.optimizers.rates()
         return StepRecord(
             step=self.clipper.completed_steps + 1,

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 if TYPE_CHECKING:
     from allennlp_clip.gradients.optim.rates import Rates
+    from allennlp_clip.gradients.tensors.transfer import Transfer
     from allennlp_clip.gradients.update import UpdateMeter
 
 
@@ -135,6 +136,8 @@ class StepRecord:
     """The peak of the schedule so far."""
     needs_slope: bool = False
     meter: "Optional[UpdateMeter]" = None
+    transfer: "Optional[Transfer]" = None
+    """More values to read from the device with the norms."""
 
     # Known after clipping
 
@@ -143,6 +146,10 @@ class StepRecord:
     slope_along_weights: Optional[float] = None
     """Below 0 if the loss would fall were all weights larger. Measured under `needs_slope`."""
     result: ClipResult = field(default=ClipResult(math.nan, None, False, False))
+    gradient_positions: Sequence[int] = ()
+    """Those of the parameters that had a gradient on any rank."""
+    own_and_shared_norms: Optional[Tuple[Sequence[float], Sequence[float]]] = None
+    """With several ranks, the norm of each gradient on this one, and over all."""
     nonfinite_in_a_row: int = 0
     is_spike: bool = False
 

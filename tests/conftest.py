@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from allennlp_clip.callbacks import rate_advice
 from allennlp_clip.registry import HAS_ALLENNLP
+from tests.support.checks import let_errors_through
 
 atexit.unregister(rate_advice.say_all)  # Many tests leave their pipelines open.
 
@@ -17,6 +18,7 @@ if HAS_ALLENNLP:
 else:
     collect_ignore = ["frameworks/allennlp"]
 
+let_errors_through()
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

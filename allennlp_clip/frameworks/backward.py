@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from allennlp_clip.callbacks.batches import Describe
-from allennlp_clip.callbacks.watchdog import Watchdog
 from allennlp_clip.gradients.losses import as_scalars
 from allennlp_clip.gradients.optim.parameters import NamedParameters, collect
 from allennlp_clip.gradients.setup import Layout, Setup
@@ -60,9 +59,8 @@ class BackwardClipping(Pipeline):
         self._results: Dict[str, ClipResult] = {}
         self._learning_rate: Optional[float] = None
         self.module = model
-        self._bypass_watchdog = Watchdog()
-        self._bypass_watchdog.watch(found.tensors)
-        self.patches.on_removal(partial(self._bypass_watchdog.on_finish, None))
+        self.checks.watch(found.tensors)
+        self.patches.on_removal(partial(self.checks.on_finish, None))
 
     def clip_parameter(self, parameter: Tensor, optimizer: Any = None) -> bool:
         """Returns whether to step it. If not, its gradient has been dropped."""
@@ -75,7 +73,7 @@ class BackwardClipping(Pipeline):
         if not self._results:
             self.logger.open()
             self._learning_rate = setup.optimizers.rates().highest
-        self._bypass_watchdog.note_step()
+        self.checks.note_clipping()
         step = StepGradients(setup, record=StepRecord())
         if step.sharding is not None:
             raise ConfigurationError("A fused back pass cannot be clipped on sharded parameters.")

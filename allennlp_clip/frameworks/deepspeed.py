@@ -13,6 +13,7 @@ from allennlp_clip.frameworks.shared import (
     require_hooks,
 )
 from allennlp_clip.frameworks.zero import optimizer_for
+from allennlp_clip.gradients.optim.rates import RateSetting
 from allennlp_clip.patching import Patches, do_nothing, patched
 from allennlp_clip.pipeline import Block, Folder, Pipeline
 from allennlp_clip.results import NONFINITE_GRADIENT, ClipResult
@@ -60,10 +61,12 @@ def attach(
         )
 
     def load(stock: Callable, *args: Any, **kwargs: Any) -> Any:
+        given = RateSetting.of(engine.basic_optimizer)
         path, client_state = stock(*args, **kwargs)
         saved = (client_state or {}).pop(STATE_KEY, None)
         if path is not None and engine.global_steps:  # It stays 0 if only weights were loaded.
             pipeline.resume(saved, engine.global_steps)
+            pipeline.checks.note_load(given, RateSetting.of(engine.basic_optimizer))
         return path, client_state
 
     def step(stock: Callable, *args: Any, **kwargs: Any) -> None:

@@ -20,6 +20,7 @@ from allennlp_clip.frameworks.shared import (
     state_as_text,
     state_from_text,
 )
+from allennlp_clip.gradients.optim.rates import RateSetting
 from allennlp_clip.gradients.optim.skipping import refuse_if_attached
 from allennlp_clip.gradients.ranks.sharding import Replicas, is_distributed
 from allennlp_clip.patching import Patches, do_nothing, patched
@@ -54,7 +55,7 @@ def attach(
     )
     pipeline.framework = "huggingface"
     hooks = "_save_checkpoint", "_get_output_dir", "training_step", "accelerator"
-    require_hooks("transformers", trainer, *hooks)
+    require_hooks("transformers", trainer, *hooks, "_load_optimizer_and_scheduler")
     require_hooks("transformers", TrainerCallback(), "on_pre_optimizer_step")
     _check_supported(trainer)
     if not pipeline.clipper.only_watches():
@@ -91,6 +92,7 @@ class _Clipping(TrainerCallback):
         patches.add(trainer, "log", self.around_log)
         patches.add(trainer, "_save_checkpoint", self.around_saving)
         patches.add(trainer, "push_to_hub", self.around_pushing)
+        patches.add(trainer, "_load_optimizer_and_scheduler", self.around_loading)
         if hasattr(trainer, "_get_grad_norm"):  # It multiplies by inf / inf on an overflow.
             patches.add(trainer, "_get_grad_norm", do_nothing)
         patches.on_removal(self._during_training.remove)
@@ -150,6 +152,13 @@ class _Clipping(TrainerCallback):
             trainer.callback_handler, "on_optimizer_step", self.around_step_hooks
         )
         pipeline.resume(state_from_text(state.stateful_callbacks.get(STATE_KEY)), state.global_step)
+
+    def around_loading(self, load: Callable, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+        """Notes the rate that the arguments gave, and the one that a checkpoint has."""
+        given = RateSetting.of(self._trainer.optimizer)
+        load(checkpoint, *args, **kwargs)
+        if checkpoint is not None:
+            self._pipeline.checks.note_load(given, RateSetting.of(self._trainer.optimizer))
 
     def around_batch(self, stock: Callable, model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
         """Keeps the batch. The last call wins, since a subclass may turn it into another."""

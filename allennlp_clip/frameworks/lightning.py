@@ -13,6 +13,7 @@ from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require
 from allennlp_clip.gradients.losses import MAX_BATCHES
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.optimizers import owned
+from allennlp_clip.gradients.optim.rates import RateSetting
 from allennlp_clip.gradients.ranks.sharding import Replicas
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
@@ -81,6 +82,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._has_stepped = self._batch_has_loss = False
         self._figures: Dict[str, Any] = {}
         self._due_to_log: Dict[int, int] = {}
+        self._given_rates: List[RateSetting] = []
         self._patches = Patches()
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
@@ -115,6 +117,10 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._searches = {}
         self._saved = []  # A checkpoint that was only tested is not the next fit's.
 
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        """Notes each optimizer's rate, before any checkpoint puts its own in its place."""
+        self._given_rates = list(map(RateSetting.of, trainer.optimizers))
+
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         """Starts a pipeline for each optimizer, and resumes it if there is a checkpoint."""
         folder = _folder_of_the_run(trainer) if self._log_dir is None else self._log_dir
@@ -138,6 +144,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
                 pipeline.resume(self._saved[i])
             elif is_new or not trains_longer:
                 pipeline.resume(None, trainer.global_step // len(trainer.optimizers))
+            if trainer.ckpt_path is not None and i < len(self._given_rates):
+                pipeline.checks.note_load(self._given_rates[i], RateSetting.of(optimizer))
         del self.pipelines[len(trainer.optimizers) :]
         self._saved, self._has_stepped = [], True
 

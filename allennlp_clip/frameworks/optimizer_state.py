@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from allennlp_clip.frameworks import distributed_checkpoint
 from allennlp_clip.frameworks.shared import STATE_KEY, state_as_text, state_from_text
 from allennlp_clip.gradients.optim import optimizers
+from allennlp_clip.gradients.optim.rates import RateSetting
 from allennlp_clip.gradients.optim.skipping import STEP_HOOK
 from allennlp_clip.gradients.ranks.sharding import is_distributed
 from allennlp_clip.patching import without_patches
@@ -76,9 +77,11 @@ class StateInOptimizer:
         return {**saved, "param_groups": [{**first, STATE_KEY: self._text()}, *rest]}
 
     def _load(self, load: Callable, state_dict: Dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        given = RateSetting.of(self._optimizer)
         outcome = load({k: v for k, v in state_dict.items() if k != STATE_KEY}, *args, **kwargs)
         self._optimizer.param_groups[0].pop(STATE_KEY, None)
         self._resume((state_dict.get("param_groups") or [state_dict])[0].get(STATE_KEY))
+        self._pipeline.checks.note_load(given, RateSetting.of(self._optimizer))
         return outcome
 
     def _leave_behind(self) -> None:

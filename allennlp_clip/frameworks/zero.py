@@ -38,8 +38,9 @@ class Unwrapped:
         groups = self._groups()
         found = collect(engine.module)
         name_of = dict(zip(map(id, found.tensors), found.names))
-        self._trained = [p for _, group in groups for p in group]
-        stand_in = {id(p): self._stand_in(p) for p in self._trained}
+        self.trained = [p for _, group in groups for p in group]
+        """The model's own parameters that the engine steps."""
+        stand_in = {id(p): self._stand_in(p) for p in self.trained}
         self._stand_ins = list(stand_in.values())
         self._members = [(index, [stand_in[id(p)] for p in group]) for index, group in groups]
         # A frozen parameter is there for its name alone.
@@ -47,7 +48,7 @@ class Unwrapped:
             (name_of[id(p)], stand_in[id(p)] if id(p) in stand_in else torch.empty(0))
             for p in found.tensors
         )
-        outside = (stand_in[id(p)] for p in self._trained if id(p) not in name_of)
+        outside = (stand_in[id(p)] for p in self.trained if id(p) not in name_of)
         self.parameters.extend(
             (f"optimizer_only.{i}", fragment) for i, fragment in enumerate(outside)
         )
@@ -71,12 +72,12 @@ class Unwrapped:
         """
         Returns the weights of the forward pass. Under ZeRO 3, those are the pieces that it gathers.
         """
-        return [getattr(p, "ds_tensor", p) for p in self._trained]
+        return [getattr(p, "ds_tensor", p) for p in self.trained]
 
     def weights_written(self) -> None:
         """Makes ZeRO 3 gather again the small parameters that it keeps gathered."""
         parameter: Any
-        for parameter in self._trained:
+        for parameter in self.trained:
             if hasattr(parameter, "ds_tensor") and parameter.numel():
                 parameter.partition(has_been_updated=False)
 
@@ -156,7 +157,7 @@ class Zero2(Unwrapped):
 
     def fetch_gradients(self) -> None:
         getattr(self._wrapper, "_wait_for_offload_copies", lambda: None)()
-        for parameter, fragment in zip(self._trained, self._stand_ins):
+        for parameter, fragment in zip(self.trained, self._stand_ins):
             fragment.grad = self._gradient(parameter)
 
     def release_gradients(self) -> None:

@@ -40,7 +40,7 @@ class AbsenceWatch:
             self._dropped.put_back_if_refilled()
 
     def note(self, found: Parameters, has_gradients: bool, has_optimizer: bool) -> None:
-        """Counts a step without gradients, and warns or raises if they keep coming."""
+        """Counts a step without gradients, and raises if a skip has lost them for good."""
         if has_gradients:
             self._empty_steps, self._dropped = 0, None
             return
@@ -57,6 +57,9 @@ class AbsenceWatch:
                 "sets each .grad to None. If your loop refills the same .grad tensors, as a CUDA "
                 "graph does, keep a list of them, and assign them to .grad again on every step."
             )
+
+    def warn_of_empty_steps(self) -> None:
+        """Warns if such steps keep coming. A pipeline has the check `no_gradient` for that."""
         if self._empty_steps == _PATIENCE and not self._has_warned:
             self._has_warned = True
             logger.warning(

@@ -34,6 +34,8 @@ class GlobalNorms(NamedTuple):
     overflow: bool
     was_clamped: bool
     loss: losses.Loss
+    own_norms: Optional[Sequence[float]] = None
+    """Of the first norm type. They alone differ from rank to rank."""
 
 
 def agree(
@@ -59,10 +61,11 @@ def agree(
         is_held[i] = False
     overflows = torch.cat([exchange.row([0.0]), *map(exchange.row, step_values.overflows)]).sum()
     beside = overflows, [step_values.was_clamped], losses.tally(step_values.losses, exchange)
+    own_norms: Any = transfer.fetch(own[0][1]) if own else None
     whole = whole_norms(exchange, sharding, own, is_held, transfer, beside)
     overflow, was_clamped = map(bool, whole.beside[:2])
     loss = losses.from_tally(whole.beside[2:])
-    return GlobalNorms(whole.norms, whole.present, overflow, was_clamped, loss)
+    return GlobalNorms(whole.norms, whole.present, overflow, was_clamped, loss, own_norms)
 
 
 def _own_norms(reading: Reading, exchange: Exchange) -> Tensor:

@@ -1,7 +1,7 @@
 """A step's values: read once, the same on every rank, and kept up to date by arithmetic."""
 
 import math
-from typing import Dict, List, Optional, Sequence, Set
+from typing import Dict, List, Optional, Sequence, Set, Tuple
 
 from allennlp_clip.gradients import losses
 from allennlp_clip.gradients.agreement import GlobalNorms, StepValues, agree
@@ -28,6 +28,8 @@ class Measurements:
         self.loss = losses.Loss()
         self.overflow = False
         """Whether the scaler has seen one, on any rank."""
+        self.own_and_shared: Optional[Tuple[Sequence[float], Sequence[float]]] = None
+        """With several ranks, each gradient's first norm on this one, and over all."""
         self.is_local = sharding is None and all(map(views.is_host, source.samples()))
         """Whether a later look costs no more. Elsewhere it costs a read or an all-reduce."""
         self._source, self._sharding = source, sharding
@@ -48,6 +50,8 @@ class Measurements:
             reading = norms.Reading(self._source, self._everything, math.inf, transfer)
         agreed = self._read(self._everything, norm_types, step_values, transfer)
         self.present, self.loss, self.overflow = agreed.present, agreed.loss, agreed.overflow
+        if agreed.own_norms is not None:
+            self.own_and_shared = agreed.own_norms, list(agreed.norms[0])
         if reading is not None:
             self._peaks = self._with_factors(reading.norms)
 

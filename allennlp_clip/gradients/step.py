@@ -79,6 +79,8 @@ class StepGradients:
         refuse_graph_capture()
         self._look()
         transfer = self.meter.hand_over() if self.meter else Transfer()
+        if self.record is not None and self.record.transfer is not None:
+            transfer.take_over(self.record.transfer)
         scale = self.scaling.take_over_unscaling(self.views)
         must_unscale = scale is None and self.scaling.active
         overflows = self.scaling.unscale(self.views) if must_unscale else []
@@ -95,6 +97,9 @@ class StepGradients:
             transfer.add_number(self.scaling.scale, partial(setattr, self, "loss_scale"))
         step_values = StepValues(self._losses, overflows, scale)
         self.measured.read(sorted(norm_types), peaks, step_values, transfer)
+        if self.record is not None:
+            self.record.gradient_positions = self.measured.present
+            self.record.own_and_shared_norms = self.measured.own_and_shared
         if shared_loss is not None:
             self.measured.loss = losses.from_tally(shared_loss)
         if self.measured.present:

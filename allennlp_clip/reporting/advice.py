@@ -49,6 +49,9 @@ class Recommendation(NamedTuple):
 def recommend(verdict: Verdict, codes: Collection[str]) -> Recommendation:
     """Picks the one next step for a run, from its verdict and the codes of its findings."""
     run, trouble = verdict.run, verdict.trouble
+    if run.mistakes:
+        _, _, fix = next(iter(run.mistakes.values()))
+        return Recommendation(fix)
     if causes.stands_still(verdict):
         return Recommendation("No block can cure this. Look for the cause among those named above.")
     if "not_learning" in codes and not causes.too_high_a_rate(verdict):

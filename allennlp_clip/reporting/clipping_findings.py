@@ -118,7 +118,7 @@ def _skips(run: Run) -> Iterator[Finding]:
 
 def _upstream(run: Run) -> Iterator[Finding]:
     norms = run.raw_norm[run.raw_norm > 0]
-    if len(norms) < _MIN_NORMS or not run.is_ours:
+    if len(norms) < _MIN_NORMS or not run.is_ours or "clipped_upstream" in run.mistakes:
         return
     limit = float(f"{norms.max():.2g}")
     share = float(np.mean(np.abs(norms / limit - 1) < _SAME_NORM))

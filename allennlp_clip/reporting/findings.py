@@ -31,6 +31,8 @@ _OPENING = 9  # So many steps give the loss that a run began with.
 def findings(verdict: Verdict) -> Iterator[Finding]:
     """Yields (a stable code, a sentence or two), the most urgent first."""
     run, trouble = verdict.run, verdict.trouble
+    for code, (step, evidence, _) in run.mistakes.items():
+        yield code, f"A check failed at step {step}. {evidence}"
     yield from _ending(run)
     if trouble is not None:
         what = "diverged at" if trouble.code == "diverged" else "has been dead since"
@@ -46,6 +48,8 @@ def findings(verdict: Verdict) -> Iterator[Finding]:
 def conclusion(verdict: Verdict, found: Sequence[Finding]) -> Tuple[str, str]:
     """Returns the verdict in a word or two, and in a sentence with the metrics that it rests on."""
     texts, trend, scores = dict(found), verdict.trend, verdict.scores
+    if verdict.run.mistakes:  # A proof comes before anything that the curves suggest.
+        return "mistake", texts[next(iter(verdict.run.mistakes))]
     for code, word in _VERDICTS.items():
         is_borne = code == "learning_rate_too_high" and not causes.too_high_a_rate(verdict)
         if code in texts and not is_borne:

@@ -48,6 +48,8 @@ class GradientClipper(Registrable):
         A head whose logits pass this has its query and key weights scaled down after the step.
     callbacks : `Sequence[Any]`, optional (default = `()`)
         Your own callbacks, each as a block or as a `Callback`. They run after the built-in ones.
+    ignore_checks : `Sequence[str]`, optional (default = `()`)
+        The codes of the checks for mistakes that are not to be run.
     """
 
     norm_type: float = 2.0
@@ -87,6 +89,7 @@ class GradientClipper(Registrable):
         log_activations_every: Optional[int] = None,
         max_attention_logit: Optional[float] = None,
         callbacks: Sequence[Any] = (),
+        ignore_checks: Sequence[str] = (),
     ) -> None:
         self.run_settings = RunSettings(
             on_nonfinite,
@@ -99,6 +102,7 @@ class GradientClipper(Registrable):
             log_activations_every,
             max_attention_logit,
             blocks.build_callbacks(callbacks),
+            ignore_checks,
         )
         self.completed_steps = 0
         """The one count of steps. Only the outermost clipper keeps it."""

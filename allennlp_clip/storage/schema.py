@@ -86,6 +86,14 @@ class RateState(NamedTuple):
     peak_rate: float = 0.0
 
 
+@dataclass
+class ChecksState:
+    """What the checks save."""
+
+    highest_rate: float = 0.0
+    """Of any step that they have looked at."""
+
+
 class Window(NamedTuple):
     """
     A summary of some steps of the metric that is judged. It is saved as a list, and 0 stands for

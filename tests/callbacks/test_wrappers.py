@@ -101,12 +101,13 @@ def test_clipping_that_comes_before_ours_is_noticed(caplog):
     attach({**NORM, "max_norm": 10}, model, optimizer)
     train(model, optimizer, 5)
     assert not caplog.messages
-    for _ in range(5):
-        model().backward()
+    for size in range(1, 20):
+        optimizer.zero_grad()
+        (size * model()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
     (message,) = caplog.messages
-    assert "norm of 1 before" in message and "max_grad_norm" in message
+    assert "to a norm of 1 on" in message and "max_grad_norm" in message
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])

@@ -10,6 +10,7 @@ from tests.support.loops import train
 KEYS = {
     5: {
         "log": ["backlog", "folder", "marks", "overspent", "place", "recent"],
+        "checks": ["highest_rate"],
         "place": ["batches", "epoch"],
         "rate": ["asked_rate", "direction", "highest_rate", "peak_rate", "update"],
         "guard": [

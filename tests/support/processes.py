@@ -19,6 +19,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.support.checks import let_errors_through
+
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(  # Any that is not installed is passed over.
     [
@@ -78,6 +80,7 @@ def _set_environment(environment):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    let_errors_through()
 
 
 def _run_as_main(command, cwd, environment, outputs):

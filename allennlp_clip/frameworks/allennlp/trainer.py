@@ -21,6 +21,7 @@ from allennlp_clip.frameworks.allennlp.patches.schedulers import (
 from allennlp_clip.frameworks.allennlp.precision import Precision
 from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
+from allennlp_clip.gradients.optim.rates import RateSetting
 from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, says_it_is_sharded
 from allennlp_clip.gradients.step import StepGradients
 from allennlp_clip.patching import Patch, Patches
@@ -308,6 +309,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return state
 
     def _maybe_restore_checkpoint(self) -> None:
+        given = RateSetting.of(self.optimizer)
         with checkpoint.watching(self._checkpointer) as loaded:
             super()._maybe_restore_checkpoint()
         for saved in loaded:
@@ -318,3 +320,4 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
                 self._clip_metrics.epoch = checkpoint.load(
                     saved, self.clipping_pipeline, self._scaler
                 )
+                self.clipping_pipeline.checks.note_load(given, RateSetting.of(self.optimizer))

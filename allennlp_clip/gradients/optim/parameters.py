@@ -69,6 +69,11 @@ def collect(parameters: Any, optimizers: Sequence[Any] = ()) -> Parameters:
         given = set(map(id, tensors))
         left_out = [tensor for tensor in left_out if id(tensor) not in given]
     kept = [(name, tensor) for name, tensor in zip(names, tensors) if id(tensor) in owned]
+    if not kept and not any(tensor.requires_grad for tensor in tensors):
+        raise ValueError(
+            "Every parameter of the model is frozen, so the optimizer owns none of them, and "
+            "nothing would be trained. Call requires_grad_(True) on those that should train."
+        )
     if not kept:
         raise ValueError(
             "The optimizer owns none of the parameters given to the gradient clipper, so "

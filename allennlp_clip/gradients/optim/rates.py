@@ -58,6 +58,23 @@ class Rates:
             self._known[id(tensor)] = tensor, tensor._version, float(number)
 
 
+class RateSetting(NamedTuple):
+    """The rate that an optimizer is set to, as the highest of its groups."""
+
+    now: Optional[float]
+    base: float
+    """The one that its scheduler scales, or else the same as `now`."""
+    has_schedule: bool
+
+    @classmethod
+    def of(cls, optimizer: Any) -> "RateSetting":
+        """Reads an optimizer's groups."""
+        groups = list(filter(has_a_rate, optimizer.param_groups))
+        bases = [float(group.get("initial_lr", group["lr"])) for group in groups]
+        has_schedule = any("initial_lr" in group for group in groups)
+        return cls(Rates(groups).highest, max(bases, default=0.0), has_schedule)
+
+
 def has_a_rate(group: Group) -> bool:
     """
     Returns whether a group's steps follow its `lr`. Under Rprop and Adafactor's relative steps they

@@ -48,6 +48,12 @@ class Transfer:
             self.add_number(number, found.append)
         return found
 
+    def take_over(self, other: "Transfer") -> None:
+        """Moves all that another transfer has queued into this one."""
+        self._tensors += other._tensors
+        self._receivers += other._receivers
+        other._tensors, other._receivers = [], []
+
     def run(self) -> None:
         """Reads everything that has been queued, in one copy."""
         tensors, receivers = self._tensors, self._receivers

@@ -1,10 +1,11 @@
 """The keys that only the outermost block takes, whatever its type."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from allennlp_clip import checks
 from allennlp_clip.callbacks.base import Callback
+from allennlp_clip.callbacks.checks.catalogue import CODES
 
 
 @dataclass
@@ -21,12 +22,18 @@ class RunSettings:
     log_activations_every: Optional[int] = None
     max_attention_logit: Optional[float] = None
     callbacks: Tuple[Callback, ...] = ()
+    ignore_checks: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         checks.choice("on_nonfinite", self.on_nonfinite, ["skip", "error"])
         self.max_consecutive_skips = checks.whole(
             "max_consecutive_skips", self.max_consecutive_skips, 0
         )
+        if not isinstance(self.ignore_checks, (list, tuple)):
+            checks.refuse("ignore_checks", self.ignore_checks, 'a list, such as ["no_gradient"]')
+        for index, code in enumerate(self.ignore_checks):
+            checks.choice(f"ignore_checks[{index}]", code, CODES)
+        self.ignore_checks = list(self.ignore_checks) or ()
         checks.flag("log_examples", self.log_examples)
         if self.log_parts_every is not None:
             self.log_parts_every = checks.whole(
@@ -70,6 +77,7 @@ class RunSettings:
             "on_divergence": self.on_divergence == "stop",
             "divergence_metric": self.divergence_metric != "-loss",
             "callbacks": bool(self.callbacks),
+            "ignore_checks": bool(self.ignore_checks),
         }
         return [key for key in is_set if is_set[key]]
 

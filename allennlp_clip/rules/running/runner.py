@@ -70,6 +70,8 @@ class RuleRunner:
             self._absence.note(
                 step.setup.found, bool(step.measured.present), bool(step.setup.optimizers)
             )
+            if step.record is None:
+                self._absence.warn_of_empty_steps()
             if step.setup.ranks.has_unknown_peers and step.measured.loss.total is not None:
                 self.warn_of_unknown_peers()
             rule.completed_steps = step.number

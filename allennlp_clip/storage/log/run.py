@@ -39,6 +39,7 @@ _EVENTS = {
     "optimizer_kind",
     "finds_its_own_rate",
     "rollback",
+    "mistakes",
     "peak_rate_in_force",
     "metric",
     "nonfinite_batches",
@@ -172,6 +173,17 @@ class Run:
             else:
                 kept[step] = move
         return kept
+
+    @property
+    def mistakes(self) -> Dict[str, Tuple[int, str, str]]:
+        """The first step, the evidence and the fix of each check that has failed, by its code."""
+        found: Dict[str, Tuple[int, str, str]] = {}
+        for step, failed in self.noted("mistakes").items():
+            for code, mistake in failed.items() if type(failed) is dict else ():
+                if type(mistake) is dict:
+                    texts = str(mistake.get("evidence")), str(mistake.get("fix"))
+                    found.setdefault(code, (step, *texts))
+        return found
 
     @property
     def optimizer_kind(self) -> Optional[str]:
