@@ -1,12 +1,15 @@
-"""What measuring the update and guarding the run add to a whole training step."""
+"""What measuring the update, the guard and the checks add to a whole training step."""
 
 import time
+from functools import partial, partialmethod
 from typing import Any, Callable, Dict, Tuple
 
 import torch
 from torch import nn
 
 from allennlp_clip import Pipeline
+from allennlp_clip.callbacks import backward_hooks
+from allennlp_clip.callbacks.checks.passes import GradientHistory
 from benchmarks.timing import header, row
 
 
@@ -39,7 +42,7 @@ class Encoder(nn.Module):
 def shares(model: nn.Module, shape: Tuple[int, int], steps: int) -> Dict[str, float]:
     """Each part is timed inside the steps that it is a share of."""
     optimizer, pipeline = torch.optim.AdamW(model.parameters(), 1e-4), Pipeline("monitor")
-    seconds = dict.fromkeys(["update", "guard", "step"], 0.0)
+    seconds = dict.fromkeys(["update", "guard", "checks", "step"], 0.0)
 
     def timing(part: str) -> Callable:
         def timed(stock: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +62,16 @@ def shares(model: nn.Module, shape: Tuple[int, int], steps: int) -> Dict[str, fl
         optimizer.step()
         pipeline.after_step()
 
-    step()
+    for _ in range(4):  # The checks look at each of the first few.
+        step()
+    checks = pipeline.checks
+    for name in ("before_clipping", "before_optimizer_step", "on_step_end"):
+        pipeline.patches.add(checks, name, timing("checks"))
+    pipeline.patches.add(backward_hooks, "_call", timing("checks"))
+    for name in ("note_pass", "_note_end"):
+        stock = getattr(GradientHistory, name)
+        setattr(GradientHistory, name, partialmethod(partial(timing("checks"), stock)))
+        pipeline.patches.on_removal(partial(setattr, GradientHistory, name, stock))
     for name in ("begin", "end"):
         pipeline.patches.add(pipeline.callbacks["rate"].meter, name, timing("update"))
     pipeline.patches.add(pipeline.callbacks["guard"], "after_optimizer_step", timing("guard"))
@@ -68,14 +80,16 @@ def shares(model: nn.Module, shape: Tuple[int, int], steps: int) -> Dict[str, fl
     start = time.perf_counter()
     pipeline.snapshot()
     snapshot = (time.perf_counter() - start) / (seconds["step"] / steps)
+    pipeline.close()
     return {**{key: seconds[key] / seconds["step"] for key in seconds}, "snapshot": snapshot}
 
 
 def main() -> None:
-    header("As a share of a step", "Model", "The update's measure", "The guard", "One snapshot")
+    columns = "The update's measure", "The guard", "The checks", "One snapshot"
+    header("As a share of a step", "Model", *columns)
     for name, model, shape, steps in [
         ("The study's tagger", Tagger, (16, 12), 520),
-        ("BERT-base", Encoder, (8, 64), 4),
+        ("BERT-base", Encoder, (8, 64), 10),
     ]:
         found = shares(model(), shape, steps)
-        row(name, *(f"{found[key]:.2%}" for key in ("update", "guard", "snapshot")))
+        row(name, *(f"{found[key]:.2%}" for key in ("update", "guard", "checks", "snapshot")))
