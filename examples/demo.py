@@ -52,7 +52,7 @@ def main() -> None:
         clipped.append(train(f"{run.name}.jsonnet", run))
     print("Under AdamW at 100 times a good rate, with limits on the gradient alone.")
     unbounded = train("adam_too_high.jsonnet", runs[3], GRADIENT_ONLY)
-    print("The same, with 'auto' as it comes, which also bounds the update.")
+    print("The same, with 'auto' as it comes, which goes back and lowers the rate.")
     bounded = train("adam_too_high.jsonnet", runs[4])
 
     report(runs[0])

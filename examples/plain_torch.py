@@ -12,7 +12,7 @@ clipping = allennlp_clip.attach({"type": "auto"}, model, optimizer, log_dir="run
 for batch in toy.batches():
     optimizer.zero_grad()
     loss = model(**batch)["loss"]
-    clipping.observe(loss)  # Optional: it serves the log, and one of the limits of 'auto'.
+    clipping.observe(loss)  # The log, the guard and 'auto' all use it.
     loss.backward()
     optimizer.step()
 clipping.close()
