@@ -61,8 +61,8 @@ def resumed(release, adapter, name, folder):
 
 @needs("whole steps")
 def a_lowered_rate_resumes_to_the_same_weights(adapter, folder):
-    for release, name in [("a027601", "monitor"), ("49a87c7", "monitor"), ("49a87c7", "auto")]:
-        trained, ending, factors, expected = resumed(release, adapter, name, folder / release)
+    for release in FAULT:
+        trained, ending, factors, expected = resumed(release, adapter, "monitor", folder / release)
         assert factors == approx(expected, rel=1e-4) and max(factors) < 0.1
         for weights, want in zip(trained.weights, ending["weights"]):
             assert torch.allclose(weights, torch.tensor(want), atol=1e-5)
@@ -70,9 +70,11 @@ def a_lowered_rate_resumes_to_the_same_weights(adapter, folder):
 
 @needs("whole steps")
 def a_rate_that_auto_lowered_stays_low(adapter, folder):
-    trained, ending, factors, expected = resumed("a027601", adapter, "auto", folder)
-    assert min(expected) / 4 < min(factors) <= max(factors) < 4 * max(expected)
-    assert loss_of(trained) < 2 * ending["loss"]
+    for release in FAULT:
+        trained, ending, factors, expected = resumed(release, adapter, "auto", folder / release)
+        assert min(expected) / 4 < min(factors) <= max(factors) < 4 * max(expected)
+        assert loss_of(trained) < 2 * ending["loss"]
+    assert factors == approx([expected[0]] * len(factors))  # That release went on adjusting it.
 
 
 test_release = every_adapter(

@@ -150,9 +150,13 @@ def _margin(suspicion: Suspicion, start: float, losses: List[float]) -> float:
     """Updates the estimate of the loss's noise, and returns the least rise that is beyond it."""
     changes = [abs(later - earlier) for earlier, later in zip(losses, losses[1:])]
     noise = median(changes) if changes else 0.0  # About one standard deviation.
-    if suspicion.noise is None:  # So soon after the long step, this noise may be the step's doing.
-        suspicion.noise, most = noise, _MOST_FIRST_RISE * abs(start)
+    if suspicion.noise is None:
+        # So soon after the long step, this noise may be the steps' doing, and the more so the
+        # longer they have been.
+        long_enough = WINDOW * _LONG_DECREASE * abs(start)
+        share = long_enough / suspicion.reach if suspicion.reach > long_enough else 1.0
+        suspicion.noise, most = noise, share * _MOST_FIRST_RISE * abs(start)
     else:
         suspicion.noise, most = suspicion.noise + (noise - suspicion.noise) / WINDOW, math.inf
     spread = suspicion.noise * math.sqrt(1 + 1 / len(suspicion.losses_before))
-    return min(max(2 * spread, _LEAST_RISE * abs(start)), most)
+    return max(min(2 * spread, most), _LEAST_RISE * abs(start))
