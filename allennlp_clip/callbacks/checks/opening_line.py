@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Iterable, List
 
 import torch
@@ -23,7 +24,8 @@ def show(pipeline: "Pipeline", record: StepRecord) -> None:
     if logger.isEnabledFor(logging.INFO) or logging.getLogger("allennlp_clip").level:
         logger.info("%s", line)
     elif logger.isEnabledFor(logging.WARNING):
-        print(line, file=sys.stderr)
+        with suppress(OSError):  # It may be a file on a full disk.
+            print(line, file=sys.stderr)
 
 
 def _line(pipeline: "Pipeline", record: StepRecord) -> str:
