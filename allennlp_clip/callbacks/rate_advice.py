@@ -22,7 +22,7 @@ class RateAdvice:
     def note(self, record: StepRecord, optimizer: str, own_ceiling: Optional[float]) -> None:
         """Takes in a step that was taken. The user's `own_ceiling` calls for no advice."""
         factor, peak = record.result.learning_rate_factor, record.peak_rate
-        rate = float(f"{peak * factor:.2g}") if factor < 1 else None
+        rate = float(f"{peak * factor:.2g}") if factor < 1 and peak else None
         if rate == self._logged:
             return
         self._logged = record.log["peak_rate_in_force"] = rate

@@ -155,10 +155,12 @@ class _Clipping(TrainerCallback):
 
     def around_loading(self, load: Callable, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         """Notes the rate that the arguments gave, and the one that a checkpoint has."""
-        given = RateSetting.of(self._trainer.optimizer)
+        optimizer = self._trainer.optimizer
+        if checkpoint is None or not hasattr(optimizer, "param_groups"):
+            return load(checkpoint, *args, **kwargs)
+        given = RateSetting.of(optimizer)
         load(checkpoint, *args, **kwargs)
-        if checkpoint is not None:
-            self._pipeline.checks.note_load(given, RateSetting.of(self._trainer.optimizer))
+        self._pipeline.checks.note_load(given, RateSetting.of(optimizer))
 
     def around_batch(self, stock: Callable, model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
         """Keeps the batch. The last call wins, since a subclass may turn it into another."""

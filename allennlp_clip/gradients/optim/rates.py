@@ -70,7 +70,7 @@ class RateSetting(NamedTuple):
     def of(cls, optimizer: Any) -> "RateSetting":
         """Reads an optimizer's groups."""
         groups = list(filter(has_a_rate, optimizer.param_groups))
-        bases = [float(group.get("initial_lr", group["lr"])) for group in groups]
+        bases = [float(group.get("initial_lr") or group["lr"]) for group in groups]
         has_schedule = any("initial_lr" in group for group in groups)
         return cls(Rates(groups).highest, max(bases, default=0.0), has_schedule)
 
