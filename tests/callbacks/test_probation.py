@@ -12,6 +12,7 @@ from torch import nn
 from allennlp_clip import attach
 from allennlp_clip.callbacks.guard import snapshots
 from allennlp_clip.storage.snapshots.snapshot import Snapshot
+from tests.support.processes import assert_same_on_all_ranks, on_ranks
 
 OFF = {"type": "auto", "max_update": None}
 
@@ -160,3 +161,23 @@ def test_a_resume_at_any_stage_has_the_same_rate(saved_at, caplog):
             whole.factors[saved_at:],
             whole.losses[saved_at:],
         )
+
+
+def on_each_rank(rank):
+    def own_loss(loss):
+        return (1 + 9 * rank) * loss
+
+    together = Run("auto", 3, nn.parallel.DistributedDataParallel(network())).train(40, own_loss)
+    assert together.factors[-1] < 0.2
+    assert_same_on_all_ranks((together.factors, together.model.module[0].weight.tolist()))
+
+    unknown = Run("auto", 3).train(40, own_loss)
+    ddp = nn.parallel.DistributedDataParallel(network())
+    drifting = Run("auto", 3, ddp)
+    drifting.model = ddp.module
+    assert {*unknown.factors, *drifting.train(40, own_loss).factors} == {1}
+
+
+@pytest.mark.slow
+def test_ranks_go_back_together_or_not_at_all(tmp_path):
+    on_ranks(on_each_rank, tmp_path)

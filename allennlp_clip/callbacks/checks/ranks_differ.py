@@ -1,12 +1,9 @@
 """Replicas whose gradients have not been averaged."""
 
-import math
 from typing import Optional
 
 from allennlp_clip.callbacks.checks.base import Check, Mistake, Probe, listed
 from allennlp_clip.gradients.ranks.peers import ddp_wrappers
-
-_SAME = 0.001  # Averaged gradients are the same to the bit, but each rank rounds its own norm.
 
 
 class RanksDiffer(Check):
@@ -15,17 +12,12 @@ class RanksDiffer(Check):
     code = "ranks_differ"
 
     def find(self, probe: Probe) -> Optional[Mistake]:
-        sharding, norms = probe.setup.ranks.sharding, probe.record.own_and_shared_norms
-        if sharding is None or sharding.engine or sharding.elsewhere or norms is None:
+        norms = probe.record.own_and_shared_norms
+        positions = probe.setup.ranks.unlike_the_others(norms)
+        if norms is None or not positions or _may_differ_on_purpose(probe):
             return None
-        differing = {
-            name: (own, shared)
-            for name, own, shared in zip(probe.setup.found.names, *norms)
-            if 0 < own < math.inf and shared < math.inf and abs(own - shared) > _SAME * shared
-        }
-        if not differing or _may_differ_on_purpose(probe):
-            return None
-        own, shared = next(iter(differing.values()))
+        differing = [probe.setup.found.names[i] for i in positions]
+        own, shared = (values[positions[0]] for values in norms)
         return Mistake(
             f"The replicas have different gradients for {listed(differing)}, so they drift apart. "
             f"The first has a norm of {own:.4g} on this rank, and {shared:.4g} over all ranks.",

@@ -73,8 +73,13 @@ class Guard(Callback):
         self._ceiling.before_step(record)
 
     def before_optimizer_step(self, record: StepRecord) -> None:
-        if self._spare is not None and record.is_on_probation:
-            self._spare.before_step(record, self._pipeline.ranks)
+        ranks = self._pipeline.ranks
+        if not record.is_on_probation:
+            return
+        if ranks.unlike_the_others(record.own_and_shared_norms):
+            self._probation.give_up()  # Each would find its own long steps, and act alone.
+        elif self._spare is not None and not ranks.has_unknown_peers:
+            self._spare.before_step(record, ranks)
 
     def after_optimizer_step(self, record: StepRecord) -> None:
         state = self._state
@@ -82,7 +87,7 @@ class Guard(Callback):
         record.metric = None if self._judge.name == "loss" else self._pipeline.ranks.mean(metrics)
         self._ceiling.after_step(record)
         if state.recovery.trial is not None:
-            self._probation.look(record)
+            self._probation.look(record, record.result.loss)
             self._log_move(record, self._recovery.go_on_with_trial(record))
             return
         if record.result.reason == SKIPPED_BY_CALLBACK:
@@ -198,7 +203,10 @@ class Guard(Callback):
 
     def _harm_of_long_steps(self, record: StepRecord, alarm: Optional[Alarm]) -> Optional[Alarm]:
         """Returns the evidence against a rate that is on probation. A sure `alarm` counts too."""
-        harm = self._probation.look(record)
+        if self._pipeline.ranks.has_unknown_peers:  # They could not all go back as one.
+            self._probation.look(record, None)
+            return None
+        harm = self._probation.look(record, record.result.loss)
         if harm is None and alarm and alarm.is_sure and self._state.probation.suspicion:
             return alarm._replace(blames_the_steps=True)
         return harm

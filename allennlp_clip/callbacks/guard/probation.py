@@ -43,9 +43,12 @@ class Probation:
         self.state = state
         self._warn_once = WarnOnce(logger)
 
-    def look(self, record: StepRecord) -> Optional[Alarm]:
-        """Takes in a step, and returns an alarm if the run is worse for its long steps."""
-        state, loss = self.state, record.result.loss
+    def look(self, record: StepRecord, loss: Optional[float]) -> Optional[Alarm]:
+        """
+        Takes in a step, with its loss if all ranks know that. Returns an alarm if the run is worse
+        for its long steps.
+        """
+        state = self.state
         if record.is_on_probation and (record.rate_in_force or 0) > state.peak_rate:
             state.peak_rate, state.until = record.rate_in_force or 0, record.step + PROBATION_STEPS
         if record.step > state.until:
@@ -79,7 +82,7 @@ class Probation:
         self.state.peak_rate = 0.0
 
     def give_up(self) -> None:
-        """Ends all probation, because the loss has risen for a reason other than the steps."""
+        """Ends all probation, because the loss or the steps have proved to be no evidence."""
         self.forget_steps()
         self.state.peak_rate, self.state.until = math.inf, 0
 

@@ -1,14 +1,17 @@
 """The ranks that decide together with this one."""
 
 from contextlib import nullcontext
-from typing import Any, List, NamedTuple, Optional
+from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from allennlp_clip.gradients.optim.parameters import Model
 from allennlp_clip.gradients.ranks.exchange import Exchange
 from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, is_distributed
+
+_SAME_NORM = 0.001  # Averaged gradients are the same to the bit, but each rank rounds its own norm.
 
 
 class Ranks(NamedTuple):
@@ -30,6 +33,18 @@ class Ranks(NamedTuple):
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             dist.all_gather_object(found, value, self.sharding.group)
         return found
+
+    def unlike_the_others(self, norms: Optional[Tuple[Sequence, Sequence]]) -> List[int]:
+        """
+        Returns the positions at which this replica's gradient is not that of the others, given the
+        norms on this rank and over all.
+        """
+        if self.sharding is None or self.sharding.engine or self.sharding.elsewhere or not norms:
+            return []
+        own, shared = map(np.asarray, norms)
+        with np.errstate(invalid="ignore"):
+            differs = (own > 0) & (abs(own - shared) > _SAME_NORM * shared)
+        return np.flatnonzero(differs).tolist()
 
     def mean(self, values: List[float]) -> Optional[float]:
         """
