@@ -226,7 +226,7 @@ class Pipeline:
         `metric` is the value that `divergence_metric` names, whenever there is a new one.
         """
         if metric is not None:
-            self._guard.note_metric(metric)
+            self._guard.judged.note_metric(metric)
         if loss is not None:
             self._losses.add(loss)
             self.logger.batches.loss_count += 1
@@ -296,7 +296,7 @@ class Pipeline:
 
     def observe_figures(self, figures: Mapping[str, Any], are_all: bool = False) -> None:
         """Takes a framework's metrics by name. `are_all` says that it has no others to give."""
-        self._guard.note_metrics_by_name(figures, are_all)
+        self._guard.judged.note_metrics_by_name(figures, are_all)
 
     def note_checkpoint(
         self, path: PathName, keep_a_copy: Optional[Callable[[], None]] = None

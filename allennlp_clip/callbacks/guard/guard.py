@@ -3,13 +3,12 @@
 import copy
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, NoReturn, Optional, Tuple
-
-import torch
+from typing import TYPE_CHECKING, Any, Callable, Dict, NoReturn, Optional, Tuple
 
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.guard.ceiling import Ceiling
 from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints, PathName
+from allennlp_clip.callbacks.guard.judged_metric import JudgedMetric
 from allennlp_clip.callbacks.guard.probation import Probation
 from allennlp_clip.callbacks.guard.recovery import MAX_ROLLBACKS, Phase, Recovery
 from allennlp_clip.callbacks.guard.snapshots import Member
@@ -17,7 +16,6 @@ from allennlp_clip.callbacks.guard.spare_copy import SpareCopy
 from allennlp_clip.diagnosis.judge import NONFINITE_STEPS_TO_ALARM, Alarm, Judge, nonfinite
 from allennlp_clip.results import (
     NONFINITE_GRADIENT,
-    NONFINITE_LOSS,
     SKIPPED_BY_CALLBACK,
     Rollback,
     StepRecord,
@@ -32,9 +30,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _IDLE_TO_WARN, _IDLE_TO_STOP = 20, 100  # Steps from the start that changed nothing.
-_STEPS_TO_EXPECT_A_METRIC = 1000
-_ONLY_NAN = "Meanwhile, on_divergence acts only on values that are not finite."
-_PREFIXES = "", "eval_", "val_", "validation_", "val/"  # What frameworks put before a name.
 
 
 class DivergenceError(RuntimeError):
@@ -83,8 +78,7 @@ class Guard(Callback):
 
     def after_optimizer_step(self, record: StepRecord) -> None:
         state = self._state
-        metrics, state.metrics = state.metrics, []
-        record.metric = None if self._judge.name == "loss" else self._pipeline.ranks.mean(metrics)
+        record.metric = self.judged.take_metric(self._pipeline.ranks)
         self._ceiling.after_step(record)
         if state.recovery.trial is not None:
             self._probation.look(record, record.result.loss)
@@ -130,28 +124,7 @@ class Guard(Callback):
         self._recovery = Recovery(state.recovery, self._judge, self._ceiling, self._probation)
         self.checkpoints = GoodCheckpoints(state.checkpoints, always_spares=self._can_act)
         self._warn_once = WarnOnce(logger)
-        self._idle_steps = self._steps = 0
-
-    def note_metric(self, metric: Any) -> None:
-        """Takes a new value of `divergence_metric`, to be judged at the next step."""
-        if self._judge.name == "loss":
-            hint = "Name it in the block, as in divergence_metric: '+reward'."
-            self._warn_once("metric", f"observe() got a metric, but the loss is judged. {hint}")
-        else:
-            self._state.metrics.append(float(torch.as_tensor(metric).detach().double().mean()))
-
-    def note_metrics_by_name(self, figures: Mapping[str, Any], are_all: bool) -> None:
-        """Picks `divergence_metric` out of a framework's metrics, and warns if it is missing."""
-        if self._judge.name == "loss":
-            return
-        names = (f"{prefix}{self._judge.name}" for prefix in _PREFIXES)
-        name = next(filter(figures.__contains__, names), None)
-        if name is not None:
-            self.note_metric(figures[name])
-        elif are_all and not self._state.metrics:
-            self._warn_of_missing_metric(
-                f"the run has only {', '.join(map(repr, sorted(figures)))}"
-            )
+        self.judged, self._idle_steps = JudgedMetric(state, self._settings), 0
 
     def note_checkpoint(self, path: PathName, keep_a_copy: Optional[Callable[[], None]]) -> None:
         """Decides which checkpoint to spare, just before the framework writes another."""
@@ -180,13 +153,9 @@ class Guard(Callback):
 
     def _look(self, record: StepRecord) -> Optional[Alarm]:
         result, count, state = record.result, record.nonfinite_in_a_row, self._state
-        self._steps += 1
         self._check_progress(record)
-        has_loss = not self._pipeline.ranks.has_unknown_peers and result.reason != NONFINITE_LOSS
-        figure = record.metric if self._judge.name != "loss" else result.loss if has_loss else None
-        state.has_had_a_figure |= figure is not None
-        alarm = self._judge.add(record, figure)
-        self._check_signal()
+        alarm = self._judge.add(record, self.judged.value_of(record, self._pipeline.ranks))
+        self.judged.warn_if_useless()
         routine_skips = 1 if record.is_scaled else 0  # A scaler overflows now and then.
         is_stuck = count > routine_skips
         self.checkpoints.is_in_doubt = is_stuck or not state.judge.is_calm
@@ -295,24 +264,6 @@ class Guard(Callback):
             self._stop(record, since, message)
         if not (result.skipped and "trouble" in self._warn_once.topics):
             self._raise_alarm(record, "idle", message)
-
-    def _check_signal(self) -> None:
-        if self._judge.name != "loss":
-            if self._steps == _STEPS_TO_EXPECT_A_METRIC:
-                self._warn_of_missing_metric("no such metric has been given to observe(metric=)")
-        elif self._can_act and self._state.judge.says_nothing:
-            self._warn_once(
-                "signal",
-                "The loss does not seem to measure progress, as in reinforcement learning. Name a "
-                f"metric that does in divergence_metric, such as '+reward'. {_ONLY_NAN}",
-            )
-        elif self._can_act and self._steps == _IDLE_TO_WARN:
-            self._warn_of_missing_metric("no loss that all ranks know has been given to observe()")
-
-    def _warn_of_missing_metric(self, offered: str) -> None:
-        if not self._state.has_had_a_figure and self._action != "ignore":
-            name = self._settings.divergence_metric
-            self._warn_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")
 
     def _stop(self, record: StepRecord, since: int, message: str) -> NoReturn:
         self.checkpoints.forget_since(since - 1)
