@@ -39,10 +39,12 @@ def collected_warnings() -> Iterator[List[str]]:
     handler, logger = logging.Handler(logging.WARNING), logging.getLogger("allennlp_clip")
     handler.emit = lambda record: messages.append(record.getMessage())
     logger.addHandler(handler)
+    logger.setLevel(logging.WARNING)
     try:
         yield messages
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
 
 
 def score(

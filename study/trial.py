@@ -101,4 +101,5 @@ def _listen() -> List[str]:
     handler, logger = logging.Handler(logging.WARNING), logging.getLogger("allennlp_clip")
     handler.emit = lambda record: messages.append(record.getMessage())
     logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.WARNING)
     return messages

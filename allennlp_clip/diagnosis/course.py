@@ -58,9 +58,8 @@ def find_blow_up(series: Series, trend: Trend) -> Optional[BlowUp]:
         # A first line that stands for several steps may have the blow-up in it.
         is_start_healthy = steps[0] <= 1 or best[i] < start or end < _BEST_GUESS
         has_recovered = True if is_start_healthy else None
-    elif (
-        len(calm) >= evidence.MIN_WINDOWS_OF_EVIDENCE
-    ):  # A fine-tune gains little, so being back is enough.
+    elif len(calm) >= evidence.MIN_WINDOWS_OF_EVIDENCE:
+        # A fine-tune gains little, so being back is enough.
         has_recovered = trend.errors(end, min(calm)) < criteria.SIGNIFICANT_Z_SCORE
     elif end > best[i] or peak > EXPLOSION * start:
         has_recovered = False
