@@ -3,7 +3,7 @@
 import math
 import weakref
 from functools import partial
-from typing import Callable, Optional, Sequence
+from typing import Callable, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -14,17 +14,19 @@ from allennlp_clip.patching import Patches
 _WATCHED = 4
 
 
-class BackwardHooks:
-    """Calls a method with a watched parameter's index, whenever that gets a gradient."""
+def spread_over(parameters: Sequence[Tensor]) -> List[Tensor]:
+    """Returns a few of the parameters that train, evenly spaced from the last one back."""
+    trained = [p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
+    return trained[:: -max(1, math.ceil(len(trained) / _WATCHED))]
 
-    def __init__(self, parameters: Sequence[Tensor], method: Callable[[int], None]) -> None:
-        trained = [p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
-        self.parameters = trained[:: -max(1, math.ceil(len(trained) / _WATCHED))]
-        """Those that are watched, evenly spaced."""
-        self._handles = Patches()
-        for index, parameter in enumerate(self.parameters):
+
+class BackwardHooks:
+    """Calls a method whenever one of some parameters gets a gradient."""
+
+    def __init__(self, parameters: Sequence[Tensor], method: Callable[[], None]) -> None:
+        self._handles, hook = Patches(), partial(_on_backward, weakref.WeakMethod(method))
+        for parameter in parameters:
             after = getattr(parameter, "register_post_accumulate_grad_hook", None)  # torch 2.1
-            hook = partial(_on_backward, weakref.WeakMethod(method), index)
             if parameter.is_leaf:
                 self._handles.on_removal((after or parameter.register_hook)(hook).remove)
 
@@ -33,17 +35,17 @@ class BackwardHooks:
         self._handles.remove()
 
 
-def _call(method: Callable[[], Optional[Callable]], index: int) -> None:
+def _call(method: Callable[[], Optional[Callable]]) -> None:
     alive = method()
     if alive is not None:
-        alive(index)
+        alive()
 
 
 _call_outside_compile = outside_compile(_call)
 
 
-def _on_backward(method: Callable[[], Optional[Callable]], index: int, _: Tensor) -> None:
+def _on_backward(method: Callable[[], Optional[Callable]], _: Tensor) -> None:
     if is_compiling():  # Leaving the compiler costs more than all the rest of a call.
-        _call_outside_compile(method, index)
+        _call_outside_compile(method)
     else:
-        _call(method, index)
+        _call(method)

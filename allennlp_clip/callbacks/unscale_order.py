@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Optional, Sequence
 
-from allennlp_clip.callbacks.backward_hooks import BackwardHooks
+from allennlp_clip.callbacks.backward_hooks import BackwardHooks, spread_over
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.gradients.optim import amp, optimizers
 from allennlp_clip.results import StepRecord
@@ -29,7 +29,7 @@ class UnscaleOrder(Callback):
         if amp.is_enabled(trained.scaler):
             self._scaler, self._chain = trained.scaler, trained.optimizers.chains[0]
             owned = optimizers.owned(trained.optimizers.given)
-            self._hooks = BackwardHooks(owned, self._note_backward)
+            self._hooks = BackwardHooks(spread_over(owned), self._note_backward)
 
     def before_clipping(self, record: StepRecord) -> None:
         was_unscaled_early, self._was_unscaled_early = self._was_unscaled_early, False
@@ -46,5 +46,5 @@ class UnscaleOrder(Callback):
         amp.forget(self._scaler)
         self._hooks, self._scaler, self._chain = None, None, ()
 
-    def _note_backward(self, index: int) -> None:
+    def _note_backward(self) -> None:
         self._was_unscaled_early |= amp.is_unscaled(self._scaler, self._chain)

@@ -91,7 +91,7 @@ class ChecksState:
     """What the checks save."""
 
     highest_rate: float = 0.0
-    """Of any step that they have looked at."""
+    """That any step has asked for."""
 
 
 class Window(NamedTuple):

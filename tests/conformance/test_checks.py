@@ -10,7 +10,7 @@ from tests.support import oracle
 from tests.support.checks import failed_checks
 from tests.support.logs import steps
 
-DATA = oracle.rows(steps=30, spike=None)
+DATA = oracle.rows(steps=32, spike=None)
 
 
 def logged_codes(folder):

@@ -32,7 +32,7 @@ class Mistake(NamedTuple):
 
 @dataclass
 class Probe:
-    """One step that the checks look at. They see the first few, and then every tenth."""
+    """One step that the checks look at. They see the first few, and then every sixteenth."""
 
     record: StepRecord
     pipeline: "Pipeline"

@@ -12,7 +12,7 @@ from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import collect
 from allennlp_clip.gradients.tensors.compat import local_part
 
-_STEPS_TO_PROVE = 5
+_STEPS_TO_PROVE = 4
 
 
 class _Sighting(NamedTuple):

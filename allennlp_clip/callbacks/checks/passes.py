@@ -27,7 +27,9 @@ class GradientHistory:
 
     def __init__(self, name: str, parameter: Tensor) -> None:
         self.name, self._parameter = name, parameter
-        self._sizes = [_size(parameter.grad, parameter)]
+        self._dtype = torch.promote_types(parameter.dtype, torch.float32)
+        self._zero = torch.zeros((), device=parameter.device)
+        self._sizes = [self._size(parameter.grad)]
         self._values = np.zeros(2)
         self._last_gradient: Callable[[], Optional[Tensor]] = lambda: None
         self.was_replaced = False
@@ -43,8 +45,8 @@ class GradientHistory:
         """Ends the history at the step, and has its sizes brought to the host."""
         parameter = self._parameter
         self.was_replaced = self._last_gradient() is not parameter.grad
-        sizes = [*self._sizes, _size(parameter.grad, parameter)]
-        self._values = read(torch.stack([size.to(parameter.device) for size in sizes]))
+        sizes = [*self._sizes, self._size(parameter.grad)]
+        self._values = read(torch.stack(sizes))
 
     @property
     def left_by_last_step(self) -> float:
@@ -65,33 +67,33 @@ class GradientHistory:
     def note_pass(self) -> None:
         """Measures the gradient now, and again when this backward pass is over."""
         if len(self._sizes) < 3 * MAX_BATCHES and not is_capturing_a_graph():
-            before = _size(self._parameter.grad, self._parameter)
+            before = self._size(self._parameter.grad)
             # The second turn in the queue comes after DDP's, which averages the gradients.
             _after_backward(partial(_after_backward, partial(self._note_end, before)))
 
     def _note_end(self, before: Tensor) -> None:
         parameter = self._parameter
-        self._sizes += [before, _size(parameter.grad, parameter), _size(parameter, parameter)]
+        self._sizes += [before, self._size(parameter.grad), self._size(parameter)]
         if parameter.grad is not None:
             self._last_gradient = weakref.ref(parameter.grad)
 
+    def _size(self, tensor: Optional[Tensor]) -> Tensor:
+        if tensor is None or tensor.layout != torch.strided:
+            return self._zero
+        return torch.linalg.vector_norm(tensor.detach(), 1, dtype=self._dtype)
 
-def follow(names: Sequence[str], parameters: Sequence[Tensor]) -> List[GradientHistory]:
-    """Starts the histories of the smallest plain parameter in each half of a model."""
+
+def choose(names: Sequence[str], parameters: Sequence[Tensor]) -> List[Tuple[str, Tensor]]:
+    """Returns the smallest plain parameter in each half of a model, with its name."""
     plain = [pair for pair in zip(names, parameters) if _is_plain(pair[1])]
-    halves: List[List[Tuple[str, Tensor]]] = [plain[: len(plain) // 2], plain[len(plain) // 2 :]]
-    return [GradientHistory(*min(half, key=lambda p: p[1].numel())) for half in halves if half]
+    halves = plain[: len(plain) // 2], plain[len(plain) // 2 :]
+    return [min(half, key=lambda pair: pair[1].numel()) for half in halves if half]
 
 
 def _is_plain(parameter: Tensor) -> bool:
     is_trained = type(parameter) is Parameter and parameter.requires_grad
-    return is_trained and parameter.numel() > 0 and views.has_address(parameter.detach())
-
-
-def _size(tensor: Optional[Tensor], parameter: Tensor) -> Tensor:
-    if tensor is None or tensor.layout != torch.strided:
-        return torch.zeros((), dtype=torch.float32, device=parameter.device)
-    return tensor.detach().abs().sum(dtype=torch.float32)
+    is_real = is_trained and parameter.is_floating_point() and parameter.numel() > 0
+    return is_real and views.has_address(parameter.detach())
 
 
 def _after_backward(call: Callable[[], None]) -> None:

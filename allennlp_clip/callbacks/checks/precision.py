@@ -12,7 +12,7 @@ from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.setup import ModelSetup
 
 _HALVES = (torch.float16, torch.bfloat16)
-_STEPS_TO_PROVE = 8
+_STEPS_TO_PROVE = 4
 _LEAST_SAMPLES = 16
 _LONGEST_STEP = 8  # Times the rate. No adaptive optimizer of torch's moves a weight that far.
 

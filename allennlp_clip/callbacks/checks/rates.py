@@ -24,6 +24,7 @@ class RateVanished(Check):
             self._since = None
             return None
         self._since = self._since or step
+        probe.is_followed_up |= step - self._since < _LEAST_STEPS
         if step - self._since < max(_LEAST_STEPS, _SHARE_OF_AN_ENDING * step):
             return None
         return Mistake(

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PROBES, _STEPS_BETWEEN_PROBES = 3, 10
+_FIRST_PROBES, _STEPS_BETWEEN_PROBES = 3, 16
 
 
 class Checks(Callback):
-    """Shows the checks the first few steps, every tenth, and any that one of them asks for."""
+    """Shows the checks the first few steps, every sixteenth, and any that one of them asks for."""
 
     def __init__(self, pipeline: "Pipeline") -> None:
         self._pipeline = pipeline
@@ -35,6 +35,8 @@ class Checks(Callback):
         self._unlogged: Dict[str, Mistake] = {}
         self._steps_unseen: Optional[StepsUnseen] = None
         self._histories: List[passes.GradientHistory] = []
+        self._followed: Tuple[object, List[Tuple[str, Tensor]]] = None, []
+        """The set-up, and those of its parameters whose gradients are followed."""
         self._probe: Optional[Probe] = None
         self._steps, self._next_probe = 0, 1
         self._losses = self._batches = 0
@@ -76,11 +78,11 @@ class Checks(Callback):
         self.note_clipping()
         self._steps += 1
         batches, self._losses, self._batches = self._batches or self._losses, 0, 0
+        self._state.highest_rate = max(self._state.highest_rate, record.learning_rate or 0.0)
         if self._steps < self._next_probe:
             return
         if self._steps == 1 and record.is_main_process:
             self._safely(opening_line.show, self._pipeline, record)
-        self._state.highest_rate = max(self._state.highest_rate, record.learning_rate or 0.0)
         histories, self._histories = self._histories, []
         rates, self._rates_around_load = self._rates_around_load, None
         probe = self._probe = Probe(record, self._pipeline, batches, histories, self._state, rates)
@@ -108,10 +110,8 @@ class Checks(Callback):
             self._unlogged = {}
 
     def on_step_end(self, record: StepRecord) -> None:
-        setup = self._pipeline.setup
-        if self._steps + 1 == self._next_probe and setup is not None and not self._histories:
-            found = setup.found
-            self._histories = self._safely(passes.follow, found.names, found.tensors) or []
+        if self._steps + 1 == self._next_probe and not self._histories:
+            self._safely(self._start_histories)
 
     def on_finish(self, error: Optional[BaseException]) -> None:
         for history in self._histories:
@@ -121,13 +121,23 @@ class Checks(Callback):
                 check.close()
         self._checks = [check() for check in CHECKS]
         self._histories, self._probe, self._steps_unseen = [], None, None
-        self._steps, self._next_probe = 0, 1
+        self._steps, self._next_probe, self._followed = 0, 1, (None, [])
 
     def state_dict(self) -> Dict[str, Any]:
         return schema.to_dict(self._state)
 
     def load_state_dict(self, state_dict: Dict[str, Any]) -> None:
         self._state = schema.from_dict(ChecksState, state_dict)
+
+    def _start_histories(self) -> None:
+        setup = self._pipeline.setup
+        if setup is None:
+            return
+        chosen_for, chosen = self._followed
+        if chosen_for is not setup or not all(p.requires_grad for _, p in chosen):
+            chosen = passes.choose(setup.found.names, setup.found.tensors)
+            self._followed = setup, chosen
+        self._histories = [passes.GradientHistory(*pair) for pair in chosen]
 
     def _is_wanted(self, code: str) -> bool:
         ignored = self._pipeline.clipper.run_settings.ignore_checks

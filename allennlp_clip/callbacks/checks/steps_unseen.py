@@ -1,24 +1,22 @@
 """
 Steps that get past the clipper, whatever wrapper or loop lets them through.
 
-It hooks a few parameters, to count backward passes. Only when more go by than any step has had
-does it read their weights, so an ordinary step costs it no read.
+It hooks one parameter, to count backward passes. Only when more go by than any step has had
+does it read a few weights, so an ordinary step costs it no read.
 """
 
 import weakref
-from collections import Counter
 from typing import Any, Callable, List, Optional, Sequence
 
 import torch
 from torch import Tensor
 
-from allennlp_clip.callbacks.backward_hooks import BackwardHooks
+from allennlp_clip.callbacks.backward_hooks import BackwardHooks, spread_over
 from allennlp_clip.callbacks.checks.base import Mistake
 from allennlp_clip.gradients.losses import MAX_BATCHES
 from allennlp_clip.gradients.tensors.compat import is_capturing_a_graph, local_part
 
 _MAX_CHANGES = 1  # Sharpness-aware methods move the weights once in the middle of a step.
-_OBSERVED = -1  # Stands for a parameter, in the count of the losses that were observed.
 
 _all: "weakref.WeakSet[StepsUnseen]" = weakref.WeakSet()
 
@@ -33,42 +31,41 @@ class StepsUnseen:
     code = "steps_unseen"
 
     def __init__(self, parameters: Sequence[Tensor], fail: Callable[[str, Mistake], Any]) -> None:
-        self._fail, self._hooks = fail, BackwardHooks(parameters, self._note_backward)
-        self._passes: Counter = Counter()
-        self._steps = self._usual_passes = self._changes = self._steps_of_others = 0
+        self._fail, self._watched = fail, spread_over(parameters)
+        self._hooks = BackwardHooks(self._watched[:1], self._note_backward)
+        self._passes = self._losses = self._usual_passes = 0
+        self._steps = self._changes = self._steps_of_others = 0
         self._sums: Optional[List[float]] = None
         _all.add(self)
 
     def note_loss(self) -> None:
-        """Counts a backward pass, for engines whose gradients never reach the parameters' hooks."""
-        self._passes[_OBSERVED] += 1
-        if len(self._passes) == 1 and self._hooks.parameters:
-            self._check(self._passes[_OBSERVED])
+        """Counts a backward pass, in case its gradients never reach the parameter with the hook."""
+        self._losses += 1
+        if not self._passes and self._losses > self._usual_passes and self._watched:
+            self._check(self._losses)
 
     def note_step(self) -> None:
         """Takes in a step that the clipper has seen."""
-        self._usual_passes = max(self._usual_passes, *self._passes.values(), 1)
-        self._passes.clear()
+        self._usual_passes = max(self._usual_passes, self._passes, self._losses, 1)
+        self._passes = self._losses = self._changes = 0
         self._steps += 1
-        self._sums, self._changes = None, 0
+        self._sums = None
 
     def close(self) -> None:
-        """Takes the hooks off."""
+        """Takes the hook off."""
         self._hooks.remove()
         _all.discard(self)
 
-    def _note_backward(self, index: int) -> None:
-        passes = self._passes[index] = self._passes.get(index, 0) + 1
-        if passes <= self._usual_passes:
-            return
-        if passes == max(count for key, count in self._passes.items() if key != _OBSERVED):
-            self._check(passes)
+    def _note_backward(self) -> None:
+        self._passes += 1
+        if self._passes > self._usual_passes:
+            self._check(self._passes)
 
     def _check(self, passes: int) -> None:
-        if passes <= self._usual_passes or is_capturing_a_graph():
+        if is_capturing_a_graph():
             return
         try:
-            weights = (local_part(parameter).detach() for parameter in self._hooks.parameters)
+            weights = (local_part(parameter).detach() for parameter in self._watched)
             sums = [float(weight.abs().sum(dtype=torch.float32)) for weight in weights]
         except (RuntimeError, TypeError):  # They are offloaded, or of a kind that has no sum.
             sums = []
@@ -78,8 +75,7 @@ class StepsUnseen:
         if self._changes <= _MAX_CHANGES and passes <= MAX_BATCHES:
             return
         if self._another_has_stepped():
-            self._passes.clear()
-            self._changes = 0
+            self._passes = self._losses = self._changes = 0
             return
         seen = (
             "The weights keep changing" if self._changes else f"{passes} backward passes have run"
@@ -95,10 +91,8 @@ class StepsUnseen:
 
     def _another_has_stepped(self) -> bool:
         """Returns whether another pipeline has stepped these weights, as two may in turns."""
-        own = set(map(id, self._hooks.parameters))
+        own = set(map(id, self._watched))
         others = (other for other in _all if other is not self)
-        steps = sum(
-            other._steps for other in others if not own.isdisjoint(map(id, other._hooks.parameters))
-        )
+        steps = sum(other._steps for other in others if not own.isdisjoint(map(id, other._watched)))
         earlier, self._steps_of_others = self._steps_of_others, steps
         return steps > earlier

@@ -64,7 +64,7 @@ MID_RUN = {
 }
 
 
-@pytest.mark.parametrize("since", [0, 43, 44])
+@pytest.mark.parametrize("since", [0, 34, 35])
 @pytest.mark.parametrize("mistake", MID_RUN)
 def test_a_mistake_is_named_within_twenty_steps(mistake, since):
     loop = Loop(rate=2e-5)
