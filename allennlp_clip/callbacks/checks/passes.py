@@ -1,5 +1,6 @@
 """Follows the gradients of two small parameters through the backward passes of one step."""
 
+import math
 import weakref
 from functools import partial
 from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Tuple
@@ -27,7 +28,6 @@ class GradientHistory:
 
     def __init__(self, name: str, parameter: Tensor) -> None:
         self.name, self._parameter = name, parameter
-        self._dtype = torch.promote_types(parameter.dtype, torch.float32)
         self._zero = torch.zeros((), device=parameter.device)
         self._sizes = [self._size(parameter.grad)]
         self._values = np.zeros(2)
@@ -80,7 +80,11 @@ class GradientHistory:
     def _size(self, tensor: Optional[Tensor]) -> Tensor:
         if tensor is None or tensor.layout != torch.strided:
             return self._zero
-        return torch.linalg.vector_norm(tensor.detach(), 1, dtype=self._dtype)
+        try:
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            return torch.linalg.vector_norm(tensor.detach(), 1, dtype=wide)
+        except (RuntimeError, TypeError):  # An error here would end the user's backward pass.
+            return self._zero + math.nan
 
 
 def choose(names: Sequence[str], parameters: Sequence[Tensor]) -> List[Tuple[str, Tensor]]:
