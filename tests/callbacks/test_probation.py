@@ -101,6 +101,13 @@ def test_the_rate_never_rises_while_the_loss_is_above_its_start():
     assert all(loss < run.losses[0] for factor, later, loss in steps if later > factor)
 
 
+def test_a_wide_model_is_not_slowed_to_a_crawl_by_what_its_steps_predict():
+    torch.manual_seed(0)
+    wide = nn.Sequential(nn.Linear(8, 1500), nn.Linear(1500, 1500), nn.Linear(1500, 1))
+    run = Run("auto", 0.1, wide, reach=0.01).until_it_goes_back().train(1)
+    assert run.results[-1].update_ratio == approx(0.001, rel=0.1)
+
+
 def test_it_is_undone_where_the_old_weights_do_no_better(caplog):
     torch.manual_seed(0)
     run = Run("auto", 0.3, nn.Linear(8, 1), reach=3).train(3)
