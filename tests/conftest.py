@@ -32,6 +32,6 @@ def restore_logging():
     """`allennlp train` replaces the process's log handlers."""
     root = logging.getLogger()
     handlers, level, hook = root.handlers[:], root.level, sys.excepthook
-    root.setLevel(logging.WARNING)  # Importing AllenNLP's test helpers lowers it.
+    root.setLevel(logging.WARNING)  # Importing AllenNLP's command lowers it.
     yield
     root.handlers[:], root.level, sys.excepthook = handlers, level, hook
