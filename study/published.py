@@ -21,7 +21,7 @@ CHOOSING = _recipes(
     *(scripts.AdadeltaCnn, scripts.DeepSet, scripts.Spring),
 )
 
-# These were first run once that design was fixed.
+# These had none.
 HELD_OUT = _recipes(
     *(scripts.TanhAutoencoder, scripts.SmallCnn, scripts.RowLstm, scripts.Vae, scripts.TwoLayers),
     *(scripts.Quartic, scripts.Cubic, scripts.Oscillator, scripts.Siren, scripts.NoisySine),

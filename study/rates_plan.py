@@ -7,10 +7,7 @@ from study.plan import Block, Workload
 SEEDS = (10, 11, 12)
 NORM, AUTO = {"type": "norm", "max_norm": 1}, {"type": "auto"}
 
-# The limit on a step's promise was chosen with seed 4, on every problem but these.
-HELD_OUT = ("CharacterLstm", "ResNet", "Ratings")
-
-SWEPT_PROBLEMS = ("Digits", "Tagger", "Transformer", *HELD_OUT)
+SWEPT_PROBLEMS = ("Digits", "Tagger", "Transformer", "CharacterLstm", "ResNet", "Ratings")
 SWEPT_RATES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 CONTENDERS: Dict[str, Tuple[str, Block]] = {
     "Norm limit of 1": ("adamw", NORM),

@@ -35,7 +35,7 @@ def sensitivities(results: Results) -> str:
     for problem in plan.SWEPT_PROBLEMS:
         curves = (curve(results, problem, name) for name in plan.CONTENDERS)
         cells = (f"{mean(each) - min(each):.3g}" for each in curves)
-        rows.append([f"{_name(problem)} ({_unit(problem)})", *cells])
+        rows.append([f"{problem} ({_unit(problem)})", *cells])
     return markdown(rows)
 
 
@@ -129,7 +129,7 @@ def figure(results: Results, path: Path) -> None:
                 plan.SWEPT_RATES, curve(results, problem, name), label=name.strip("`"), **style
             )
         label = "Error (%)" if _unit(problem) == "points" else "Loss (nats)"
-        axes.set(xscale="log", ylabel=label, title=_name(problem))
+        axes.set(xscale="log", ylabel=label, title=problem)
         axes.spines[["top", "right"]].set_visible(False)
     drawing.supxlabel("Peak learning rate of AdamW", fontsize=10)
     drawing.legend(
@@ -140,7 +140,3 @@ def figure(results: Results, path: Path) -> None:
 
 def _unit(problem: str) -> str:
     return problem_named(problem).unit
-
-
-def _name(problem: str) -> str:
-    return problem + " †" * (problem in plan.HELD_OUT)

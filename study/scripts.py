@@ -218,7 +218,7 @@ class Spring(FullBatch):
         return torch.optim.Adam(parameters, rate, weight_decay=1e-4)
 
 
-# These were first run once that design was fixed.
+# These had none.
 
 
 class TanhAutoencoder(Rows):
