@@ -89,7 +89,7 @@ def main() -> None:
     header("As a share of a step", "Model", *columns)
     for name, model, shape, steps in [
         ("The study's tagger", Tagger, (16, 12), 520),
-        ("BERT-base", Encoder, (8, 64), 10),
+        ("BERT-base", Encoder, (8, 64), 16),
     ]:
         found = shares(model(), shape, steps)
         row(name, *(f"{found[key]:.2%}" for key in ("update", "guard", "checks", "snapshot")))
