@@ -1,16 +1,15 @@
 """One run of the guard's study. A scenario is a function that trains in a `Trial`."""
 
-import logging
 import math
 import random
 from pathlib import Path
-from typing import Any, Callable, Iterable, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Iterable, NamedTuple, Optional, Tuple
 
 import torch
 from torch import Tensor, nn
 
 import allennlp_clip
-from study import problems
+from study import problems, training
 
 
 class Ending(NamedTuple):
@@ -83,23 +82,15 @@ def run(
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Vanishing gradients are otherwise very slow.
     torch.manual_seed(seed)
-    trial, messages, error = Trial(data, action, seed, log_dir), _listen(), None
-    try:
-        scenario(trial)
-    except (allennlp_clip.DivergenceError, allennlp_clip.NonFiniteGradientError) as raised:
-        error = raised
-    for pipeline in trial.pipelines:
-        pipeline.close(error)
+    trial, error = Trial(data, action, seed, log_dir), None
+    with training.collected_warnings() as messages:
+        try:
+            scenario(trial)
+        except (allennlp_clip.DivergenceError, allennlp_clip.NonFiniteGradientError) as raised:
+            error = raised
+        for pipeline in trial.pipelines:
+            pipeline.close(error)
     score = trial.score()
     score = max(score, trial.untrained) if math.isfinite(score) else trial.untrained
     was_warned = any("The run " in each for each in messages)
     return Ending(trial.untrained, score, was_warned, error is not None, trial.rollbacks)
-
-
-def _listen() -> List[str]:
-    messages: List[str] = []
-    handler, logger = logging.Handler(logging.WARNING), logging.getLogger("allennlp_clip")
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.WARNING)
-    return messages
