@@ -51,7 +51,8 @@ def rate_excess(run: Run) -> float:
     """Returns by what factor the steps had to be shortened, for the learning rate's sake."""
     own_ceiling = run.block.get("max_learning_rate", np.inf)
     if run.lowered_peak and run.lowered_peak < float(f"{own_ceiling:.2g}"):
-        return 1 / float(run.learning_rate_factor[run.learning_rate_factor < 1][-1])
+        lowered = (run.learning_rate_factor > 0) & (run.learning_rate_factor < 1)
+        return 1 / float(run.learning_rate_factor[lowered][-1])
     steps = np.flatnonzero(run.norm > 0)[-max(100, len(run.norm) // 2) :]
     is_bound = run.because("step_length", "loss")[steps] & (run.norm_after[steps] > 0)
     with np.errstate(all="ignore"):
