@@ -52,7 +52,7 @@ class Probation:
         if record.is_on_probation and (record.rate_in_force or 0) > state.peak_rate:
             state.peak_rate, state.until = record.rate_in_force or 0, record.step + PROBATION_STEPS
         if record.step > state.until:
-            self.forget_steps()
+            self._forget_steps()
             return None
         if loss is not None and record.result.reason != SKIPPED_BY_CALLBACK:
             state.losses.append([record.step, loss if math.isfinite(loss) else math.inf])
@@ -72,18 +72,18 @@ class Probation:
             return None
         return self._weigh(state.suspicion, state.suspicion.start)
 
-    def forget_steps(self) -> None:
+    def _forget_steps(self) -> None:
         """Drops any suspicion, and the losses that it rests on."""
         self.state.suspicion, self.state.losses = None, []
 
     def start_again(self) -> None:
         """Puts the next rate on probation afresh, after the run has gone back."""
-        self.forget_steps()
+        self._forget_steps()
         self.state.peak_rate = 0.0
 
     def give_up(self) -> None:
         """Ends all probation, because the loss or the steps have proved to be no evidence."""
-        self.forget_steps()
+        self._forget_steps()
         self.state.peak_rate, self.state.until = math.inf, 0
 
     def _measure(self, update: Update) -> None:

@@ -35,9 +35,8 @@ class SpareCopy:
     def after_step(self, record: StepRecord, ranks: Ranks) -> None:
         """Takes the snapshot if a suspicion has arisen, and frees one that is no longer needed."""
         suspicion = self._probation.suspicion
-        if (
-            suspicion is not None and suspicion.start is not None
-        ):  # Or there is no loss to judge by.
+        # Without a loss from before the long step, no evidence can follow.
+        if suspicion is not None and suspicion.start is not None:
             self._take(record.step, ranks)
         elif record.step > self._needed_until:
             self._member.snapshots = self._obstacle = None
