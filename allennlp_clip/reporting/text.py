@@ -49,7 +49,7 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
     advice = sweep.advise(summaries)
     if advice is not None:
         summaries = sorted(summaries, key=lambda summary: summary["learning_rate"] or 0)
-    keys = sorted(summaries[0]["settings"], key=lambda key: not re.search("lr$|rate$", key))
+    keys = sorted(summaries[0]["settings"], key=_precedence)
     shown, found = keys[:_MAX_SETTINGS], sweep.results(summaries)
     columns = [
         *(
@@ -68,6 +68,13 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
     rows = list(map(list, zip(["run", *names], *columns)))
     lines = [*_table(rows, "<" + ">" * len(columns)), *_more(len(keys) - len(shown), "settings")]
     return lines + (["", *_wrapped(advice["text"])] if advice else [])
+
+
+def _precedence(key: str) -> int:
+    """Orders the settings for a table that has room for few: the rate, the block, and the rest."""
+    if re.search("lr$|rate$", key):
+        return 0
+    return 1 if "gradient_clipper." in key else 2
 
 
 def _lowered_rate(summary: Summary) -> str:
