@@ -74,7 +74,7 @@ $(LAYERS)/.installed: $(VENV)/.installed
 	$(RUN) -m pip install --upgrade --target $(LAYERS) 'import-linter>=2.9'
 	touch $@
 
-$(CORE)/.installed: core/setup.py _allennlp_clip_hook.py
+$(CORE)/.installed: core/setup.py _allennlp_clip_hook.py _allennlp_clip_report.py
 	$(PYTHON) -m venv $(CORE)
 	$(CORE)/bin/python -m pip install -e './core[test,lightning,huggingface,fairscale]'
 	$(CORE)/bin/python -m pip install -e './core[deepspeed]'  # Its build looks for torch.

@@ -65,15 +65,17 @@ setup(
     packages=find_namespace_packages(
         include=["allennlp_clip", "allennlp_clip.*"], exclude=["*.__pycache__"]
     ),
-    py_modules=["_allennlp_clip_hook"],
+    py_modules=["_allennlp_clip_hook", "_allennlp_clip_report"],
     package_data={"allennlp_clip": ["py.typed"]},
-    entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
+    entry_points={"console_scripts": ["clip-report = _allennlp_clip_report:main"]},
     cmdclass={"build_py": BuildWithHook},
     install_requires=[
         "charset-normalizer",
         "filelock",
         "matplotlib>=3.7",
         "psutil",
+        "pyyaml",
+        "tabulate",
         "xopen>=2",
         *(f'{requirement}; python_version < "3.11"' for requirement in PINNED),
         *(f'{requirement}; python_version >= "3.11"' for requirement in CURRENT),
@@ -88,6 +90,7 @@ setup(
         "deepspeed": ["deepspeed"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
+        "mlflow": ["mlflow-skinny", "alembic", "sqlalchemy"],
         "test": ["conllu", "hypothesis", "pytest", "pytest-xdist", "tensorboard"],
         "lint": ["mypy", "ruff"],
         "study": ["conllu", "torch-optimi"],

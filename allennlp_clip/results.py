@@ -99,6 +99,9 @@ NONFINITE_GRADIENT, NONFINITE_LOSS = "nonfinite_gradient", "nonfinite_loss"
 SKIPPED_BY_CALLBACK = "sat_out"
 """The `reason` of a step for which a callback has set `skip_step`."""
 
+COLLAPSE_FACTOR = 20
+"""A gradient that is cut by more than this factor counts towards a collapse of the threshold."""
+
 SPIKE = 3
 """A step is a spike if its norm is over so many times the usual one."""
 
@@ -134,6 +137,8 @@ class StepRecord:
     """The peak of the schedule that a ceiling scales down, or 0 if there is no ceiling."""
     peak_rate: float = 0.0
     """The peak of the schedule so far."""
+    highest_ordinary_loss: float = math.inf
+    """A step whose loss is above this counts as a spike."""
     needs_slope: bool = False
     meter: "Optional[UpdateMeter]" = None
     transfer: "Optional[Transfer]" = None

@@ -7,18 +7,19 @@ from setuptools.command.build_py import build_py
 # `allennlp_clip` here is a link to the package. Where git cannot make links, it is a plain file.
 ROOT = "." if Path("allennlp_clip").is_dir() else ".."
 PACKAGES = {"include": ["allennlp_clip", "allennlp_clip.*"], "exclude": ["*.__pycache__"]}
-READING = ["charset-normalizer", "xopen>=2"]
-TRACKERS = ["mlflow-skinny", "tensorboard", "wandb"]
+READING = ["charset-normalizer", "pyyaml", "tabulate", "xopen>=2"]
+MLFLOW = ["mlflow-skinny", "alembic", "sqlalchemy"]
+TRACKERS = [*MLFLOW, "tensorboard", "wandb"]
 OPTIMIZERS = ["bitsandbytes", "prodigyopt", "schedulefree", "timm"]
 
 
 class BuildWithHook(build_py):
-    """Adds the start-up hook, so that an AllenNLP beside the core never ignores a block."""
+    """Adds the top-level files. With the hook, an AllenNLP beside the core ignores no block."""
 
     def run(self):
         super().run()
         install = self.get_finalized_command("install")
-        for name in ("allennlp_clip.pth", "_allennlp_clip_hook.py"):
+        for name in ("allennlp_clip.pth", "_allennlp_clip_hook.py", "_allennlp_clip_report.py"):
             # An editable wheel leaves out whatever is in build_lib.
             target = Path(install.install_lib if self.editable_mode else self.build_lib, name)
             self.copy_file(f"{ROOT}/{name}", str(target))
@@ -35,7 +36,7 @@ setup(
     packages=find_namespace_packages(ROOT, **PACKAGES),
     package_dir={"allennlp_clip": f"{ROOT}/allennlp_clip"},
     package_data={"allennlp_clip": ["py.typed"]},
-    entry_points={"console_scripts": ["clip-report = allennlp_clip.reporting.command:main"]},
+    entry_points={"console_scripts": ["clip-report = _allennlp_clip_report:main"]},
     cmdclass={"build_py": BuildWithHook},
     install_requires=["filelock", "matplotlib>=3.7", "numpy", "psutil", "torch>=1.12", *READING],
     extras_require={
@@ -45,6 +46,7 @@ setup(
         "fairscale": ["fairscale"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
+        "mlflow": MLFLOW,
         "xla": ["torch_xla"],
         "test": [
             "hypothesis",

@@ -7,10 +7,6 @@ from statistics import mean
 from typing import Dict, List, Sequence, Tuple
 
 import allennlp_clip
-from allennlp_clip.diagnosis.judge import Alarm, Judge
-from allennlp_clip.diagnosis.replay import records
-from allennlp_clip.storage.log.run import read_run
-from allennlp_clip.storage.schema import JudgeState
 from study import rates_plan as plan
 from study.plan import Block, Workload
 from study.report import markdown
@@ -84,33 +80,17 @@ def verdicts(results: Results, logs: Dict[Path, Tuple[Workload, Block, int]]) ->
         counts[label] += 1
         counts[label, "failed"] += is_failed
         counts[label, "either"] += is_failed or "not_learning" in codes
-        alarms = live_alarms(folder)
-        counts[label, "warned"] += any(each.is_sure for each in alarms)
-        counts[label, "rolled back"] += any(
-            each.is_sure or (each.code == "diverged" and (each.blames_the_steps or each.is_abrupt))
-            for each in alarms
-        )
-    keys = "failed", "either", "warned", "rolled back"
+    keys = "failed", "either"
     header = [
         "Runs",
         "Count",
         "Called failed",
         "Or not learning",
-        "Warned",
-        "Would try a roll-back",
     ]
     rows = [
         [k, str(counts[k]), *(str(counts[k, key]) for key in keys)] for k in ("healthy", "failed")
     ]
     return markdown([header, *rows])
-
-
-def live_alarms(folder: Path) -> List[Alarm]:
-    """Replays a step log to the judge, as the guard would have fed it."""
-    run, judge = read_run(str(folder)), Judge(JudgeState())
-    losses = run.series(run.loss)
-    found = (judge.add(record, loss) for record, loss in records(run, losses))
-    return list(filter(None, found))
 
 
 def figure(results: Results, path: Path) -> None:

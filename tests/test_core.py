@@ -37,7 +37,7 @@ def test_a_wheel_has_every_module_and_the_hook_and_no_caps(tmp_path, way):
         shutil.copytree(
             ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns(*ignored)
         )
-    hook = ["allennlp_clip.pth", "_allennlp_clip_hook.py"]
+    hook = ["allennlp_clip.pth", "_allennlp_clip_hook.py", "_allennlp_clip_report.py"]
     for name in ("LICENSE", *hook):
         shutil.copy(ROOT / name, source)
     target = source / "core"

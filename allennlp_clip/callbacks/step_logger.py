@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.batches import Batches, Describe
-from allennlp_clip.diagnosis.verdict import healthy_norms
 from allennlp_clip.gradients.optim.rates import finds_its_own_rate
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.results import SKIPPED_BY_CALLBACK, StepRecord
-from allennlp_clip.rules.base import GradientClipper
+from allennlp_clip.rules.base import GradientClipper, every_rule
 from allennlp_clip.rules.running import resuming
 from allennlp_clip.storage import schema
 from allennlp_clip.storage.log.lines import finite, loggable
 from allennlp_clip.storage.log.recorder import Recorder
+from allennlp_clip.storage.log.replay import healthy_norms
 
 if TYPE_CHECKING:
     from allennlp_clip.pipeline import Pipeline
@@ -38,10 +38,14 @@ class StepLogger(Callback):
             return
         if record.is_measured:
             self._describe_the_run(record)
+        if any(rule.limits_elements for rule in every_rule(self._pipeline.clipper)):
+            record.log["limits_elements"] = True
         self.open()
 
     def before_optimizer_step(self, record: StepRecord) -> None:
         ratio, record.is_spike = self.recorder.compare_with_usual(record.result)
+        loss = record.result.loss
+        record.is_spike |= loss is not None and loss > record.highest_ordinary_loss
         examples = []
         if record.is_spike and record.result.reason != SKIPPED_BY_CALLBACK:
             own = self.batches.examples(with_text=self._pipeline.clipper.run_settings.log_examples)
@@ -70,8 +74,8 @@ class StepLogger(Callback):
         if folder is not None and not recorder.is_open:
             pipeline.log_dir = folder = recorder.take_folder(folder, peers.rank())
         if self.rules_without_history:
-            run = recorder.readable_run(folder) if folder else None
-            norms = max(pipeline.ranks.from_each(healthy_norms(run, steps) if run else []), key=len)
+            log = recorder.logged_steps(folder) if folder else None
+            norms = max(pipeline.ranks.from_each(healthy_norms(log, steps) if log else []), key=len)
             resuming.start_from_norms(self.rules_without_history, norms)
             self.rules_without_history = []
         if folder is not None and not recorder.is_open:

@@ -266,7 +266,12 @@ class _Clipping(TrainerCallback):
         settings = {
             k: v for k, v in args.to_dict().items() if k not in ignored and "token" not in k
         }
-        summary = {"settings": settings, "metric": metric, "score": scores[-1] if scores else None}
+        summary = {
+            "settings": settings,
+            "metric": metric,
+            "higher_is_better": args.greater_is_better if args.metric_for_best_model else None,
+            "score": scores[-1] if scores else None,
+        }
         self._pipeline.finish(summary=summary)
 
     def _line_in_log(self) -> Dict[str, Any]:

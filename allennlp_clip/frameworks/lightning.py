@@ -237,11 +237,13 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         """Writes the run's settings and its score for the report, and closes the pipelines."""
         scores = {k: v for k, v in trainer.callback_metrics.items() if k.startswith("val")}
-        metric = getattr(trainer.checkpoint_callback, "monitor", None) or next(iter(scores), None)
+        monitor = getattr(trainer.checkpoint_callback, "monitor", None)
+        metric = monitor or next(iter(scores), None)
         score = trainer.callback_metrics.get(metric)
         summary = {
             "settings": _settings_to_log(pl_module),
             "metric": metric,
+            "higher_is_better": trainer.checkpoint_callback.mode == "max" if monitor else None,
             "score": score and float(score),
         }
         for index, pipeline in enumerate(self.pipelines):

@@ -9,16 +9,15 @@ import time
 from pathlib import Path
 from typing import Any, List, Tuple
 
-from allennlp_clip import checks
-from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.reporting import plot, sweep
-from allennlp_clip.reporting.readers.log import Names
+from allennlp_clip.reporting.readers.names import Names
+from allennlp_clip.reporting.run import Run
 from allennlp_clip.reporting.search import find_sources
 from allennlp_clip.reporting.sources import Source
 from allennlp_clip.reporting.summary import summarise_all
 from allennlp_clip.reporting.text import as_text, printable
 from allennlp_clip.storage.log.files import ReportError
-from allennlp_clip.storage.log.run import NoStepsError, Run
+from allennlp_clip.storage.log.reader import NoStepsError
 
 ABOUT = "Say whether each run has learnt or failed, and why, and what to do next."
 REPORT_VERSION = 1
@@ -52,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="+NAME",
         help="the metric to judge by: +NAME if higher is better, and --metric=-NAME if lower is",
     )
-    for figure in Names._fields[1:]:
-        parser.add_argument(f"--{figure}", metavar="NAME", help=f"what the log calls the {figure}")
+    for role in Names._fields[1:]:
+        parser.add_argument(f"--{role}", metavar="NAME", help=f"what the log calls the {role}")
     parser.add_argument("--json", action="store_true", help="print JSON and not text")
     parser.add_argument(
         "--watch", action="store_true", help="report again until every run has ended"
@@ -91,7 +90,7 @@ def _read(readers: List[Source]) -> Tuple[List[Run], List[ReportError]]:
     runs, problems = [], []
     for reader in readers:
         try:
-            runs.append(reader.read())
+            runs += reader.read()
         except ReportError as problem:
             problems.append(problem)
     return runs, problems
@@ -102,7 +101,7 @@ def _watch(readers: List[Source], args: argparse.Namespace) -> List[ReportError]
     while True:
         runs, problems = _read(readers)
         waiting = [str(problem) for problem in problems if isinstance(problem, NoStepsError)]
-        progress = [(len(run.step), run.step[-1], run.outcome) for run in runs], waiting
+        progress = list(map(_progress, runs)), waiting
         if progress != shown:
             if sys.stdout.isatty() and not args.json:
                 print(_CLEAR_SCREEN, end="")
@@ -110,9 +109,14 @@ def _watch(readers: List[Source], args: argparse.Namespace) -> List[ReportError]
             for reason in waiting:
                 print(f"Waiting: {printable(reason)}", file=sys.stderr, flush=True)
             shown = progress
-        if not waiting and all(run.outcome.finished or run.outcome.error for run in runs):
+        if not waiting and all(run.finished or run.error for run in runs):
             return problems
         time.sleep(args.interval)
+
+
+def _progress(run: Run) -> tuple:
+    """Returns what changes when a run does."""
+    return run.reading, run.last_step, run.rows.count, run.checkpoints, run.finished, run.error
 
 
 def _report(runs: List[Run], args: argparse.Namespace) -> None:
@@ -121,7 +125,7 @@ def _report(runs: List[Run], args: argparse.Namespace) -> None:
     text = _laid_out(runs, args)
     try:
         print(text, flush=True)
-    finally:  # The metric is wanted even if the text is not read to its end.
+    finally:  # The plot is wanted even if the text is not read to its end.
         if args.plot is not None:
             plot.save(runs, args.plot)
     if args.plot is not None and not args.json:
@@ -142,10 +146,11 @@ def _laid_out(runs: List[Run], args: argparse.Namespace) -> str:
 
 
 def _signed(given: str) -> str:
-    try:
-        return checks.signed_name("--metric", given)
-    except ConfigurationError as error:
-        raise argparse.ArgumentTypeError(error.message) from None
+    if len(given) < 2 or given[0] not in "+-":
+        raise argparse.ArgumentTypeError(
+            f"it is {given}, but must be a name after + if higher is better or - if lower is"
+        )
+    return given
 
 
 def _seconds(given: str) -> float:

@@ -2,12 +2,12 @@
 
 from typing import Dict, Iterator, Optional, Tuple
 
-from allennlp_clip.diagnosis.norms import HARMFUL_SPIKE, lower_median
+from allennlp_clip.diagnosis.observations import Diagnosis
 from allennlp_clip.diagnosis.origins import Origin
-from allennlp_clip.diagnosis.verdict import Verdict
+from allennlp_clip.diagnosis.series import Series, lower_median
+from allennlp_clip.diagnosis.thresholds import EXPLOSION
 from allennlp_clip.reporting.clipping_findings import Finding
-from allennlp_clip.storage.log.outcome import Series
-from allennlp_clip.storage.log.run import Run
+from allennlp_clip.storage.log.reader import LoggedSteps
 
 LARGE_LOGIT = 100
 """The limit that Kimi K2 and Megatron set."""
@@ -15,27 +15,27 @@ LARGE_LOGIT = 100
 _LARGE_ACTIVATION = 1000  # A few products of such numbers overflow float16.
 
 
-def courses(run: Run, figure: str) -> Dict[str, Series]:
+def courses(log: LoggedSteps, statistic: str) -> Dict[str, Series]:
     """Returns each layer's series of one statistic that `log_activations_every` records."""
     found: Dict[str, Dict[int, float]] = {}
-    for step, layers in run.noted("layers").items():
-        for name, figures in layers.items() if isinstance(layers, dict) else ():
-            value = figures.get(figure) if isinstance(figures, dict) else None
+    for step, layers in log.noted("layers").items():
+        for name, statistics in layers.items() if isinstance(layers, dict) else ():
+            value = statistics.get(statistic) if isinstance(statistics, dict) else None
             if isinstance(value, (int, float)) and 0 < value < 1e100:
                 found.setdefault(name, {})[step] = value
     return {name: Series.of(values) for name, values in found.items()}
 
 
-def layer_findings(verdict: Verdict) -> Iterator[Finding]:
+def layer_findings(log: LoggedSteps, diagnosis: Diagnosis) -> Iterator[Finding]:
     """Yields where a NaN began, and which layer's logits or activations grew first."""
-    run = verdict.run
-    for step, event in run.events.items():
+    for step, event in log.events.items():
         origin = Origin.from_log(event)
-        if origin is not None:
+        # In a run that a rate has wrecked, it does not matter which module overflows first.
+        if origin is not None and not (diagnosis.blames_the_rate and step >= diagnosis.since):
             yield "nonfinite_module", f"At step {step}, {origin}"
             break
-    limit = max(LARGE_LOGIT, 2 * _number(run.block.get("max_attention_logit")))
-    logits = courses(run, "attention_logit")
+    limit = max(LARGE_LOGIT, 2 * _number(log.block.get("max_attention_logit")))
+    logits = courses(log, "attention_logit")
     # A pretrained model may have large logits from the start.
     growth = _first_past(logits, {n: max(limit, 2 * s.values[0]) for n, s in logits.items()})
     if growth is not None:
@@ -44,8 +44,8 @@ def layer_findings(verdict: Verdict) -> Iterator[Finding]:
             f"The attention logits are growing. {_told(logits, *growth)} Lower the rate, or set "
             f"max_attention_logit to {LARGE_LOGIT} or less.",
         )
-    sizes = courses(run, "activation")
-    growth = _first_past(sizes, {name: _too_large(size, verdict) for name, size in sizes.items()})
+    sizes = courses(log, "activation")
+    growth = _first_past(sizes, {name: _too_large(size, diagnosis) for name, size in sizes.items()})
     if growth is not None:
         yield (
             "activations_growing",
@@ -54,12 +54,12 @@ def layer_findings(verdict: Verdict) -> Iterator[Finding]:
         )
 
 
-def _too_large(sizes: Series, verdict: Verdict) -> float:
+def _too_large(sizes: Series, diagnosis: Diagnosis) -> float:
     """Activations grow many times over in a healthy run, so that alone is no sign."""
-    if verdict.trouble is None:
-        return max(_LARGE_ACTIVATION, HARMFUL_SPIKE * sizes.values[0])
-    healthy = sizes.between(0, verdict.trouble.step - 1).values
-    return HARMFUL_SPIKE * lower_median(healthy if len(healthy) else sizes.values[:1])
+    if not diagnosis.has_failed:
+        return max(_LARGE_ACTIVATION, EXPLOSION * sizes.values[0])
+    healthy = sizes.between(0, diagnosis.since - 1).values
+    return EXPLOSION * lower_median(healthy if len(healthy) else sizes.values[:1])
 
 
 def _first_past(series: Dict[str, Series], limits: Dict[str, float]) -> Optional[Tuple[str, int]]:

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, NamedTuple, Sequence, Tup
 
 import numpy as np
 
-from allennlp_clip.diagnosis.verdict import Verdict
+from allennlp_clip.diagnosis.observations import Diagnosis
+from allennlp_clip.diagnosis.series import Series
 from allennlp_clip.reporting import sweep
+from allennlp_clip.reporting.clipping_findings import limits_norm
+from allennlp_clip.reporting.examination import diagnose_run
 from allennlp_clip.reporting.layer_findings import courses
-from allennlp_clip.reporting.run_rules import limits_norm
+from allennlp_clip.reporting.run import Run
 from allennlp_clip.reporting.summary import has_failed, summarise_all
 from allennlp_clip.reporting.text import printable, short_names
 from allennlp_clip.storage.log.files import ReportError
-from allennlp_clip.storage.log.outcome import Series
-from allennlp_clip.storage.log.run import Run
+from allennlp_clip.storage.log.reader import LoggedSteps
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,6 +28,7 @@ _BINS = 1000
 _NORM, _CLIPPED, _SKIPPED, _THRESHOLD = "#0072B2", "#E69F00", "#D55E00", "#000000"
 _LOSS, _VALIDATION, _GREY = "#009E73", "#CC79A7", "0.55"
 _MAX_PARTS = 12
+_UNITS = {"step": "Optimizer step", "epoch": "Epoch", "point": "Point in the log"}
 _STYLE: Dict[Any, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 9,
@@ -69,7 +72,7 @@ def draw(runs: Sequence[Run]) -> Any:
 
 def _draw_run(figure: Any, run: Run) -> None:
     panels = [panel for panel in _PANELS if panel.is_in(run)] or _PANELS[:1]
-    heights, verdict = [panel.height for panel in panels], Verdict(run)
+    heights, diagnosis = [panel.height for panel in panels], diagnose_run(run)
     figure.set_size_inches(7, 1.1 + 1.1 * sum(heights))
     column = figure.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
     legend: Dict[str, Any] = {}
@@ -77,8 +80,8 @@ def _draw_run(figure: Any, run: Run) -> None:
         axes.set_ylabel(panel.label)
         axes.grid(axis="y", color="0.9", lw=0.5)
         panel.draw(axes, run)
-        _mark_events(axes, verdict)
-    _label(column, verdict)
+        _mark_events(axes, run, diagnosis)
+    _label(column, run, diagnosis)
     for axes in column:
         legend.update(zip(*axes.get_legend_handles_labels()[::-1]))
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
@@ -97,8 +100,8 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
     for i, (curve, summary) in enumerate(zip(smooth, summaries)):
         style = {"color": f"C{i}", "ls": "-" if summary["trouble_step"] is None else "--"}
         lines += curves.plot(*curve, lw=1.2, **style)
-    curves.set(xlabel="Step" if runs[0].unit == "step" else "Epochs completed")
-    curves.set_ylabel(printable(Verdict(runs[0]).name.capitalize()), parse_math=False)
+    curves.set(xlabel=_UNITS[runs[0].unit])
+    curves.set_ylabel(printable(runs[0].training.name.capitalize()), parse_math=False)
     _fit_axis(curves, [values for _, values in smooth if len(values)])
     for line in lines:  # Or a run that exploded at once would be nowhere in the picture.
         line.set(ydata=np.minimum(line.get_ydata(), curves.get_ylim()[1]), clip_on=False)
@@ -120,8 +123,7 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
 
 
 def _judged(run: Run) -> Tuple[np.ndarray, np.ndarray]:
-    outcome, signal = run.outcome, run.outcome.signal
-    steps, values = signal.series if signal else run.series(run.loss) or outcome.epoch_losses
+    steps, values = run.training.series
     return steps[values < math.inf], values[values < math.inf].clip(-1e100, 1e100)
 
 
@@ -163,9 +165,8 @@ def _line(axes: "Axes", steps: np.ndarray, values: np.ndarray, **style: Any) -> 
 
 
 def _draw_loss(axes: "Axes", run: Run) -> None:
-    outcome, signal = run.outcome, run.outcome.signal
     steps, values = _judged(run)
-    axes.set_ylabel(printable(signal.name) if signal else "Loss", parse_math=False)
+    axes.set_ylabel(printable(run.stand_in.name) if run.stand_in else "Loss", parse_math=False)
     if len(values):
         kept = thinned(values if values.min() > 0 else values - 2 * values.min() + 1)
         axes.plot(steps[kept], values[kept], color=_LOSS, lw=0.5, alpha=0.35)
@@ -173,79 +174,90 @@ def _draw_loss(axes: "Axes", run: Run) -> None:
         axes.plot(*_smoothed(steps, values), color=_LOSS, lw=1.4, label="Training, smoothed", **few)
         _fit_axis(axes, [values])
     style: Dict[str, Any] = {"color": _VALIDATION, "marker": "o", "ms": 3, "lw": 1}
-    if outcome.validation_loss and not signal:
-        steps, values = outcome.validation_loss
+    if run.validation_loss and not run.stand_in:
+        steps, values = run.validation_loss.series
         axes.plot(steps, values.clip(-1e100, 1e100), label="Validation", **style)
 
 
 def _draw_score(axes: "Axes", run: Run) -> None:
-    assert run.outcome.validation is not None
-    name, _, (steps, values) = run.outcome.validation
+    assert run.score is not None
+    name, _, (steps, values) = run.score
     values = np.where(values < 1e100, values, np.nan)
     axes.plot(steps, values, color=_VALIDATION, marker="o", ms=3, lw=1, label="Validation")
     axes.set_ylabel(printable(name)[-20:], parse_math=False)
 
 
 def _draw_norms(axes: "Axes", run: Run) -> None:
-    threshold, label, dashes = _threshold(run)
-    values = np.concatenate([run.norm, threshold])
+    if run.log is None:
+        axes.set_yscale("log")
+        _line(axes, *run.norm, color=_NORM, lw=0.7, label="Norm")
+    else:
+        _draw_clipping(axes, run.log)
+
+
+def _draw_clipping(axes: "Axes", log: LoggedSteps) -> None:
+    threshold, label, dashes = _threshold(log)
+    values = np.concatenate([log.norm, threshold])
     powers = np.log10(values[values > 0]).clip(-100, 100) if (values > 0).any() else np.zeros(1)
     span = max(float(np.ptp(powers)), 1.0)
     limits = 10 ** (powers.min() - 0.08 * span), 10 ** (powers.max() + 0.2 * span)
     axes.set(yscale="log", ylim=limits)
-    _line(axes, run.step, run.norm, color=_NORM, lw=0.7, label="Norm")
+    _line(axes, log.step, log.norm, color=_NORM, lw=0.7, label="Norm")
     _line(
-        axes, run.step, threshold, color=_THRESHOLD, ls=dashes, label=label, zorder=4, marker=None
+        axes, log.step, threshold, color=_THRESHOLD, ls=dashes, label=label, zorder=4, marker=None
     )
     dots = {"ls": "", "marker": "o", "ms": 2.5, "mew": 0, "zorder": 3}
     _line(
         axes,
-        run.step,
-        np.where(run.clipped, run.norm, np.nan),
+        log.step,
+        np.where(log.clipped, log.norm, np.nan),
         color=_CLIPPED,
         label="Clipped",
         **dots,
     )
-    kept = thinned(run.skipped.astype(float))
+    kept = thinned(log.skipped.astype(float))
     if len(kept):  # These may have no norm, so they go along the top.
         style: Dict[str, Any] = {
             "color": _SKIPPED,
             "ms": 4,
             "transform": axes.get_xaxis_transform(),
         }
-        axes.plot(run.step[kept], np.full(len(kept), 0.96), "x", label="Skipped", **style)
-    _name_worst_spike(axes, run)
+        axes.plot(log.step[kept], np.full(len(kept), 0.96), "x", label="Skipped", **style)
+    _name_worst_spike(axes, log)
 
 
 def _draw_rate(axes: "Axes", run: Run) -> None:
     axes.set_yscale("log")
-    _line(axes, run.step, run.learning_rate, color=_GREY, lw=1.2, label="Rate asked for")
-    if (run.learning_rate_factor < 1).any():
-        _line(axes, *run.rate_in_force, color=_THRESHOLD, ls="--", label="Rate in force")
-    highest = np.nanmax(run.learning_rate[run.learning_rate < math.inf])
-    in_force = run.rate_in_force.values
-    axes.set_ylim(bottom=max(axes.get_ylim()[0], min(highest, np.median(in_force)) / 300))
+    in_force = run.rate
+    _line(axes, *run.rate, color=_GREY, lw=1.2, label="Rate asked for")
+    if run.log is not None and (run.log.learning_rate_factor < 1).any():
+        in_force = run.log.rate_in_force
+        _line(axes, *in_force, color=_THRESHOLD, ls="--", label="Rate in force")
+    highest = run.rate.values[run.rate.values < math.inf].max()
+    axes.set_ylim(bottom=max(axes.get_ylim()[0], min(highest, np.median(in_force.values)) / 300))
 
 
 def _draw_update(axes: "Axes", run: Run) -> None:
+    log = run.log
+    assert log is not None
     axes.set_yscale("log")
-    _line(axes, run.step, run.update_ratio, color=_NORM, lw=0.7)
+    _line(axes, log.step, log.update_ratio, color=_NORM, lw=0.7)
     low, high = np.log10(axes.get_ylim())
     axes.set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
     axes.tick_params("y", which="minor", labelleft=False)
 
 
-def _draw_parts(axes: "Axes", run: Run) -> None:
-    largest = sorted(run.parts, key=lambda name: -run.parts[name].norm_max)[:_MAX_PARTS]
-    parts = {name: dict(part.course) for name, part in run.parts.items() if name in largest}
-    _heat_map(axes, run, {name: Series.of(part) for name, part in parts.items() if part})
+def _largest_parts(log: LoggedSteps) -> Dict[str, Series]:
+    largest = sorted(log.parts, key=lambda name: -log.parts[name].norm_max)[:_MAX_PARTS]
+    parts = {name: dict(part.course) for name, part in log.parts.items() if name in largest}
+    return {name: Series.of(part) for name, part in parts.items() if part}
 
 
-def _layers_panel(label: str, figure: str) -> "_Panel":
-    def draw(axes: "Axes", run: Run) -> None:
-        _heat_map(axes, run, courses(run, figure))
+def _heat_map_panel(label: str, rows_of: Callable[[LoggedSteps], Dict[str, Series]]) -> "_Panel":
+    def draw(axes: "Axes", run: Any) -> None:
+        _heat_map(axes, run, rows_of(run.log))
 
-    return _Panel(label, 1.2, lambda run: bool(courses(run, figure)), draw)
+    return _Panel(label, 1.2, lambda run: bool(run.log and rows_of(run.log)), draw)
 
 
 def _heat_map(axes: "Axes", run: Run, rows: Dict[str, Series]) -> None:
@@ -256,7 +268,7 @@ def _heat_map(axes: "Axes", run: Run, rows: Dict[str, Series]) -> None:
     colours = LogNorm(low, max(2 * low, min(every.max(), 1e4 * np.median(every), 1e100)))
     for row, name in enumerate(names):
         steps, norms = rows[name]
-        edges = [steps[0] - 1, *steps[1:], max(run.step[-1], steps[-1] + 1)]
+        edges = [steps[0] - 1, *steps[1:], max(run.last_step, steps[-1] + 1)]
         mesh = axes.pcolormesh(
             edges, [row - 0.5, row + 0.5], [norms], norm=colours, rasterized=True
         )
@@ -268,58 +280,57 @@ def _heat_map(axes: "Axes", run: Run, rows: Dict[str, Series]) -> None:
     axes.figure.colorbar(mesh, ax=axes, pad=0.01, aspect=12).ax.tick_params(labelsize=6)
 
 
-def _mark_events(axes: "Axes", verdict: Verdict) -> None:
-    run = verdict.run
-    if verdict.trouble is not None:
-        span = verdict.trouble.step, run.step[-1] + 1
+def _mark_events(axes: "Axes", run: Run, diagnosis: Diagnosis) -> None:
+    if diagnosis.has_failed or diagnosis.blames_the_data:
+        span = diagnosis.since, (diagnosis.until or run.last_step) + 1
         axes.axvspan(*span, color="0.93", lw=0, zorder=0, label="In trouble")
-    if run.outcome.error is not None:
-        axes.axvline(run.step[-1] + 1, color=_SKIPPED, lw=1, ls="--", label="Training stopped")
-    for step, event in run.rollbacks.items():
+    if run.error is not None:
+        axes.axvline(run.last_step + 1, color=_SKIPPED, lw=1, ls="--", label="Training stopped")
+    for step, event in run.log.rollbacks.items() if run.log else ():
         start = event.get("to_step", step)
         axes.axvspan(start, step, color=_CLIPPED, alpha=0.2, lw=0, label="Rolled back")
 
 
-def _label(column: Sequence[Any], verdict: Verdict) -> None:
+def _label(column: Sequence[Any], run: Run, diagnosis: Diagnosis) -> None:
     from matplotlib.ticker import MaxNLocator
 
-    run, top, bottom = verdict.run, column[0], column[-1]
-    saved = [checkpoint.step for checkpoint in run.outcome.checkpoints]
+    top, bottom = column[0], column[-1]
+    saved = [checkpoint.step for checkpoint in run.checkpoints]
     if saved:
         style = {"color": "0.2", "ms": 4, "transform": top.get_xaxis_transform(), "clip_on": False}
         top.plot(saved, np.zeros(len(saved)), "^", label="Checkpoint", **style)
     name = run.name if len(run.name) <= 40 else f"…{run.name[-39:]}"
-    rule = f" ({run.rule})" if run.rule else ""
-    outcome = f": {verdict.trouble.code}" if verdict.trouble else ""
+    rule = f" ({run.log.rule})" if run.log and run.log.rule else ""
+    outcome = f": {diagnosis.code}" if diagnosis.has_failed else ""
     top.set_title(printable(name + rule + outcome), loc="left", parse_math=False)
-    bottom.set_xlabel("Optimizer step" if run.unit == "step" else "Epochs completed")
+    bottom.set_xlabel(_UNITS[run.unit])
     bottom.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
     bottom.xaxis.set_major_formatter("{x:,.0f}")
 
 
-def _threshold(run: Run) -> Tuple[np.ndarray, str, str]:
+def _threshold(log: LoggedSteps) -> Tuple[np.ndarray, str, str]:
     """Returns the line that best shows the limit, with its label and its dashes."""
-    if (run.threshold > 0).any():
-        is_mixed = np.isnan(run.threshold) & ~run.skipped  # The block may have changed.
-        values = np.where(is_mixed, run.part_threshold, run.threshold)
+    if (log.threshold > 0).any():
+        is_mixed = np.isnan(log.threshold) & ~log.skipped  # The block may have changed.
+        values = np.where(is_mixed, log.part_threshold, log.threshold)
         return (
             (values, "Threshold", "-")
-            if limits_norm(run)
+            if limits_norm(log)
             else (values, "Limit on each element", ":")
         )
-    if (run.part_threshold > 0).any():
-        return run.part_threshold, "Threshold (highest of the parts)", "--"
-    return np.where(run.clipped, run.norm_after, np.nan), "Norm after clipping", "-."
+    if (log.part_threshold > 0).any():
+        return log.part_threshold, "Threshold (highest of the parts)", "--"
+    return np.where(log.clipped, log.norm_after, np.nan), "Norm after clipping", "-."
 
 
-def _name_worst_spike(axes: "Axes", run: Run) -> None:
-    if not (run.norm > 0).any():
+def _name_worst_spike(axes: "Axes", log: LoggedSteps) -> None:
+    if not (log.norm > 0).any():
         return
-    worst = np.nanargmax(run.norm)
-    early = run.step[worst] - run.step[0] <= run.step[-1] - run.step[worst]
+    worst = np.nanargmax(log.norm)
+    early = log.step[worst] - log.step[0] <= log.step[-1] - log.step[worst]
     axes.annotate(
-        printable(run.words[run.largest[worst]] or "")[-60:],
-        (run.step[worst], run.norm[worst]),
+        printable(log.words[log.largest[worst]] or "")[-60:],
+        (log.step[worst], log.norm[worst]),
         xytext=(4 if early else -4, 2),
         textcoords="offset points",
         ha="left" if early else "right",
@@ -336,25 +347,27 @@ class _Panel(NamedTuple):
     draw: Callable[[Any, Run], None]
 
 
-def _has_loss(run: Run) -> bool:
-    return bool(np.isfinite(run.loss).any() or run.outcome.epoch_losses or run.outcome.signal)
-
-
-def _has_score(run: Run) -> bool:
-    return run.outcome.validation is not None and run.outcome.validation.name != "loss"
-
-
 def _any_positive(values: np.ndarray) -> bool:
     return bool(((values > 0) & (values < math.inf)).any())
 
 
 _PANELS = [
-    _Panel("Loss", 1.5, _has_loss, _draw_loss),
-    _Panel("Validation", 0.8, _has_score, _draw_score),
-    _Panel("Gradient norm", 1.5, lambda r: r.is_ours or _any_positive(r.norm), _draw_norms),
-    _Panel("Learning rate", 0.8, lambda r: _any_positive(r.learning_rate), _draw_rate),
-    _Panel("Update ratio", 0.8, lambda r: _any_positive(r.update_ratio), _draw_update),
-    _Panel("Norm by part", 1.2, lambda r: any(p.course for p in r.parts.values()), _draw_parts),
-    _layers_panel("Activations", "activation"),
-    _layers_panel("Attention logit", "attention_logit"),
+    _Panel("Loss", 1.5, lambda run: bool(run.training.series or run.validation_loss), _draw_loss),
+    _Panel("Validation", 0.8, lambda run: run.score is not None, _draw_score),
+    _Panel(
+        "Gradient norm",
+        1.5,
+        lambda run: bool(run.log) or _any_positive(run.norm.values),
+        _draw_norms,
+    ),
+    _Panel("Learning rate", 0.8, lambda run: _any_positive(run.rate.values), _draw_rate),
+    _Panel(
+        "Update ratio",
+        0.8,
+        lambda run: run.log is not None and _any_positive(run.log.update_ratio),
+        _draw_update,
+    ),
+    _heat_map_panel("Norm by part", _largest_parts),
+    _heat_map_panel("Activations", lambda log: courses(log, "activation")),
+    _heat_map_panel("Attention logit", lambda log: courses(log, "attention_logit")),
 ]

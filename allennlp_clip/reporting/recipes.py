@@ -4,21 +4,21 @@ import shlex
 from pathlib import Path
 from typing import Any, Dict, Optional
 
-from allennlp_clip.storage.log.run import Run
+from allennlp_clip.reporting.run import Run
 
 
 def rescue_command(run: Run) -> Optional[str]:
     """Returns the `clip-rescue` command for an AllenNLP run, and `None` for any other."""
-    if run.outcome.framework != "allennlp" or not (run.folder / "config.json").is_file():
+    if run.framework != "allennlp" or not (run.folder / "config.json").is_file():
         return None
     folder = run.folder if run.folder.name not in ("", "..") else run.folder.resolve()
     old = f"./{folder}" if str(folder).startswith("-") else str(folder)
     return shlex.join(["allennlp", "clip-rescue", old, "-s", f"{old}-rescued"])
 
 
-def python(run: Run, block: Dict[str, Any], checkpoint: Optional[str]) -> Optional[str]:
+def python(run: Run, block: Optional[Dict[str, Any]], checkpoint: Optional[str]) -> Optional[str]:
     """Returns the lines of Python that attach a block, and resume, in the run's framework."""
-    framework = run.outcome.framework
+    framework = run.framework if block is not None else None
     if framework == "huggingface":
         resume = f"resume_from_checkpoint={checkpoint!r}" if checkpoint else ""
         return (

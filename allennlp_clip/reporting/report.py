@@ -8,11 +8,11 @@ from typing import Any, Dict, List, Optional, Sequence
 from allennlp_clip import checks
 from allennlp_clip.reporting import plot, sweep
 from allennlp_clip.reporting.advice import Recommendation
-from allennlp_clip.reporting.readers.log import Names
+from allennlp_clip.reporting.readers.names import Names
+from allennlp_clip.reporting.run import Run
 from allennlp_clip.reporting.search import find_sources
 from allennlp_clip.reporting.summary import has_failed, summarise_all
 from allennlp_clip.reporting.text import as_text
-from allennlp_clip.storage.log.run import Run
 
 
 class Report:
@@ -20,15 +20,17 @@ class Report:
     The report on one run or on several.
 
     Each key of `clip-report --json` is an attribute, such as `outcome` and `findings`. Where there
-    are several runs, they are those of the last one that failed, or else of the first.
+    are several runs, they are those of the last one that failed, or else of the first. Of the jobs
+    in one file, only the last counts for this.
     """
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._runs = runs
         self.runs: List[Dict[str, Any]] = summarise_all(runs)
         """What `--json` has for each run."""
-        failed = list(filter(has_failed, self.runs))
-        self._main = failed[-1] if failed else self.runs[0]
+        latest = [summary for summary, run in zip(self.runs, runs) if run.is_the_last_job]
+        failed = list(filter(has_failed, latest))
+        self._main = failed[-1] if failed else latest[0]
         self.sweep = sweep.advise(self.runs)
         """Which rate to take, where the runs have several."""
         self.recommendation = Recommendation(**self._main["recommendation"])
@@ -67,10 +69,10 @@ def report(
     Reports on one run or on several.
 
     What `clip-report` says. Each of `paths` is a path, a list of those, or rows: a list of dicts
-    or a DataFrame. The keywords name figures. It raises `ReportError` for a run that is unreadable.
+    or a DataFrame. The keywords name metrics. It raises `ReportError` for a run that is unreadable.
     """
     metric = None if metric is None else checks.signed_name("metric", metric)
     sources = find_sources(paths, Names(metric, step, loss, norm, rate))
     if not sources:
         raise TypeError("report() needs the path of a run, or its rows.")
-    return Report([source.read() for source in sources])
+    return Report([run for source in sources for run in source.read()])

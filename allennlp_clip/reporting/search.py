@@ -5,14 +5,15 @@ import sys
 from pathlib import Path
 from typing import Any, Iterator, List, Mapping
 
-from allennlp_clip.reporting.readers import huggingface, lightning, table, tensorboard, trackers
-from allennlp_clip.reporting.readers.log import Names
-from allennlp_clip.reporting.sources import CONSOLE_LOGS, Source
+from allennlp_clip.reporting.readers import huggingface, mlflow, table, tensorboard, wandb
+from allennlp_clip.reporting.readers.names import Names
+from allennlp_clip.reporting.sources import Source
 from allennlp_clip.storage.log import files
 from allennlp_clip.storage.log.decoding import ReportError, text_of
 
 _BESIDE = "optimizer_*", "process_*"
 _DEEPEST = 4
+_LONE_LOGS = ".log", ".out", ".txt", ".jsonl", *table.SUFFIXES
 
 
 def find_sources(given: Any, names: Names) -> List[Source]:
@@ -41,21 +42,21 @@ def _at(given: str, names: Names) -> List[Source]:
 
 
 def _below(folder: Path, depth: int = 1) -> Iterator[Path]:
-    """Runs in folders or, where there are none, console logs."""
+    """Yields the runs in subfolders and in MLflow's database, or else any single logs."""
     inside = sorted((child for child in folder.iterdir() if child.name[0] != "."), key=_in_order)
-    found: List[Path] = []
+    found = [child for child in inside if child.name == mlflow.DATABASE]
     for subfolder in (child for child in inside if child.is_dir() and child.name != "latest-run"):
         deeper = _below(subfolder, depth + 1) if depth < _DEEPEST else ()
         found += [subfolder] if _holds_a_run(subfolder) else deeper
     yield from found or (
-        child for child in inside if child.suffix in CONSOLE_LOGS and child.is_file()
+        child for child in inside if child.suffix in _LONE_LOGS and child.is_file()
     )
 
 
 def _holds_a_run(folder: Path) -> bool:
-    names = (files.LOG_NAME, huggingface.NAME, lightning.NAME, "metrics_epoch_*.json")
+    names = (files.LOG_NAME, huggingface.NAME, *table.USUAL_FILES, "metrics_epoch_*.json")
     patterns = (*(f"{name}*" for name in names), f"checkpoint-*/{huggingface.NAME}", "meta.json")
-    is_tracked = trackers.wandb_file(folder) or trackers.is_mlflows(folder)
+    is_tracked = wandb.find(folder) or mlflow.is_a_run(folder)
     return any(any(folder.glob(pattern)) for pattern in patterns) or bool(
         tensorboard.find(folder) or is_tracked
     )

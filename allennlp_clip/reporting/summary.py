@@ -1,20 +1,21 @@
 """A run's report, as the data that `--json` prints."""
 
+import math
 import re
 from typing import Any, Dict, List, Optional, Sequence
 
 import numpy as np
 
-from allennlp_clip.diagnosis.norms import lower_median
-from allennlp_clip.diagnosis.verdict import Trouble, Verdict, final_loss
+from allennlp_clip.diagnosis.observations import Diagnosis
+from allennlp_clip.diagnosis.series import lower_median
 from allennlp_clip.reporting import advice, suspects
-from allennlp_clip.reporting.clipping_findings import never_clips
-from allennlp_clip.reporting.findings import conclusion, findings
+from allennlp_clip.reporting.examination import diagnose_run
+from allennlp_clip.reporting.findings import findings, verdict
+from allennlp_clip.reporting.run import Run, flattened
 from allennlp_clip.results import SPIKE
 from allennlp_clip.storage.log import examples, files
 from allennlp_clip.storage.log.lines import finite
-from allennlp_clip.storage.log.outcome import flattened
-from allennlp_clip.storage.log.run import Run
+from allennlp_clip.storage.log.reader import LoggedSteps
 
 Summary = Dict[str, Any]
 
@@ -27,56 +28,42 @@ _BLOCK = "gradient_clipper"
 
 def summarise(run: Run) -> Summary:
     """Returns the report on one run."""
-    norms, thresholds = run.norm[run.norm >= 0], run.threshold[run.threshold >= 0]
-    levels = np.percentile(norms, list(PERCENTILES.values())).tolist() if len(norms) else None
-    verdict = Verdict(run)
-    trouble, found = verdict.trouble, list(findings(verdict))
-    records = _spike_records(run, trouble)
-    suspected = _suspects(run, trouble, records)
+    log, diagnosis = run.log, diagnose_run(run)
+    found = list(findings(run, diagnosis))
+    records = _spike_records(log, diagnosis) if log else []
+    suspected = _suspects(log, diagnosis, records) if log else suspects.Suspects([], None)
     strong = sum(example["stands_out"] for example in suspected.examples)
     if strong:
         which = "One example is" if strong == 1 else f"{strong} examples are"
         common = f" They all contain '{suspected.word}'." if suspected.word and strong > 1 else ""
         found.append(("suspects", f"{which} in more spikes or skips than chance explains.{common}"))
-    recommendation = advice.recommend(verdict, [code for code, _ in found])
-    word, sentence = conclusion(verdict, found)
-    has_grown = any(code == "growth" for code, _ in found) and np.isnan(run.loss).all()
-    needs_limit = never_clips(run) and (recommendation.block is not None or has_grown)
+    recommendation = advice.recommend(run, diagnosis, [code for code, _ in found])
+    word, text = verdict(run, diagnosis)
+    norms = run.norm.values[run.norm.values < math.inf]
+    levels = np.percentile(norms, list(PERCENTILES.values())).tolist() if len(norms) else None
+    is_unclipped = log is not None and not log.clipped.any() and np.isnan(log.threshold).all()
     return {
         "run": run.name,
-        "type": run.rule,
-        "framework": run.outcome.framework,
-        "names": run.outcome.names,
-        "steps": len(run.step) if run.is_ours else int(run.step[-1]) * (run.unit == "step"),
-        "clipped_steps": int(run.clipped.sum()),
-        "clip_rate": float(run.clipped.mean()),
-        "clips_by_design": run.rule == "auto" and run.optimizer_kind == "adaptive",
-        "skipped_steps": int(run.skipped.sum()),
-        "threshold": float(thresholds[-1]) if len(thresholds) else None,
+        "framework": run.framework,
+        "names": run.names,
+        "read": vars(run.reading),
+        **(_totals(log, run) if log else _totals_without_a_block(run)),
         "norm": dict(zip(PERCENTILES, levels)) if levels else dict.fromkeys(PERCENTILES),
-        "outcome": _outcome(run, trouble),
-        "verdict": {"word": word, "text": sentence},
-        "best": _best(verdict),
+        "outcome": _outcome(run, diagnosis),
+        "verdict": {"word": word, "text": text},
+        "best": _best(run),
         "learning_rate": _peak_rate(run),
-        "learning_rate_in_force": run.lowered_peak or _peak_rate(run),
-        "trouble_step": trouble.step if trouble and run.unit == "step" else None,
-        "loss": finite(final_loss(run)),
+        "learning_rate_in_force": (log and log.lowered_peak) or _peak_rate(run),
+        "trouble_step": diagnosis.since if diagnosis.has_failed and run.unit != "epoch" else None,
+        "loss": _final_loss(run),
         "validation": _validation(run),
-        "spikes": _spikes(run),
-        "batches": _batches(records),
+        "batches": _batches(records, diagnosis),
         "suspects": suspected.examples,
-        "rollbacks": [{"step": step, **rollback} for step, rollback in run.rollbacks.items()],
-        "parts": {
-            name: {
-                "clip_rate": part.clipped / part.steps,
-                "norm_max": part.norm_max,
-                "threshold": part.threshold,
-            }
-            for name, part in run.parts.items()
-        },
         "findings": [{"code": code, "text": text} for code, text in found],
         "recommendation": recommendation._asdict(),
-        "suggestion": advice.fixed_limit(run) if needs_limit else None,
+        "suggestion": advice.fixed_limit(log)
+        if log and is_unclipped and diagnosis.has_failed
+        else None,
     }
 
 
@@ -102,8 +89,9 @@ def _key_in_block(key: str) -> str:
 
 def _is_default_in_some(key: str, runs: Sequence[Run]) -> bool:
     """Returns whether some runs of one rule set a key of the block, and others leave it out."""
-    with_key = {run.rule for run in runs if _key_in_block(key) in run.block}
-    return any(run.rule in with_key and _key_in_block(key) not in run.block for run in runs)
+    own, blocks = _key_in_block(key), [run.block for run in runs]
+    with_key = [block.get("type") for block in blocks if own in block]
+    return any(block.get("type") in with_key and own not in block for block in blocks)
 
 
 def _value(key: str, run: Run, settings: Dict[str, Any]) -> Any:
@@ -113,7 +101,7 @@ def _value(key: str, run: Run, settings: Dict[str, Any]) -> Any:
 
 
 def _settings(run: Run) -> Dict[str, Any]:
-    found = dict(run.outcome.settings)
+    found = dict(run.settings)
     if not any(key.startswith(f"trainer.{_BLOCK}") for key in found):
         found.update(flattened(run.block, f"{_BLOCK}."))
     if not any(re.search(r"(^|\.)(lr|learning_rate)$", key) for key in found) and _peak_rate(run):
@@ -122,79 +110,136 @@ def _settings(run: Run) -> Dict[str, Any]:
 
 
 def _peak_rate(run: Run) -> Optional[float]:
-    rates = run.learning_rate[np.isfinite(run.learning_rate)]
+    rates = run.rate.values[np.isfinite(run.rate.values)]
     return float(f"{rates.max():.3g}") if len(rates) else None
 
 
-def _best(verdict: Verdict) -> Optional[Dict[str, Any]]:
-    """Returns the best value of the metric that the run is judged by on validation."""
-    scores = verdict.scores
-    if scores is None:
+def _totals(log: LoggedSteps, run: Run) -> Summary:
+    thresholds = log.threshold[log.threshold >= 0]
+    parts = {
+        name: {
+            "clip_rate": part.clipped / part.steps,
+            "norm_max": part.norm_max,
+            "threshold": part.threshold,
+        }
+        for name, part in log.parts.items()
+    }
+    return {
+        "type": log.rule,
+        "steps": len(log.step),
+        "clipped_steps": int(log.clipped.sum()),
+        "clip_rate": float(log.clipped.mean()),
+        "clips_by_design": log.rule == "auto" and run.optimizer_kind == "adaptive",
+        "skipped_steps": int(log.skipped.sum()),
+        "threshold": float(thresholds[-1]) if len(thresholds) else None,
+        "spikes": _spikes(log),
+        "rollbacks": [{"step": step, **rollback} for step, rollback in log.rollbacks.items()],
+        "parts": parts,
+    }
+
+
+def _totals_without_a_block(run: Run) -> Summary:
+    return {
+        "type": None,
+        "steps": 0 if run.unit == "epoch" else run.last_step,
+        "clipped_steps": 0,
+        "clip_rate": 0.0,
+        "clips_by_design": False,
+        "skipped_steps": int((run.norm.values == math.inf).sum()),
+        "threshold": None,
+        "spikes": [],
+        "rollbacks": [],
+        "parts": {},
+    }
+
+
+def _final_loss(run: Run) -> Optional[float]:
+    """Returns the median over the last stretch of steps, or else the last epoch's loss."""
+    losses = run.loss.values
+    if not len(losses):
         return None
-    name, higher_is_better, _ = scores.metric
-    return {"metric": name, "higher_is_better": higher_is_better, "value": finite(scores.best)}
+    is_by_epoch = run.unit == "epoch" or (run.log is not None and not run.log.series(run.log.loss))
+    stretch = 1 if is_by_epoch else max(min(25, len(losses) // 10), 3, len(losses) // 200)
+    return finite(lower_median(losses[-stretch:]))
+
+
+def _best(run: Run) -> Optional[Dict[str, Any]]:
+    """Returns the best value of the metric that the run is judged by on validation."""
+    metric = run.validation
+    if metric is None:
+        return None
+    value = finite(metric.series.values[metric.costs.values.argmin()])
+    return {"metric": metric.name, "higher_is_better": metric.higher_is_better, "value": value}
 
 
 def _strict(value: Any) -> Any:
     try:
         files.encode(value)
-    except ValueError:  # NaN or infinity.
+    except (TypeError, ValueError):  # NaN, infinity, or a type that JSON lacks.
         return str(value)
     return value
 
 
-def _outcome(run: Run, trouble: Optional[Trouble]) -> str:
-    if trouble is not None:
-        return trouble.code
-    return "finished" if run.outcome.finished else "stopped" if run.outcome.error else "unfinished"
+def _outcome(run: Run, diagnosis: Diagnosis) -> str:
+    if diagnosis.has_failed:
+        return diagnosis.code
+    return "stopped" if run.error else "finished" if run.finished else "unfinished"
 
 
 def _validation(run: Run) -> Optional[Dict[str, Any]]:
-    score = run.outcome.score
-    return None if score is None else {"metric": str(run.outcome.metric), "value": finite(score)}
+    metric = run.validation
+    return metric and {"metric": metric.name, "value": finite(metric.series.values[-1])}
 
 
-def _spikes(run: Run) -> List[Dict[str, Any]]:
-    norms = run.norm[run.norm > 0]
-    high = np.flatnonzero(run.norm > SPIKE * lower_median(norms)) if len(norms) else norms
+def _spikes(log: LoggedSteps) -> List[Dict[str, Any]]:
+    norms = log.norm[log.norm > 0]
+    high = np.flatnonzero(log.norm > SPIKE * lower_median(norms)) if len(norms) else norms
     return [
         {
-            "step": int(run.step[i]),
-            "norm": float(run.norm[i]),
-            "clipped": bool(run.clipped[i]),
-            "skipped": bool(run.skipped[i]),
-            "parameter": run.words[run.largest[i]],
+            "step": int(log.step[i]),
+            "norm": float(log.norm[i]),
+            "clipped": bool(log.clipped[i]),
+            "skipped": bool(log.skipped[i]),
+            "parameter": log.words[log.largest[i]],
         }
-        for i in sorted(high, key=lambda i: -run.norm[i])[:_MAX_SPIKES]
+        for i in sorted(high, key=lambda i: -log.norm[i])[:_MAX_SPIKES]
     ]
 
 
-def _spike_records(run: Run, trouble: Optional[Trouble]) -> List[Dict[str, Any]]:
-    path = files.find_examples(run.folder)
+def _spike_records(log: LoggedSteps, diagnosis: Diagnosis) -> List[Dict[str, Any]]:
+    """Returns the recorded batches that may be to blame."""
+    path = files.find_examples(log.folder)
     try:
         records = examples.read(path) if path else []
     except OSError as error:
         raise files.ReportError(f"Cannot read {path}: {error.strerror}.") from None
-    # Once the weights have blown up every batch spikes, through no fault of its own.
-    last = trouble.step if trouble else run.step[-1]
-    return [record for record in records if record["step"] <= last]
+    if diagnosis.blames_the_data:
+        first, last = diagnosis.since, diagnosis.until or log.step[-1]
+    elif diagnosis.blames_the_rate:
+        return []
+    else:  # Once the weights have blown up every batch spikes, through no fault of its own.
+        first, last = 0, diagnosis.since if diagnosis.has_failed else log.step[-1]
+    return [record for record in records if first <= record["step"] <= last]
 
 
-def _batches(records: List[Dict[str, Any]]) -> List[Dict[str, Any]]:
-    """Returns where the batches of the worst spikes stood."""
-    placed = [record for record in records if "batch" in record and suspects.is_strong(record)]
+def _batches(records: List[Dict[str, Any]], diagnosis: Diagnosis) -> List[Dict[str, Any]]:
+    """Returns where the batches of the worst spikes stood, or the first ones of bad data."""
+    placed = [record for record in records if "batch" in record]
+    if not diagnosis.blames_the_data:
+        placed = sorted(filter(suspects.is_strong, placed), key=examples.severity, reverse=True)
     keys = "step", "epoch", "batch", "batches", "rank", "ids"
-    worst = sorted(placed, key=examples.severity, reverse=True)[:_MAX_SPIKES]
-    return [{key: record.get(key) for key in keys} for record in worst]
+    return [{key: record.get(key) for key in keys} for record in placed[:_MAX_SPIKES]]
 
 
 def _suspects(
-    run: Run, trouble: Optional[Trouble], records: List[Dict[str, Any]]
+    log: LoggedSteps, diagnosis: Diagnosis, records: List[Dict[str, Any]]
 ) -> suspects.Suspects:
-    last = trouble.step if trouble else run.step[-1]
+    if diagnosis.blames_the_data:
+        return suspects.every_example(records)
+    last = diagnosis.since if diagnosis.has_failed else log.step[-1]
     severe = {record["step"] for record in records if (record["ratio"] or 0) >= _SEVERE}
-    severe.update(run.step[run.because("nonfinite_loss")].tolist(), run.noted("nonfinite_batches"))
-    epochs = len(np.unique(run.epoch[run.step <= last]))
+    severe.update(log.step[log.because("nonfinite_loss")].tolist(), log.noted("nonfinite_batches"))
+    epochs = len(np.unique(log.epoch[log.step <= last]))
     return suspects.find(records, max(1, int(last)), epochs, severe)
 
 

@@ -8,6 +8,7 @@ for that. Or one example may be in one in nearly every epoch, unlike others of i
 import math
 import re
 from collections import Counter
+from itertools import zip_longest
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set
 
 from allennlp_clip.storage.log.examples import severity
@@ -58,6 +59,16 @@ def find(records: Sequence[Record], steps: int, epochs: int, severe: Set[int]) -
         [example if has_text else {**example, "text": ""} for example in listed[:MAX_SUSPECTS]],
         word,
     )
+
+
+def every_example(records: Sequence[Record]) -> Suspects:
+    """Lists the first examples of some steps that are known to be bad, as suspects."""
+    listed = [
+        {"text": str(text or ""), "steps": [record["step"]], "stands_out": False, "id": identifier}
+        for record in records[:MAX_SUSPECTS]
+        for text, identifier in zip_longest(record["examples"], record.get("ids") or ())
+    ]
+    return Suspects(listed[:MAX_SUSPECTS], None)
 
 
 def is_strong(record: Record) -> bool:

@@ -8,13 +8,15 @@ import unicodedata
 from itertools import takewhile
 from typing import Any, List, Optional, Sequence
 
+from tabulate import tabulate
+
 from allennlp_clip.reporting import sweep
 from allennlp_clip.reporting.clipping_findings import percent
 from allennlp_clip.reporting.summary import Summary
 
 _WIDTH = 96
-_MAX_PARTS = 10
-_MAX_SUSPECTS = 8
+_MAX_NAMES = 4
+_MAX_SUSPECTS, _MAX_FINDINGS = 8, 5
 _MAX_DETAILED = 3  # Of more runs than this, only the table is shown.
 _MAX_SETTINGS, _WIDEST_SETTING = 3, 14
 
@@ -30,7 +32,7 @@ def as_text(summaries: Sequence[Summary]) -> str:
 
 
 def printable(text: str) -> str:
-    """Names and examples come from files, and must not drive a terminal or break a metric."""
+    """Names and examples come from files, and must not drive a terminal or break a line."""
     return "".join(
         c if c.isprintable() or unicodedata.category(c) == "Zs" else " " if c in "\t\n" else "?"
         for c in text
@@ -87,73 +89,51 @@ def _label(key: str) -> str:
 
 
 def _details(summary: Summary) -> List[str]:
-    """
-    Lays out the report on one run.
-
-    The verdict and the one thing to do come first. A section with nothing to say is left out.
-    """
+    """Lays out one run: the verdict, the one thing to do, any other findings, and what was read."""
     verdict, advice = summary["verdict"], summary["recommendation"]
     lines = [*_wrapped(verdict["text"]), "", *_wrapped(f"Recommendation: {advice['text']}")]
     if advice["python"] is not None:
         lines += ["", *(f"    {line}" for line in advice["python"].splitlines())]
-    elif advice["block"] is not None:
+    elif advice["block"] is not None and summary["framework"] == "allennlp":
         lines += ["", f"    gradient_clipper: {_jsonnet(advice['block'])},"]
     if advice["command"] is not None:
         lines += ["", "This command does so:", "", f"    {advice['command']}"]
-    others = [
-        finding["text"] for finding in summary["findings"] if finding["text"] != verdict["text"]
-    ]
-    lines += [
-        "",
-        *(line for text in others for line in _wrapped(f"- {text}")),
-        *[""] * bool(others),
-    ]
-    lines += _suspects(summary) + _batches(summary) + _spikes(summary) + _parts(summary)
-    return [*lines, *_wrapped(_figures(summary)), ""]
+    lines.append("")
+    others = [each["text"] for each in summary["findings"] if each["text"] != verdict["text"]]
+    if others:
+        lines += [line for text in others[:_MAX_FINDINGS] for line in _wrapped(f"- {text}")]
+        lines += [*_more(len(others) - _MAX_FINDINGS, "findings"), ""]
+    if verdict["word"] != "healthy" or any(each["stands_out"] for each in summary["suspects"]):
+        lines += _suspects(summary) or _batches(summary)
+    return [*lines, *_wrapped(_what_was_read(summary)), ""]
 
 
-def _figures(summary: Summary) -> str:
-    norm, has_rate = summary["norm"], summary["type"] and not summary["clips_by_design"]
-    score = summary["validation"]
-    found: List[Any] = [
-        summary["steps"] and f"{summary['steps']} steps",
-        summary["type"] and f"rule {summary['type']}",
-        has_rate and summary["clipped_steps"] and f"{percent(summary['clip_rate'])} clipped",
-        summary["skipped_steps"] and f"{summary['skipped_steps']} skipped",
-        has_rate and summary["threshold"] and f"last threshold {summary['threshold']:.3g}",
-        norm["max"] and f"median norm {norm['p50']:.3g}, highest {norm['max']:.3g}",
-        summary["loss"] is not None and f"final loss {summary['loss']:.3g}",
-        score and f"validation {score['metric']} {_number(score['value'])}",
-    ]
-    names = ", ".join(f"{role} = {name}" for role, name in summary["names"].items())
-    read_as = f" Read as: {names}. To correct that, see --help." if names else ""
-    return f"Figures: {', '.join([summary['outcome'], *filter(None, found)])}.{read_as}"
-
-
-def _spikes(summary: Summary) -> List[str]:
-    if not (summary["spikes"] and summary["type"]):
-        return []
-    rows = [["worst spikes", "norm", "clipped", "largest gradient"]]
-    for spike in summary["spikes"]:
-        fate = "skipped" if spike["skipped"] else "yes" if spike["clipped"] else "no"
-        rows.append(
-            [f"step {spike['step']}", _number(spike["norm"]), fate, spike["parameter"] or "-"]
-        )
-    return [*_table(rows, "<><<"), ""]
-
-
-def _parts(summary: Summary) -> List[str]:
-    parts = sorted(summary["parts"].items(), key=lambda item: -item[1]["norm_max"])
-    rows = [["part", "clip rate", "threshold", "norm max"]]
-    for name, part in parts[:_MAX_PARTS]:
-        numbers = map(_number, [part["threshold"], part["norm_max"]])
-        rows.append([name, percent(part["clip_rate"]), *numbers])
-    return [*_table(rows, "<>>>"), *_more(len(parts) - _MAX_PARTS, "parts"), ""] if parts else []
+def _what_was_read(summary: Summary) -> str:
+    read, names = summary["read"], summary["names"]
+    if summary["type"] is None:
+        taken = ", ".join(f"{name} as the {role}" for role, name in names.items() if name != role)
+        sentences = [
+            f"Read {read['points']} point{'s' * (read['points'] != 1)}"
+            + (f", with {taken}." if taken else ".")
+        ]
+    else:
+        clipped = "" if summary["clips_by_design"] else f", {percent(summary['clip_rate'])} clipped"
+        skipped = f", {summary['skipped_steps']} skipped" if summary["skipped_steps"] else ""
+        sentences = [f"Read {summary['steps']} steps under '{summary['type']}'{clipped}{skipped}."]
+    if read["set_aside"]:
+        sentences.append(f"A resume has replaced {read['set_aside']} more.")
+    if read["guesses"]:
+        sentences.append(f"It is a guess that {', and that '.join(read['guesses'])}.")
+    left_out = read["left_out"]
+    if left_out:
+        more = f" and {len(left_out) - _MAX_NAMES} more" if len(left_out) > _MAX_NAMES else ""
+        sentences.append(f"Left out: {', '.join(left_out[:_MAX_NAMES])}{more}.")
+    return " ".join(sentences)
 
 
 def _batches(summary: Summary) -> List[str]:
-    """Lists where the worst batches stood, unless their text is known, which says more."""
-    if not summary["batches"] or any(suspect["text"] for suspect in summary["suspects"]):
+    """Lists where the worst batches stood."""
+    if not summary["batches"]:
         return []
     rows = [["batches that spiked", "epoch", "batch", "rank", "ids"]]
     for place in summary["batches"]:
@@ -169,11 +149,11 @@ def _batches(summary: Summary) -> List[str]:
 
 def _suspects(summary: Summary) -> List[str]:
     suspects = summary["suspects"]
-    if not suspects:
+    if not suspects or not (suspects[0]["text"] or suspects[0]["stands_out"]):
         return []
     stands_out = suspects[0]["stands_out"]
     shown = suspects[: _MAX_SUSPECTS if stands_out else 3]
-    rows = [["spikes", "first", "id", "suspects" if stands_out else "suspects (none stands out)"]]
+    rows = [["spikes", "first", "id", "suspects" if stands_out else "examples of those steps"]]
     for spike in shown:
         text = spike["text"] if len(spike["text"]) <= 76 else f"{spike['text'][:75]}…"
         rows.append(
@@ -217,8 +197,6 @@ def _number(value: Optional[float]) -> str:
 
 
 def _table(rows: List[List[str]], alignments: str) -> List[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return [
-        "  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, alignments, widths)).rstrip()
-        for row in rows
-    ]
+    sides = ["left" if alignment == "<" else "right" for alignment in alignments[: len(rows[0])]]
+    cells = [list(map(printable, row)) for row in rows]
+    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True).splitlines()

@@ -64,7 +64,7 @@ class GradientClipper(Registrable):
     """Whether the rule itself ever reduces a gradient. The report asks."""
 
     limits_elements = False
-    """Whether its threshold is on single elements, and not on a norm. The report asks."""
+    """Whether its threshold is on single elements, and not on a norm. The step log says so."""
 
     norms_for_a_part = 32
     """How many of the whole model's norms start off a part, whose own they only bound."""

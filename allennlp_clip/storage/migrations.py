@@ -2,8 +2,8 @@
 Brings what each earlier release saved up to today's format.
 
 Format 1 is the release `dcb4af6`. Format 2 is `cb47054`, and `a027601` with more keys. Format 3 is
-`49a87c7`. Format 4 was not released. Everything here works on plain dicts, so it stays as it is
-when `schema.py` changes.
+`49a87c7`. Formats 4 and 5 were not released. Everything here works on plain dicts, so it stays as
+it is when `schema.py` changes.
 """
 
 import copy
@@ -25,6 +25,8 @@ def upgrade_run(
         saved = _run_from_format_3(saved)
     if version < 5:
         _run_from_format_4(saved["callbacks"], rules if version > 1 else [])
+    if version < 6 and "judge" in saved["callbacks"].get("guard", {}):
+        _guard_from_format_5(saved["callbacks"]["guard"])
     return saved
 
 
@@ -149,3 +151,17 @@ def _run_from_format_4(callbacks: Dict[str, Any], rules: Iterable[Dict[str, Any]
         if lowered < min(bound["highest"], ceiling["rate"]):
             ceiling.update(rate=lowered, is_for_long_steps=True)
             rate["highest_rate"] = rate["peak_rate"]
+
+
+def _guard_from_format_5(guard: Dict[str, Any]) -> None:
+    """Upgrades the guard's state in place. What its judge remembered becomes a curve."""
+    judge = guard.pop("judge")
+    curve = {
+        "metric": judge["figure"],
+        "window_size": judge["window"],
+        "first_points": [judge["opening"]] if judge["opening"] else judge["points"][:1],
+        "open_points": judge["filled"],
+        "has_moved": guard.pop("has_moved"),
+        **{key: judge[key] for key in ("windows", "points", "is_positive")},
+    }
+    guard["watch"] = {"curve": curve, **{key: judge[key] for key in ("is_calm", "healthy_step")}}

@@ -26,6 +26,7 @@ from typing import (
 
 from torch import Tensor
 
+from allennlp_clip.diagnosis.curve import Curve, Point, Window
 from allennlp_clip.history import History
 from allennlp_clip.registry import ConfigurationError
 from allennlp_clip.storage import encoding, migrations
@@ -34,7 +35,7 @@ State = TypeVar("State")
 
 RULE_FORMAT = 2
 """Of a clipper's `state_dict()`, and of a scaler's state beside it."""
-RUN_FORMAT = 5
+RUN_FORMAT = 6
 """Of a pipeline's `state_dict()`, which holds the clipper's."""
 
 
@@ -94,46 +95,12 @@ class ChecksState:
     """That any step has asked for."""
 
 
-class Window(NamedTuple):
-    """
-    A summary of some steps of the metric that is judged. It is saved as a list, and 0 stands for
-    unknown.
-    """
-
-    first_step: int
-    last_step: int
-    size: int
-    level: float
-    """The median, which is infinite if most values were not finite."""
-    spread: float
-    """The deviation of one value from the next."""
-    log_spread: float
-    """The same for their logarithms."""
-    rate: float = 0.0
-    """The highest in force."""
-    update_ratio: float = 0.0
-    norm: float = 0.0
-    share: float = 0.0
-    """A typical parameter's share of the norm."""
-
-
 @dataclass
-class JudgeState:
-    """What the judge remembers of the loss, or of the metric that it follows."""
+class WatchState:
+    """What the guard remembers of the loss, or of the metric that it follows."""
 
-    figure: str = "-loss"
-    window: int = 10
-    is_sized: bool = False
-    """Whether the window has been fitted to how often the metric comes."""
-    windows: List[Window] = field(default_factory=list)
-    opening: Optional[List[float]] = None
-    """The first finite point. A point is a step, a cost, and then the last four of a window."""
-    points: List[List[float]] = field(default_factory=list)
-    """Those of the last few windows, and of the one that is being filled."""
-    filled: int = 0
-    is_positive: bool = True
+    curve: Curve = field(default_factory=Curve)
     is_calm: bool = True
-    says_nothing: bool = False
     healthy_step: int = 0
     """The last that those after it have shown to be healthy."""
 
@@ -267,7 +234,7 @@ class CheckpointsState:
 class GuardState:
     """What the guard saves."""
 
-    judge: JudgeState = field(default_factory=JudgeState)
+    watch: WatchState = field(default_factory=WatchState)
     recovery: RecoveryState = field(default_factory=RecoveryState)
     ceiling: CeilingState = field(default_factory=CeilingState)
     probation: ProbationState = field(default_factory=ProbationState)
@@ -275,7 +242,6 @@ class GuardState:
     metrics: List[float] = field(default_factory=list)
     """Those that have been observed since the last step."""
     has_had_a_figure: bool = False
-    has_moved: bool = False
 
 
 class RunState(NamedTuple):
@@ -385,7 +351,7 @@ def damaged(error: Exception) -> ConfigurationError:
 def to_dict(state: Any) -> Any:
     """Turns one of the classes here into plain dicts and lists."""
     if isinstance(state, list):
-        return [list(item) if isinstance(item, Window) else item for item in state]
+        return [list(item) if isinstance(item, (Point, Window)) else item for item in state]
     if not (is_dataclass(state) or hasattr(state, "_asdict")):
         return state
     named = vars(state) if is_dataclass(state) else state._asdict()
@@ -402,8 +368,8 @@ def from_dict(kind: Type[State], saved: Mapping[str, Any]) -> State:
 
 
 def _as_field(hint: Any, value: Any) -> Any:
-    if hint == List[Window]:
-        return [Window(*item) for item in value]
+    if hint in (List[Point], List[Window]):  # There are many, so each is saved as a list.
+        return [get_args(hint)[0](*item) for item in value]
     kind = get_args(hint)[0] if get_origin(hint) is Union else hint
     if value is not None and (is_dataclass(kind) or hasattr(kind, "_asdict")):
         return from_dict(kind, value)

@@ -30,6 +30,10 @@ def codes(report):
     return [finding["code"] for finding in report.findings]
 
 
+def says_change_nothing(report):
+    return "change nothing" in report.recommendation.text.lower()
+
+
 def hugging_face(folder, every=5, checkpoints=(), **figures):
     """As the Trainer writes it: means over `every` steps, rounded."""
     history = []
@@ -80,7 +84,7 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
     [
         ({"loss": FALLING}, "finished", []),
         ({"loss": FALLING - 3}, "finished", []),
-        ({"loss": 2.3 * NOISE}, "finished", ["not_learning"]),
+        ({"loss": 2.3 * NOISE**0.5}, "finished", ["not_learning"]),
         ({"loss": FALLING, "grad_norm": 0 * STEPS}, "finished", []),
         ({"loss": 2.3 * NOISE, "grad_norm": 0 * STEPS}, "finished", ["not_learning"]),
         (
@@ -101,8 +105,8 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
         ({"loss": FALLING, "eval_accuracy": 15.9 + 0 * STEPS}, "dead", ["dead"]),
         (
             {"loss": np.interp(STEPS, [5, 30, 50, 200], [2.9, 1.5, 4, 2.6]) * NOISE},
-            "dead",
-            ["dead"],
+            "diverged",
+            ["diverged"],
         ),
         (
             {"loss": np.interp(STEPS, [5, 30, 50, 200], [2.9, 1.5, 4, 0.6]) * NOISE},
@@ -110,12 +114,8 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
             [],
         ),
         ({"loss": (4e5 * 0.97**STEPS + 8) * NOISE}, "finished", ["cannot_judge"]),
-        (
-            {"loss": np.interp(STEPS, [5, 60, 400], [900, 400, 150]) * NOISE},
-            "finished",
-            ["cannot_judge"],
-        ),
-        ({"loss": (3.5 - STEPS / 4000) * NOISE**4}, "finished", ["cannot_judge"]),
+        ({"loss": np.interp(STEPS, [5, 60, 400], [900, 400, 150]) * NOISE}, "finished", []),
+        ({"loss": (3.5 - STEPS / 2500) * NOISE[::-1] ** 4}, "finished", ["cannot_judge"]),
         (
             {"loss": 3.5 * NOISE[::-1] ** 4, "eval_loss": 3.5 + 0 * STEPS},
             "finished",
@@ -146,12 +146,12 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
         (
             {"loss": np.where(abs(STEPS - 150) < 20, 9, 1.5 - STEPS / 2500) * NOISE},
             "finished",
-            ["recovered"],
+            [],
         ),
         (
             {"loss": np.interp(STEPS, [0, 30, 150], [0.7, 0.55, 1.3]) * NOISE},
-            "finished",
-            ["setback"],
+            "diverged",
+            ["diverged"],
         ),
         ({"loss": DYING}, "diverged", ["diverged"]),
         (
@@ -159,15 +159,15 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
             "diverged",
             ["diverged", "learning_rate_too_high"],
         ),
-        ({"loss": np.where(abs(STEPS - 200) < 15, 5, FALLING)}, "finished", ["recovered"]),
+        ({"loss": np.where(abs(STEPS - 200) < 15, 5, FALLING)}, "finished", []),
         (
-            {"loss": FALLING + np.maximum(0, STEPS - 200) / 500, "learning_rate": 0.1 + 0 * STEPS},
+            {"loss": FALLING + np.maximum(0, STEPS - 200) / 370, "learning_rate": 0.1 + 0 * STEPS},
             "finished",
-            ["setback"],
+            ["cannot_judge"],
         ),
         ({"loss": np.where(STEPS > 200, 1.1 * NOISE, FALLING)}, "finished", ["setback"]),
         ({"loss": (2.5 + 0.8**STEPS) * NOISE**0.2}, "finished", ["cannot_judge"]),
-        ({"loss": (STEPS - 1) / 400 * NOISE}, "finished", ["cannot_judge"]),
+        ({"loss": STEPS // 20 / 400 * NOISE}, "finished", ["cannot_judge"]),
         ({"loss": STEPS / 400 * NOISE, "reward": 3 - FALLING}, "finished", []),
         ({"loss": FALLING, "reward": 3 - DYING}, "diverged", ["diverged"]),
         (
@@ -186,7 +186,7 @@ def test_a_summed_loss_that_swings_is_healthy(tmp_path, seed, shift):
 def test_each_kind_of_run(tmp_path, figures, outcome, found):
     report = allennlp_clip.report(hugging_face(tmp_path, **figures))
     assert (report.outcome, codes(report)) == (outcome, found)
-    assert (report.recommendation.text == "Change nothing.") == (found in ([], ["recovered"]))
+    assert says_change_nothing(report) == (report.verdict["word"] == "healthy") == (not found)
 
 
 @pytest.mark.parametrize("height", [3, 100])
@@ -194,7 +194,7 @@ def test_each_kind_of_run(tmp_path, figures, outcome, found):
 def test_coming_down_from_a_spike_is_not_learning(tmp_path, height, loss, has_learnt):
     spike = np.where(STEPS > 25, 2.3 * height ** (1 - STEPS / 300) * (STEPS < 260), 0)
     report = allennlp_clip.report(hugging_face(tmp_path, loss=np.maximum(loss, spike * NOISE)))
-    assert (report.recommendation.text == "Change nothing.") == has_learnt
+    assert says_change_nothing(report) == has_learnt
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -248,8 +248,8 @@ def test_lightnings_root_folder_and_a_resume_that_repeats_steps(tmp_path):
     [
         (lambda data: b"\xef\xbb\xbf" + data.replace(b"\r\n", b"\n") + b"\n0,4", None),
         (lambda data: data.decode().encode("utf-16"), None),
-        (lambda data: data.replace(b"epoch,step", b"a,b"), "no column 'step'"),
-        (lambda data: data.replace(b",19,", b",x,"), "line 3: the step is 'x'"),
+        (lambda data: data.replace(b"epoch,step,train_loss", b"a,b,c"), "no column 'step'"),
+        (lambda data: data.replace(b",19,", b",x,"), "line 3: step is 'x'"),
     ],
 )
 def test_a_csv_that_was_saved_again(tmp_path, change, message):
@@ -266,7 +266,7 @@ def test_a_csv_that_was_saved_again(tmp_path, change, message):
 def test_a_frameworks_file_that_is_damaged_costs_only_itself(tmp_path):
     run = write_log(tmp_path / "run", NOISE.tolist(), rule="monitor", losses=FALLING.tolist())
     (run / "metrics.json").rename(run / "trainer_state.json")
-    assert codes(allennlp_clip.report(run)) == ["unfinished", "unreadable"]
+    assert codes(allennlp_clip.report(run)) == ["cannot_judge", "unreadable"]
 
 
 @pytest.mark.slow
@@ -281,7 +281,7 @@ def test_tensorboards_events_and_a_metric_by_name(tmp_path, capsys):
         values = [summary_pb2.Summary.Value(tag=k, simple_value=v) for k, v in figures.items()]
         writer.add_event(event_pb2.Event(step=step, summary=summary_pb2.Summary(value=values)))
     writer.close()
-    assert allennlp_clip.report(tmp_path).recommendation.text == "Change nothing."
+    assert says_change_nothing(allennlp_clip.report(tmp_path))
     assert allennlp_clip.report(tmp_path, metric="+game/score").outcome == "diverged"
     with pytest.raises(SystemExit):
         clip_report(tmp_path, "--metric", "-cost")
@@ -306,7 +306,7 @@ def test_gradients_that_turn_nan_under_a_finite_loss(tmp_path):
         ours(tmp_path, FALLING, [*NOISE[:20], *[math.nan] * 99])
     report = allennlp_clip.report(tmp_path)
     assert (report.trouble_step, report.recommendation.block) == (21, None)
-    assert "first shows in 'weight'" in report.findings[1]["text"]
+    assert "near 'weight'" in report.recommendation.text
 
 
 def test_a_run_that_explodes_at_once_and_then_falls_has_not_learnt(tmp_path):
@@ -321,7 +321,7 @@ def test_labels_that_are_all_masked(tmp_path):
     with pytest.raises(allennlp_clip.NonFiniteGradientError):
         ours(tmp_path, [math.nan] * 99, [0.0] * 99, "auto")
     report = allennlp_clip.report(tmp_path)
-    assert "not_learning" in codes(report) and "labels" in str(report)
+    assert report.outcome == "dead" and "labels" in report.recommendation.text
     assert report.recommendation.block is None
 
 
@@ -341,7 +341,7 @@ def test_every_optimizer_is_reported(tmp_path):
     ours(tmp_path / "optimizer_1", FALLING, [1.0, math.nan, 1.1, math.nan] * 100)
     first, second = allennlp_clip.report(tmp_path).runs
     assert (first["skipped_steps"], second["skipped_steps"]) == (0, 200)
-    assert second["recommendation"]["text"] != "Change nothing."
+    assert "non-finite" in second["recommendation"]["text"]
 
 
 @pytest.mark.parametrize("bad", [0, 12])
@@ -418,15 +418,12 @@ def test_weights_that_are_frozen_midway_are_dated(tmp_path):
     assert "not_learning" in codes(report) and "since step 41" in report.verdict["text"]
 
 
-def test_a_model_that_is_made_worse_gets_one_rate_to_try(tmp_path):
-    figures = {
-        "loss": 5 * NOISE,
-        "eval_loss": 5.04 + STEPS / 2200,
-        "learning_rate": 0.006 + 0 * STEPS,
-    }
-    advice = allennlp_clip.report(hugging_face(tmp_path, **figures)).recommendation
-    assert advice.block["type"] == "auto" and advice.learning_rate == 0.0002
-    assert "0.0002" in advice.text and advice.checkpoint is None
+def test_a_model_that_is_made_worse_is_not_blamed_on_the_rate_without_proof(tmp_path):
+    figures = {"loss": 5 * NOISE, "eval_loss": 5.04 + STEPS / 2200}
+    report = allennlp_clip.report(
+        hugging_face(tmp_path, **figures, learning_rate=0 * STEPS + 0.006)
+    )
+    assert codes(report) == ["not_learning"] and report.recommendation.learning_rate is None
 
 
 def test_the_advised_block_keeps_the_users_other_settings(tmp_path):

@@ -242,7 +242,7 @@ def test_following_the_reports_advice_saves_a_llama_from_its_warm_up(tmp_path):
 
     healthy = final_loss(trainer_at(0.01, tmp_path / "healthy"))
     assert final_loss(trainer_at(1.5, tmp_path / "dead")) > healthy + 0.5
-    assert allennlp_clip.report(tmp_path / "healthy").recommendation.text == "Change nothing."
+    assert allennlp_clip.report(tmp_path / "healthy").verdict["word"] == "healthy"
     advice = allennlp_clip.report(tmp_path / "dead").recommendation
     attach(advice.block, trainer := trainer_at(1.5, tmp_path / "dead"))
     assert advice.checkpoint and final_loss(trainer, advice.checkpoint) < healthy + 0.1

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from pytest import approx
 
 from allennlp_clip import ConfigurationError
-from allennlp_clip.storage.log.outcome import read_outcome
+from allennlp_clip.reporting.sources import Source
 from tests.support import oracle
 from tests.support.logs import clip_report, column, steps
 from tests.support.oracle import BLOCKS, LR, Net
@@ -120,8 +120,8 @@ def test_no_hyperparameter_stops_a_run_from_finishing(tmp_path, has_cycle):
         odd["again"] = odd
     quiet = {"logger": False, "enable_checkpointing": False, "default_root_dir": tmp_path}
     new_trainer(tmp_path, NORM, **quiet).fit(module)
-    outcome = read_outcome(tmp_path)
-    assert outcome.finished and outcome.settings.get("width") == (None if has_cycle else 5)
+    (run,) = Source(str(tmp_path)).read()
+    assert run.finished and run.settings.get("width") == (None if has_cycle else 5)
 
 
 def test_its_loggers_and_the_report(tmp_path, capsys):

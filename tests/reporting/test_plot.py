@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from allennlp_clip.reporting import plot
-from allennlp_clip.storage.log.run import read_run
+from allennlp_clip.reporting.sources import Source
 from tests.support.logs import clip_report, write_log
 from tests.support.loops import train
 
@@ -33,7 +33,7 @@ def test_a_bad_target_is_explained(tmp_path, capsys, target, message):
 def test_thinning_keeps_spikes_dips_and_lone_marks(tmp_path):
     norms = np.random.RandomState(0).uniform(1, 2, 30000).tolist()
     norms[777], norms[20001], norms[12345] = 500.0, 1e-3, None
-    axes = plot.draw([read_run(str(write_log(tmp_path / "run", norms, 5.0)))]).axes[0]
+    axes = plot.draw(Source(str(write_log(tmp_path / "run", norms, 5.0))).read()).axes[0]
     lines = {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
     assert axes.get_yscale() == "log" and len(lines["Norm"]) < 3000
     assert [778, 500] in lines["Norm"] and [20002, 1e-3] in lines["Norm"]
@@ -52,7 +52,7 @@ def test_a_scoped_rule_shows_a_threshold_and_the_loss_stands_above_it(tmp_path):
     train(
         [{"a": [3], "b": [4]}] * 3, {"type": "norm", "max_norm": 2, "scope": "parameter"}, tmp_path
     )
-    loss, norms, *_ = plot.draw([read_run(str(tmp_path))]).axes
+    loss, norms, *_ = plot.draw(Source(str(tmp_path)).read()).axes
     (line,) = [line for line in norms.lines if line.get_label().startswith("Threshold")]
     assert line.get_ydata().tolist() == [2, 2, 2] and loss.lines[0].get_ydata().tolist() == [
         1,

@@ -16,7 +16,7 @@ from pytest import approx
 
 import allennlp_clip
 from allennlp_clip import ReportError
-from allennlp_clip.reporting.readers.log import Names
+from allennlp_clip.reporting.readers.names import Names
 from allennlp_clip.reporting.search import find_sources
 from allennlp_clip.storage.log import decoding
 from tests.diagnosis.test_verdicts import FALLING, NOISE, STEPS, hugging_face, lightning
@@ -89,12 +89,13 @@ def console_log(name):
 
 def read(given, **names):
     (source,) = find_sources(given, Names(**names))
-    return source.read()
+    (run,) = source.read()
+    return run
 
 
 def assert_is_the_run(run):
-    for column, key in [(run.loss, "loss"), (run.norm, "grad_norm"), (run.learning_rate, "lr")]:
-        steps, values = run.series(column)
+    for column, key in [(run.loss, "loss"), (run.norm, "grad_norm"), (run.rate, "lr")]:
+        steps, values = column
         assert steps.tolist() == [row["step"] for row in ROWS], key
         assert values.tolist() == approx([row[key] for row in ROWS], rel=1e-5), key
 
@@ -106,8 +107,8 @@ def test_a_console_log(tmp_path, name, encoding):
     path.write_text(console_log(name), encoding)
     run = read(path)
     assert_is_the_run(run)
-    assert run.outcome.validation_loss.steps.tolist() == [100, 200, 300, 400]
-    assert run.outcome.validation_loss.values.tolist() == approx(LOSS[99::100] + 1)
+    assert run.validation_loss.series.steps.tolist() == [100, 200, 300, 400]
+    assert run.validation_loss.series.values.tolist() == approx(LOSS[99::100] + 1)
     assert allennlp_clip.report(path).trouble_step == 201
 
 
@@ -133,8 +134,8 @@ def test_a_line_for_each_epoch(tmp_path, name):
     lines = [header, *(row.format(*each) for each in EPOCHS), "TEST: loss=0.1 | accuracy=0.96"]
     (tmp_path / "a.log").write_text("\n".join(lines))
     run, (_, losses, scores) = read(tmp_path / "a.log"), map(list, zip(*EPOCHS))
-    assert run.loss.tolist() == losses and set(run.learning_rate) == {0.002}
-    assert run.outcome.validation.series.values.tolist()[:19] == scores[:19]
+    assert run.loss.values.tolist() == losses and set(run.rate.values) == {0.002}
+    assert run.validation.series.values.tolist()[:19] == scores[:19]
     assert "diverged at epoch 11" in allennlp_clip.report(tmp_path / "a.log").verdict["text"]
 
 
@@ -142,7 +143,7 @@ def test_lines_without_a_step_after_a_bar_for_the_data(tmp_path):
     lines = ["Map: 50%|█ | 45/90", "Map: 100%|██| 90/90", *(f"Epoch 1 - loss: {x}" for x in LOSS)]
     (tmp_path / "a.log").write_text("\n".join(lines))
     run = read(tmp_path / "a.log")
-    assert (run.step.tolist(), run.loss.tolist()) == (STEPS.tolist(), LOSS.tolist())
+    assert (run.loss.steps.tolist(), run.loss.values.tolist()) == (STEPS.tolist(), LOSS.tolist())
 
 
 def test_a_run_that_stopped_before_its_first_loss_says_why(tmp_path):
@@ -265,7 +266,7 @@ def test_a_folder_that_the_real_tool_wrote_offline(tmp_path, monkeypatch, tool):
     subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
     run = read(tmp_path)
     assert_is_the_run(run)
-    assert run.outcome.finished and run.outcome.settings == {"lr": 0.004}
+    assert run.finished and run.settings == {"lr": 0.004}
 
 
 def write_events(folder, rows):
@@ -298,9 +299,10 @@ def test_files_that_are_damaged_or_too_large(tmp_path, monkeypatch):
     (tmp_path / "deep.json").write_text("[" * 200_000)
     (tmp_path / "large.log").write_bytes(gzip.compress(b"loss: 1\n" * 500_000))
     monkeypatch.setattr(decoding, "MAX_BYTES", 1 << 20)
+    report = allennlp_clip.report(events)
+    assert report.verdict["word"] == "cannot tell" and "damaged at byte" in report.verdict["text"]
     for path, message in [
-        (events, "damaged at byte"),
-        ("deep.json", "JSON"),
+        ("deep.json", "no loss"),
         ("large.log", "1 MB"),
     ]:
         with pytest.raises(ReportError, match=message):

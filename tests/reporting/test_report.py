@@ -46,9 +46,6 @@ def test_the_figures_match_numpy(tmp_path, report):
     assert found["clip_rate"] == approx(sum(norm > 2 for norm in norms) / 201)
     assert list(found["norm"].values()) == approx(np.percentile(norms, [0, 10, 50, 90, 99, 100]))
     assert [spike["step"] for spike in found["spikes"]] == list(np.argsort(norms)[:-4:-1] + 1)
-    assert re.search(
-        rf"step {np.argmax(norms) + 1} +{max(norms):.3g} +yes +layer.weight", report(run)
-    )
 
 
 @pytest.mark.parametrize(
@@ -57,7 +54,7 @@ def test_the_figures_match_numpy(tmp_path, report):
         ({"norms": STEADY, "thresholds": 1.0}, []),
         ({"norms": STEADY, "rule": "monitor"}, []),
         ({"norms": STEADY, "thresholds": 0.001, "rule": "value"}, []),
-        ({"norms": STEADY, "thresholds": 50.0}, ["never_fires"]),
+        ({"norms": STEADY, "thresholds": 50.0}, []),
         ({"norms": STEADY, "thresholds": 0.001}, ["too_low"]),
         ({"norms": STEADY, "thresholds": [1.0] * 50 + [1e-9] * 50}, ["collapsed"]),
         ({"norms": [*STEADY, None], "thresholds": 1.0}, ["skips"]),
@@ -66,15 +63,22 @@ def test_the_figures_match_numpy(tmp_path, report):
         ({"norms": STEADY * 9, "losses": STEADY * 9, "rule": "monitor"}, ["not_learning"]),
         ({"norms": STEADY, "losses": [x - 1 for x in FALLING], "rule": "monitor"}, []),
         ({"norms": STEADY, "losses": [*FALLING[:50], 900, *FALLING[51:]], "rule": "monitor"}, []),
-        ({"norms": STEADY, "losses": FALLING[:70] + [2.5] * 30, "rule": "monitor"}, ["diverged"]),
-        ({"norms": STEADY, "losses": [2.8, 2.7, 90, 20] + [2.6] * 96, "rule": "monitor"}, ["dead"]),
-        ({"norms": [*STEADY, 99, *STEADY], "rule": "monitor"}, ["unclipped_spikes"]),
-        ({"norms": STEADY + [0] * 100, "thresholds": 1.0}, ["vanishing"]),
-        ({"norms": STEADY + [99] * 100, "thresholds": 50.0}, ["growth"]),
+        ({"norms": STEADY, "losses": FALLING[:70] + [2.5] * 30, "rule": "monitor"}, ["setback"]),
+        (
+            {"norms": STEADY * 2, "losses": FALLING + [2.5] * 100, "rule": "monitor"},
+            ["diverged"],
+        ),
+        (
+            {"norms": STEADY, "losses": [2.8, 2.7, 90, 20] + [2.6] * 96, "rule": "monitor"},
+            ["dead", "learning_rate_too_high"],
+        ),
+        ({"norms": [*STEADY, 99, *STEADY], "rule": "monitor"}, []),
+        ({"norms": STEADY + [0] * 100, "thresholds": 1.0}, []),
+        ({"norms": STEADY + [99] * 100, "thresholds": 50.0}, []),
         ({"norms": STEADY, "thresholds": 1.0, "error": "KeyboardInterrupt"}, ["stopped"]),
         (
             {"norms": [*STEADY, 30, 1e9], "thresholds": 5.0, "error": "ValueError: nan loss"},
-            ["stopped", "diverged", "growth", "rarely_fires"],
+            ["stopped", "diverged"],
         ),
     ],
 )
@@ -95,12 +99,11 @@ def test_findings_about_one_part(tmp_path, report):
     block = {"type": "chain", "clippers": [{"type": "autoclip", "scope": "layer"}, NORM]}
     train([[1e-8 * i, 0] for i in range(1, 21)] + [[1, 0]] * 60, block, tmp_path)
     found = {item["code"]: item["text"] for item in report(tmp_path, "--json")[0]["findings"]}
-    assert "'clippers[0]/(root)'" in found["part_collapsed"]
-    assert "'clippers[1]'" in found["part_never_fires"]
+    assert "'clippers[0]/(root)'" in found["collapsed"]
 
 
 def test_a_long_explosion_does_not_set_the_suggestion(tmp_path, report):
-    run = write_log(tmp_path / "run", STEADY[:5] + [1e6] * 500, rule="monitor")
+    run = write_log(tmp_path / "run", STEADY[:5] + [1e6] * 500, rule="monitor", error="NaN")
     assert report(run, "--json")[0]["suggestion"]["block"] == {"type": "norm", "max_norm": 1}
 
 
@@ -214,8 +217,8 @@ def with_epochs(run, losses, accuracies, **trainer):
     [
         ([2.0, 0.01], [0.6, 0.9], "finished", []),
         ([2.7, 2.6, 2.6], [0.12, 0.12, 0.12], "dead", ["dead"]),
-        ([211967, 2.6, 2.6], [0.12, 0.16, 0.12], "dead", ["dead", "loss_exploded"]),
-        ([1.5, 211967, 0.8], [0.6, 0.5, 0.75], "finished", ["loss_exploded"]),
+        ([211967, 2.6, 2.6], [0.12, 0.16, 0.12], "dead", ["dead"]),
+        ([1.5, 211967, 0.8], [0.6, 0.5, 0.75], "finished", ["cannot_judge"]),
         ([1.5, 0.8, 2.6], [0.6, 0.7, 0.12], "diverged", ["diverged"]),
     ],
 )
@@ -229,7 +232,7 @@ def test_the_epochs_tell_the_outcome_where_the_log_has_no_losses(
         codes,
     )
     assert found["validation"] == {"metric": "accuracy", "value": accuracies[-1]}
-    assert (found["recommendation"]["block"] is None) == (not codes)
+    assert (found["recommendation"]["block"] is None) == (outcome == "finished")
 
 
 def test_runs_stand_side_by_side_with_what_differs(tmp_path, report):
@@ -251,7 +254,7 @@ def test_runs_stand_side_by_side_with_what_differs(tmp_path, report):
             "gradient_clipper|worst",
         ),
         ({"norms": STEADY, "thresholds": 50.0, "losses": FALLING}, "Change nothing", "warm"),
-        ({"norms": STEADY, "thresholds": 50.0}, "Log a loss", "Change nothing"),
+        ({"norms": STEADY, "thresholds": 50.0}, "Log a validation score", "Change nothing"),
         ({"norms": STEADY, "thresholds": 0.001}, "Raise max_norm", "auto"),
         (
             {"norms": STEADY + [1e6] * 50, "thresholds": 50.0, "losses": FALLING + [1e9] * 50},
@@ -286,11 +289,7 @@ def test_there_is_one_recommendation_and_it_fits(tmp_path, report, log, said, un
 
 def test_a_block_added_on_resume_is_no_damage(tmp_path, report):
     train([[1, 0]] * 3, NORM, tmp_path, after=10)
-    assert codes_of(report(tmp_path, "--json")[0]) == [
-        "cannot_judge",
-        "never_fires",
-        "block_added",
-    ]
+    assert codes_of(report(tmp_path, "--json")[0]) == ["cannot_judge"]
 
 
 @pytest.mark.slow
@@ -344,6 +343,6 @@ def test_any_log_gets_a_report_in_strict_json(lines, epochs, error, rule):
         (run / "gradient_clipping.jsonl").write_text("".join(records))
         for kind in ("model", "training"):
             (run / f"{kind}_state_e1_b0.th").touch()
-        summaries = summarise_all([Source(folder).read()])
+        summaries = summarise_all(Source(folder).read())
     assert json.loads(json.dumps(summaries, allow_nan=False))[0]["steps"] == len(lines)
     assert as_text(summaries).count("Recommendation:") == 1

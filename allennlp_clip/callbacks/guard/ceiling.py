@@ -11,7 +11,7 @@ from statistics import median
 from typing import Optional
 
 from allennlp_clip.callbacks.guard.probation import LONG_RATIO, PROBATION_STEPS
-from allennlp_clip.diagnosis.evidence import RATE_CHANGE_FACTOR
+from allennlp_clip.diagnosis.thresholds import RATE_CHANGE_FACTOR
 from allennlp_clip.results import StepRecord
 from allennlp_clip.storage.schema import Adjustment, CeilingState, ProbationState
 

@@ -13,7 +13,12 @@ from allennlp_clip.callbacks.guard.probation import Probation
 from allennlp_clip.callbacks.guard.recovery import MAX_ROLLBACKS, Phase, Recovery
 from allennlp_clip.callbacks.guard.snapshots import Member
 from allennlp_clip.callbacks.guard.spare_copy import SpareCopy
-from allennlp_clip.diagnosis.judge import NONFINITE_STEPS_TO_ALARM, Alarm, Judge, nonfinite
+from allennlp_clip.callbacks.guard.watch import Watch
+from allennlp_clip.diagnosis.curve import Curve
+from allennlp_clip.diagnosis.observations import Diagnosis
+from allennlp_clip.diagnosis.proofs import RATE, Cause
+from allennlp_clip.diagnosis.steps import WHAT_TO_LOOK_AT
+from allennlp_clip.diagnosis.thresholds import NONFINITE_STEPS
 from allennlp_clip.results import (
     NONFINITE_GRADIENT,
     SKIPPED_BY_CALLBACK,
@@ -21,7 +26,7 @@ from allennlp_clip.results import (
     StepRecord,
 )
 from allennlp_clip.storage import schema
-from allennlp_clip.storage.schema import GuardState, JudgeState
+from allennlp_clip.storage.schema import GuardState, WatchState
 from allennlp_clip.warn_once import WarnOnce
 
 if TYPE_CHECKING:
@@ -29,7 +34,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_IDLE_TO_WARN, _IDLE_TO_STOP = 20, 100  # Steps from the start that changed nothing.
+_IDLE_STEPS_TO_STOP = 100  # Steps from the start that changed nothing.
 
 
 class DivergenceError(RuntimeError):
@@ -59,13 +64,14 @@ class Guard(Callback):
         else:
             member = Member(training.own_part(), pipeline.clipper)
             self._spare = SpareCopy(member, self._state.probation)
-        self._recovery.watch(member)
+        self._recovery.look_after(member)
 
     def before_clipping(self, record: StepRecord) -> None:
         if self._action == "rollback":
             self._recovery.keep_snapshots(self._pipeline.ranks)
             record.skip_step |= self._recovery.take_stale_gradients()
         self._ceiling.before_step(record)
+        record.highest_ordinary_loss = self._watch.highest_ordinary_loss
 
     def before_optimizer_step(self, record: StepRecord) -> None:
         ranks = self._pipeline.ranks
@@ -86,17 +92,17 @@ class Guard(Callback):
             return
         if record.result.reason == SKIPPED_BY_CALLBACK:
             return
-        alarm = None if self._action == "ignore" else self._look(record)
-        harm = self._harm_of_long_steps(record, alarm)
+        trouble = None if self._action == "ignore" else self._look(record)
+        harm = self._harm_of_long_steps(record, trouble)
         if self._action == "rollback":
-            self._recover(record, harm or alarm)
+            self._recover(record, harm or trouble)
             self._advance_snapshots(record)
         elif harm is not None and state.recovery.attempts < MAX_ROLLBACKS:
             self._lower_the_rate(record, harm)
         else:
             self._recovery.after_step(record)
-            if alarm is not None and alarm.is_sure:
-                self._warn_or_stop(record, alarm)
+            if trouble is not None and trouble.has_failed:
+                self._warn_or_stop(record, trouble)
         if self._spare is not None and state.recovery.trial is None:
             self._spare.after_step(record, self._pipeline.ranks)
 
@@ -117,14 +123,14 @@ class Guard(Callback):
             self.on_start(self._pipeline)
 
     def _begin_with(self, state: GuardState) -> None:
-        if state.judge.figure != self._settings.divergence_metric:
-            state.judge = JudgeState(self._settings.divergence_metric)
-        self._state, self._judge = state, Judge(state.judge)
+        if state.watch.curve.metric != self._settings.divergence_metric:
+            state.watch = WatchState(Curve(self._settings.divergence_metric))
+        self._state, self._watch = state, Watch(state.watch)
         self._ceiling, self._probation = Ceiling(state.ceiling), Probation(state.probation)
-        self._recovery = Recovery(state.recovery, self._judge, self._ceiling, self._probation)
+        self._recovery = Recovery(state.recovery, self._watch, self._ceiling, self._probation)
         self.checkpoints = GoodCheckpoints(state.checkpoints, always_spares=self._can_act)
         self._warn_once = WarnOnce(logger)
-        self.judged, self._idle_steps = JudgedMetric(state, self._settings), 0
+        self.judged = JudgedMetric(state, self._settings)
 
     def note_checkpoint(self, path: PathName, keep_a_copy: Optional[Callable[[], None]]) -> None:
         """Decides which checkpoint to spare, just before the framework writes another."""
@@ -133,7 +139,7 @@ class Guard(Callback):
         clipper, checkpoints = self._pipeline.clipper, self.checkpoints
         step = clipper.completed_steps
         if self._state.has_had_a_figure:
-            checkpoints.judge_latest(self._judge.last_healthy_step())
+            checkpoints.judge_latest(self._watch.last_healthy_step())
         else:
             checkpoints.judge_latest(step - clipper.runner.skips.nonfinite_in_a_row - 1)
         is_finite = self._has_finite_weights_here()
@@ -151,36 +157,43 @@ class Guard(Callback):
     def _has_finite_weights(self) -> bool:
         return all(self._pipeline.ranks.from_each(self._has_finite_weights_here()))
 
-    def _look(self, record: StepRecord) -> Optional[Alarm]:
-        result, count, state = record.result, record.nonfinite_in_a_row, self._state
-        self._check_progress(record)
-        alarm = self._judge.add(record, self.judged.value_of(record, self._pipeline.ranks))
-        self.judged.warn_if_useless()
+    def _look(self, record: StepRecord) -> Optional[Diagnosis]:
+        """Returns the run's failure or setback, if the watch has found one on this step."""
+        count, watch = record.nonfinite_in_a_row, self._watch
+        found = watch.add(record, self.judged.value_of(record, self._pipeline.ranks))
+        self.judged.warn_if_useless(watch.says_nothing)
         routine_skips = 1 if record.is_scaled else 0  # A scaler overflows now and then.
-        is_stuck = count > routine_skips
-        self.checkpoints.is_in_doubt = is_stuck or not state.judge.is_calm
-        if not self.checkpoints.is_in_doubt and self._judge.alarm is None:
-            self._warn_once.topics.discard("trouble")  # It has passed, so the next is news again.
+        self.checkpoints.is_in_doubt = count > routine_skips or not watch.state.is_calm
+        if found is not None and found.idle:
+            self._warn_of_idle_steps(record, found)
+        if found is not None and not (found.has_failed or found.code == "setback"):
+            found = self._recovery.unfinished_trouble()
+            if not self.checkpoints.is_in_doubt:
+                self._warn_once.topics.discard("trouble")  # It has passed, so the next is news.
         if not (count and self._can_act):
-            return alarm
-        is_overflow = record.is_scaled and result.reason == NONFINITE_GRADIENT
+            return found
+        is_overflow = record.is_scaled and record.result.reason == NONFINITE_GRADIENT
         if count == 1 and not is_overflow and not self._has_finite_weights():
-            return Alarm("nonfinite", record.step, "A weight is no longer finite.")
-        if count >= max(1, self._settings.max_consecutive_skips):  # Before that limit ends the run.
-            return nonfinite(record)
-        return None if self._action == "stop" and alarm and alarm.code == "nonfinite" else alarm
+            evidence = "A weight is no longer finite."
+        elif count >= max(1, self._settings.max_consecutive_skips):  # Before that ends the run.
+            evidence = f"The last {count} steps have not been finite."
+        else:
+            return None if self._action == "stop" and found and found.is_nonfinite else found
+        return Diagnosis("diverged", evidence, record.step - count + 1, is_nonfinite=True)
 
-    def _harm_of_long_steps(self, record: StepRecord, alarm: Optional[Alarm]) -> Optional[Alarm]:
-        """Returns the evidence against a rate that is on probation. A sure `alarm` counts too."""
+    def _harm_of_long_steps(
+        self, record: StepRecord, trouble: Optional[Diagnosis]
+    ) -> Optional[Diagnosis]:
+        """Returns the evidence against a rate that is on probation. Any failure counts too."""
         if self._pipeline.ranks.has_unknown_peers:  # They could not all go back as one.
             self._probation.look(record, None)
             return None
         harm = self._probation.look(record, record.result.loss)
-        if harm is None and alarm and alarm.is_sure and self._state.probation.suspicion:
-            return alarm._replace(blames_the_steps=True)
+        if harm is None and trouble and trouble.has_failed and self._state.probation.suspicion:
+            return trouble._replace(cause=Cause(RATE, "Its steps are very long."))
         return harm
 
-    def _lower_the_rate(self, record: StepRecord, harm: Alarm) -> None:
+    def _lower_the_rate(self, record: StepRecord, harm: Diagnosis) -> None:
         """Goes back to before the long steps, if there is a copy of that state."""
         obstacle = self._spare.obstacle() if self._spare else "the run has not been started"
         if obstacle is None:
@@ -191,28 +204,28 @@ class Guard(Callback):
     def _advance_snapshots(self, record: StepRecord) -> None:
         if record.nonfinite_in_a_row or record.result.rollback:
             return
-        judge, has_had_a_figure = self._state.judge, self._state.has_had_a_figure
-        healthy = judge.healthy_step if has_had_a_figure else record.step - NONFINITE_STEPS_TO_ALARM
-        self._recovery.advance(record.step, healthy, judge.is_calm)
+        watch, has_had_a_figure = self._state.watch, self._state.has_had_a_figure
+        healthy = watch.healthy_step if has_had_a_figure else record.step - NONFINITE_STEPS
+        self._recovery.advance(record.step, healthy, watch.is_calm)
 
-    def _recover(self, record: StepRecord, alarm: Optional[Alarm]) -> None:
+    def _recover(self, record: StepRecord, trouble: Optional[Diagnosis]) -> None:
         recovery = self._recovery
-        if alarm is None or not recovery.wants(alarm, record.step):
+        if trouble is None or not recovery.wants(trouble, record.step):
             recovery.after_step(record)
             return
         if recovery.state.attempts >= MAX_ROLLBACKS:
             obstacle = f" {MAX_ROLLBACKS} roll-backs have not helped."
-        elif recovery.can_go_before(alarm):
-            self._log_move(record, recovery.go_back(record, alarm))
+        elif recovery.can_go_before(trouble):
+            self._log_move(record, recovery.go_back(record, trouble))
             if not self._has_finite_weights():
-                self._stop_for_lack_of_a_snapshot(record, alarm)
+                self._stop_for_lack_of_a_snapshot(record, trouble)
             return
         elif recovery.has_a_proved_snapshot:
             obstacle = " Its snapshots are all from after that."
         else:
-            self._stop_for_lack_of_a_snapshot(record, alarm)
-        if alarm.is_sure and recovery.state.phase != Phase.WAITING:
-            self._warn_or_stop(record, alarm._replace(evidence=alarm.evidence + obstacle))
+            self._stop_for_lack_of_a_snapshot(record, trouble)
+        if trouble.has_failed and recovery.state.phase != Phase.WAITING:
+            self._warn_or_stop(record, trouble, obstacle)
         recovery.after_step(record)
 
     def _log_move(self, record: StepRecord, rollback: Optional[Rollback]) -> None:
@@ -220,53 +233,40 @@ class Guard(Callback):
             record.result = replace(record.result, rollback=rollback)
             self.checkpoints.forget_since(rollback.to_step + 1)
 
-    def _stop_for_lack_of_a_snapshot(self, record: StepRecord, alarm: Alarm) -> NoReturn:
+    def _stop_for_lack_of_a_snapshot(self, record: StepRecord, trouble: Diagnosis) -> NoReturn:
         self._stop(
             record,
-            alarm.since,
-            f"The run has diverged since step {alarm.since}. {alarm.evidence} It was resumed in "
+            trouble.since,
+            f"{trouble.announcement} It was resumed in "
             "that trouble, so it has no healthy state to go back to. Resume from an earlier "
             "checkpoint, or set on_divergence to 'warn' to train on from this one.",
         )
 
-    def _warn_or_stop(self, record: StepRecord, alarm: Alarm) -> None:
+    def _warn_or_stop(self, record: StepRecord, trouble: Diagnosis, obstacle: str = "") -> None:
         """Stops the run if the block allows that and it is not recovering, and otherwise warns."""
-        what = "been dead" if alarm.code == "dead" else "diverged"
-        message = f"The run has {what} since step {alarm.since}. {alarm.evidence}"
-        if self._can_act and not alarm.is_recovering:
-            self._stop(record, alarm.since, message)
+        message = trouble.announcement + obstacle
+        if self._can_act and not trouble.is_recovering:
+            self._stop(record, trouble.since, message)
         offer = "" if self._can_act else ", or set on_divergence to 'rollback' in the block"
         self._raise_alarm(
             record,
             "trouble",
-            f"{message}{self._last_good(alarm.since)[1]} Run clip-report on "
+            f"{message}{self._last_good(trouble.since)[1]} Run clip-report on "
             f"its folder for the cause and a way back{offer}.",
         )
 
-    def _check_progress(self, record: StepRecord) -> None:
-        result, rate, state = record.result, record.learning_rate, self._state
-        if state.has_moved or (result.largest is None and not result.skipped):
-            return
-        state.has_moved = not (result.skipped or rate == 0 or result.norm == 0)
-        self._idle_steps += 1
-        if state.has_moved or self._idle_steps < _IDLE_TO_WARN:
-            return
-        cause = (
-            "every step has been skipped. Look at the labels, the loss and the block"
-            if result.skipped
-            else "the learning rate has been 0. Look at the rate and at its scheduler"
-            if rate == 0
-            else "the gradient has been exactly 0. Look for masked labels or a constant loss"
-        )
-        since = record.step - self._idle_steps + 1
-        message = f"The run is not learning: since step {since}, {cause}."
-        if self._action == "stop" and self._idle_steps >= _IDLE_TO_STOP:
-            self._stop(record, since, message)
-        if not (result.skipped and "trouble" in self._warn_once.topics):
-            self._raise_alarm(record, "idle", message)
+    def _warn_of_idle_steps(self, record: StepRecord, found: Diagnosis) -> None:
+        """Warns of weights that cannot change. Under `'stop'`, it stops a run that never moved."""
+        curve = self._watch.curve
+        assert curve.idle is not None
+        message = f"The run is not learning. {found.evidence} {WHAT_TO_LOOK_AT[curve.idle.fault]}"
+        is_hopeless = not curve.has_moved and curve.idle.steps >= _IDLE_STEPS_TO_STOP
+        if self._action == "stop" and is_hopeless:
+            self._stop(record, found.since, message)
+        self._raise_alarm(record, "idle", message)
 
     def _stop(self, record: StepRecord, since: int, message: str) -> NoReturn:
-        self.checkpoints.forget_since(since - 1)
+        self.checkpoints.forget_since(since)
         checkpoint, where = self._last_good(since)
         error = DivergenceError(f"{message}{where}\nFor the cause and a way back, run clip-report.")
         error.step, error.checkpoint, record.diverged_since = since, checkpoint, since
@@ -275,8 +275,7 @@ class Guard(Callback):
 
     def _last_good(self, since: int) -> Tuple[Optional[str], str]:
         """Returns the last checkpoint from before the trouble, and a sentence that names it."""
-        # A loss is measured on the weights that the step before left.
-        path = self.checkpoints.last_before(since - 1)
+        path = self.checkpoints.last_before(since)
         return path, f" The last good checkpoint is {path}." if path else ""
 
     def _raise_alarm(self, record: StepRecord, topic: str, message: str) -> None:

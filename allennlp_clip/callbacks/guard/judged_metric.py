@@ -58,14 +58,14 @@ class JudgedMetric:
         self._state.has_had_a_figure |= value is not None
         return value
 
-    def warn_if_useless(self) -> None:
+    def warn_if_useless(self, says_nothing: bool) -> None:
         """Counts a step that has been judged, and warns once if there is nothing to judge by."""
         self._steps += 1
         can_act = self._settings.on_divergence in ("stop", "rollback")
         if self._name != "loss":
             if self._steps == _STEPS_TO_EXPECT_A_METRIC:
                 self._warn_of_absence("no such metric has been given to observe(metric=)")
-        elif can_act and self._state.judge.says_nothing:
+        elif can_act and says_nothing:
             self._warn_once(
                 "signal",
                 "The loss does not seem to measure progress, as in reinforcement learning. Name a "

@@ -11,7 +11,8 @@ import math
 from statistics import mean, median
 from typing import List, Optional
 
-from allennlp_clip.diagnosis.judge import Alarm
+from allennlp_clip.diagnosis.observations import Diagnosis
+from allennlp_clip.diagnosis.proofs import RATE, Cause
 from allennlp_clip.results import SKIPPED_BY_CALLBACK, StepRecord, Update
 from allennlp_clip.storage.schema import ProbationState, StepLength, Suspicion
 from allennlp_clip.warn_once import WarnOnce
@@ -43,10 +44,10 @@ class Probation:
         self.state = state
         self._warn_once = WarnOnce(logger)
 
-    def look(self, record: StepRecord, loss: Optional[float]) -> Optional[Alarm]:
+    def look(self, record: StepRecord, loss: Optional[float]) -> Optional[Diagnosis]:
         """
-        Takes in a step, with its loss if all ranks know that. Returns an alarm if the run is worse
-        for its long steps.
+        Takes in a step, with its loss if all ranks know that. Returns a diagnosis if the run is
+        worse for its long steps.
         """
         state = self.state
         if record.is_on_probation and (record.rate_in_force or 0) > state.peak_rate:
@@ -116,8 +117,8 @@ class Probation:
         too_much = _LONG_DECREASE * max(self.state.highest_loss, length.loss)
         return length.ratio > LONG_RATIO or length.decrease > too_much
 
-    def _weigh(self, suspicion: Suspicion, start: float) -> Optional[Alarm]:
-        """Returns an alarm if the loss has risen by more than its noise, and has not recovered."""
+    def _weigh(self, suspicion: Suspicion, start: float) -> Optional[Diagnosis]:
+        """Returns a diagnosis if the loss has risen beyond its noise, and has not recovered."""
         losses = [loss for _, loss in self.state.losses]
         finite = [loss for loss in losses if loss < math.inf]
         now = median(losses[-WINDOW // 2 :])
@@ -131,11 +132,11 @@ class Probation:
             return None
         outcome = f"now averages {level:.3g}" if level < math.inf else "is no longer finite"
         gain = f", fell to {best:.3g}" if best < start - margin else ""
-        return Alarm(
+        return Diagnosis(
             "diverged",
-            max(suspicion.length.step + 1, int(self.state.losses[0][0])),
-            f"Its steps are very long, and the loss, which was {start:.3g}{gain}, {outcome}.",
-            blames_the_steps=True,
+            f"The loss, which was {start:.3g}{gain}, {outcome}.",
+            max(suspicion.length.step + 1, int(self.state.losses[0][0])) - 1,
+            Cause(RATE, "Its steps are very long."),
             limit=max(suspicion.losses_before) + (level - best) / 2,
             level=level,
         )

@@ -4,7 +4,7 @@ Rolls a run back, and undoes that if it turns out that the run was not broken.
 A roll-back takes effect at once: the old weights are restored, and the rate is lowered. The next
 few steps are its trial. They train as usual, and their loss decides which phase follows:
 
-    watching --an alarm--> trial --the loss is low again--> retrying --progress--> watching
+    watching --a setback--> trial --the loss is low again--> retrying --progress--> watching
                              ^  `--it is not: undo--> waiting --the run learns--> watching
                              `------the loss stays high--'
 """
@@ -18,7 +18,8 @@ from typing import Any, List, Optional
 from allennlp_clip.callbacks.guard.ceiling import Ceiling
 from allennlp_clip.callbacks.guard.probation import Probation
 from allennlp_clip.callbacks.guard.snapshots import Member, Snapshots
-from allennlp_clip.diagnosis.judge import Alarm, Judge
+from allennlp_clip.callbacks.guard.watch import Watch
+from allennlp_clip.diagnosis.observations import Diagnosis
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.results import SKIPPED_BY_CALLBACK, Rollback, StepRecord
@@ -50,16 +51,16 @@ class Recovery:
     """Decides when to roll back and when to undo it, and has the rate lowered."""
 
     def __init__(
-        self, state: RecoveryState, judge: Judge, ceiling: Ceiling, probation: Probation
+        self, state: RecoveryState, watch: Watch, ceiling: Ceiling, probation: Probation
     ) -> None:
-        self.state, self._judge, self._ceiling, self._probation = state, judge, ceiling, probation
+        self.state, self._watch, self._ceiling, self._probation = state, watch, ceiling, probation
         self._member: Optional[Member] = None
         self._has_stale_gradients = self._has_explained = False
 
     def __getstate__(self) -> Any:
         return {**vars(self), "_member": None}
 
-    def watch(self, member: Member) -> None:
+    def look_after(self, member: Member) -> None:
         """Starts to look after a pipeline's part of the model."""
         self._member, member.recovery = member, self
 
@@ -82,24 +83,32 @@ class Recovery:
         is_stale, self._has_stale_gradients = self._has_stale_gradients, False
         return is_stale
 
-    def wants(self, alarm: Alarm, step: int) -> bool:
+    def wants(self, trouble: Diagnosis, step: int) -> bool:
         """
-        Returns whether to go back. Where the alarm shows that the task has moved, it acts on that.
+        Returns whether to go back. If the trouble shows that the task has moved, it acts on that.
         """
         state = self.state
-        if alarm.is_sure and alarm.blames_the_steps and state.phase != Phase.WAITING:
+        if trouble.has_failed and trouble.blames_the_rate and state.phase != Phase.WAITING:
             return True
-        if alarm.code != "diverged":
-            return alarm.code == "nonfinite" or (alarm.is_sure and self._is_due(step))
-        if state.phase == Phase.WAITING:
+        if trouble.is_nonfinite:
+            return True
+        if trouble.code == "dead" or state.phase == Phase.WAITING:
             return self._is_due(step)
         is_lowered = self._ceiling.state.rate < math.inf
         is_ruled_out = state.phase == Phase.RETRYING and (state.was_the_data or is_lowered)
-        if is_ruled_out and not alarm.blames_the_steps:
-            self._accept(step, alarm.level)
+        if is_ruled_out and not trouble.blames_the_rate:
+            self._accept(step, trouble.level)
             return False
-        is_known = alarm.level <= state.highest_normal
-        return alarm.blames_the_steps or (not is_known and (alarm.is_abrupt or alarm.is_sure))
+        is_known = trouble.level <= state.highest_normal
+        return trouble.blames_the_rate or (
+            not is_known and (trouble.is_sudden or trouble.has_failed)
+        )
+
+    def unfinished_trouble(self) -> Optional[Diagnosis]:
+        """Returns what is left of a setback whose roll-back was undone, as after bad data."""
+        if self.state.phase != Phase.WAITING or self._any_snapshots is None:
+            return None
+        return self._watch.setback_since(self._snapshots.healthy.step)
 
     @property
     def has_a_proved_snapshot(self) -> bool:
@@ -107,58 +116,57 @@ class Recovery:
         Whether later losses have shown the snapshot to be healthy. Just after a resume they have
         not.
         """
-        return self._snapshots.healthy.step <= self._judge.state.healthy_step
+        return self._snapshots.healthy.step <= self._watch.state.healthy_step
 
-    def can_go_before(self, alarm: Alarm) -> bool:
+    def can_go_before(self, trouble: Diagnosis) -> bool:
         """Returns whether the snapshot is from before the trouble."""
-        if alarm.blames_the_steps and not self.has_a_proved_snapshot:
-            # The first bad loss was measured on the weights that the step before had left.
-            return self._snapshots.healthy.step < alarm.since - 1
-        return self._snapshots.healthy.step < alarm.since
+        if trouble.blames_the_rate and not self.has_a_proved_snapshot:
+            # The step before the first one that shows may have done the damage.
+            return self._snapshots.healthy.step < max(1, trouble.since - 1)
+        return self._snapshots.healthy.step < trouble.since
 
-    def go_back(self, record: StepRecord, alarm: Alarm) -> Rollback:
+    def go_back(self, record: StepRecord, trouble: Diagnosis) -> Rollback:
         """Restores the snapshot, lowers the rate if that is at fault, and starts the trial."""
         step, to_step = record.step, self._snapshots.healthy.step
-        can_be_undone, is_waiting = alarm.limit < math.inf, self.state.phase == Phase.WAITING
+        can_be_undone, is_waiting = trouble.limit < math.inf, self.state.phase == Phase.WAITING
         self._snapshots.go_back(keeps_the_present=can_be_undone)
         message = (
-            f"Step {step}: The run has {'been dead' if alarm.code == 'dead' else 'diverged'} since "
-            f"step {alarm.since}. {alarm.evidence} It goes back to its state of step {to_step}."
+            f"Step {step}: {trouble.announcement} It goes back to its state of step {to_step}."
         )
         if is_waiting and can_be_undone:  # It only tries whether bad data has passed.
             logger.info(message)
         else:
             logger.warning(message)
             record.alarm = message
-        is_at_once = alarm.since <= self._judge.state.window
-        is_the_rate = alarm.blames_the_steps or self.state.attempts > 0 or is_at_once
-        limit = max(alarm.limit, self._judge.highest_usual_at(to_step))
+        is_at_once = trouble.since <= self._watch.curve.window_size
+        is_the_rate = trouble.blames_the_rate or self.state.attempts > 0 or is_at_once
+        limit = max(trouble.limit, self._watch.highest_usual_at(to_step))
         for recovery in self._together():
             recovery.state.trial = Trial(
                 to_step=to_step,
                 from_step=step,
                 limit=limit if recovery is self else None,
-                blames_the_steps=alarm.blames_the_steps,
+                blames_the_steps=trouble.blames_the_rate,
                 losses=[],
-                level=alarm.level,
+                level=trouble.level,
                 ceiling=recovery._ceiling.state.rate,
                 healthy_rate=recovery._ceiling.state.healthy_rate,
             )
             if not is_waiting:
                 recovery._lower_rate(step, to_step, is_the_rate)
         self._note_new_weights()
-        return Rollback(to_step, step - to_step, alarm.evidence)
+        return Rollback(to_step, step - to_step, trouble.explanation)
 
-    def lower_in_place(self, record: StepRecord, alarm: Alarm, obstacle: str) -> None:
+    def lower_in_place(self, record: StepRecord, trouble: Diagnosis, obstacle: str) -> None:
         """Lowers the rate of a run that cannot go back, for the reason that `obstacle` gives."""
         record.alarm = (
-            f"Step {record.step}: The run has diverged since step {alarm.since}. {alarm.evidence} "
+            f"Step {record.step}: {trouble.announcement} "
             f"It cannot go back, because {obstacle}. It goes on from the weights that it has, but "
             "would do better to start again at the lowered rate."
         )
         logger.warning(record.alarm)
         self.state.attempts += 1
-        self._lower_rate(record.step, alarm.since - 1, is_at_fault=True)
+        self._lower_rate(record.step, trouble.since, is_at_fault=True)
 
     def go_on_with_trial(self, record: StepRecord) -> Optional[Rollback]:
         """Keeps the roll-back if the loss is low again. Returns the move that undoes it, if any."""
@@ -188,13 +196,13 @@ class Recovery:
 
     def after_step(self, record: StepRecord) -> None:
         """Ends a phase that is over. It is for a step that led to no roll-back."""
-        state, step, judge = self.state, record.step, self._judge
+        state, step, watch = self.state, record.step, self._watch
         if state.phase == Phase.WAITING:
-            has_just_looked = judge.state.filled == 0
-            has_learnt = state.undone_at > 0 and has_just_looked and judge.alarm is None
+            has_just_looked = watch.curve.open_points == 0
+            has_learnt = state.undone_at > 0 and has_just_looked and not self.unfinished_trouble()
             if step > state.until or has_learnt:
                 self._accept(step, state.highest_normal)
-        elif state.phase == Phase.RETRYING and judge.state.healthy_step > state.until:
+        elif state.phase == Phase.RETRYING and watch.state.healthy_step > state.until:
             self._enter(Phase.WATCHING, 0)
             state.attempts, state.was_the_data = 0, False
 
@@ -220,7 +228,7 @@ class Recovery:
             recovery.state.trial = None
             recovery.state.attempts, recovery.state.was_the_data = attempts, was_waiting
             recovery._enter(Phase.RETRYING, step + steps_to_make_up + _PATIENCE)
-            recovery._judge.go_back_to(trial.to_step)
+            recovery._watch.go_back_to(trial.to_step)
 
     def _undo(self, step: int, trial: Trial) -> Optional[Rollback]:
         """Returns to the state before the roll-back, because the old weights did no better."""
@@ -262,7 +270,7 @@ class Recovery:
                 given_back += f" {recovery._optimizer}'s rate of {ceiling.asked:.3g} is given back."
             recovery.state.attempts, recovery.state.was_the_data = 0, False
             recovery._enter(Phase.WATCHING, 0)
-            recovery._judge.start_again(step)
+            recovery._watch.start_again(step)
         state.highest_normal = max(state.highest_normal, level)
         if self._any_snapshots is not None:
             self._any_snapshots.start_again(step)
@@ -273,12 +281,12 @@ class Recovery:
         if not self._has_explained:
             self._has_explained = True
             logger.warning(
-                f"Step {step}: the {self._judge.name} has risen, but {finding}. So it is the data "
-                f"or the task that has changed, and training goes on.{more}"
+                f"Step {step}: the {self._watch.curve.name} has risen, but {finding}. So it is the "
+                f"data or the task that has changed, and training goes on.{more}"
             )
 
     def _lower_rate(self, step: int, to_step: int, is_at_fault: bool) -> None:
-        healthy_rate, seen = self._judge.rate_at(to_step), self._probation.state
+        healthy_rate, seen = self._watch.rate_at(to_step), self._probation.state
         self._ceiling.lower(step, self._optimizer, healthy_rate, is_at_fault, seen)
         self._probation.start_again()
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.inside import modules
 from allennlp_clip.callbacks.inside.forward_hooks import SEES_KEYWORDS, ForwardHooks
-from allennlp_clip.diagnosis.judge import MAX_OVERFLOWS_OF_A_NEW_SCALER
 from allennlp_clip.diagnosis.origins import CAUSES, Origin
+from allennlp_clip.diagnosis.thresholds import OVERFLOWS_OF_A_NEW_SCALER
 from allennlp_clip.gradients.tensors.compat import TORCH, is_compiling, local_part
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.results import StepRecord
@@ -232,7 +232,7 @@ def _is_a_fault(record: StepRecord) -> bool:
     is_overflow = record.is_scaled and math.isfinite(record.result.loss or 0)
     is_nonfinite = record.result.skipped and record.nonfinite_in_a_row > 0
     return is_nonfinite and (
-        not is_overflow or record.nonfinite_in_a_row >= MAX_OVERFLOWS_OF_A_NEW_SCALER
+        not is_overflow or record.nonfinite_in_a_row >= OVERFLOWS_OF_A_NEW_SCALER
     )
 
 

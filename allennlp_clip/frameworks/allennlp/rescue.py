@@ -18,19 +18,18 @@ from allennlp.commands import train
 from allennlp.common import Params
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.params import parse_overrides, with_overrides
-from allennlp_clip.diagnosis.verdict import Verdict
+from allennlp_clip.diagnosis.observations import Diagnosis
 from allennlp_clip.frameworks.allennlp.config import after_grad_clipping
 from allennlp_clip.frameworks.allennlp.patches import compatibility, guards
 from allennlp_clip.reporting import advice
-from allennlp_clip.reporting.findings import when
-from allennlp_clip.reporting.readers.allennlp import Position, positions
+from allennlp_clip.reporting.examination import diagnose_run
+from allennlp_clip.reporting.readers.allennlp import Position, epochs_in, positions
 from allennlp_clip.reporting.report import report
+from allennlp_clip.reporting.run import Run, flattened
 from allennlp_clip.reporting.sources import Source
 from allennlp_clip.rules.config.blocks import as_settings
 from allennlp_clip.storage.log import examples, files
 from allennlp_clip.storage.log.decoding import ReportError, read_text
-from allennlp_clip.storage.log.outcome import allennlp_epochs, flattened
-from allennlp_clip.storage.log.run import Run
 from allennlp_clip.storage.log.step_log import keep_until
 
 
@@ -40,9 +39,10 @@ def run(args: argparse.Namespace) -> None:
     try:
         _check_folders(source, target)
         given = None if args.block is None else _parse_block(args.block)
-        verdict = Verdict(Source(str(source)).read())
-        config = _new_config(source, given or advice.block_for(verdict), args.overrides)
-        checkpoint = _choose(source, verdict)
+        failed = Source(str(source)).read()[-1]
+        diagnosis = diagnose_run(failed)
+        config = _new_config(source, given or advice.block_for(failed, diagnosis), args.overrides)
+        checkpoint = _choose(failed, diagnosis)
         changes = _changes(files.read_json(source / "config.json"), config)
         _check_changes(changes if checkpoint else {})
     except (ReportError, ConfigurationError) as problem:
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
         draft = target.resolve().with_name(f".{target.resolve().name}.copying")
         shutil.rmtree(draft, ignore_errors=True)
         block_settings = as_settings(config["trainer"]["gradient_clipper"])
-        _copy_run(verdict.run, draft, target, checkpoint, block_settings)
+        _copy_run(failed, draft, target, checkpoint, block_settings)
         (draft / "config.json").write_text(json.dumps(config, indent=4), encoding="utf-8")
         with suppress(FileNotFoundError):
             target.resolve().rmdir()
@@ -100,13 +100,7 @@ def _health(folder: Path) -> str:
     found = report(folder)
     score = found.validation and found.validation["value"]
     figure = f" Validation {found.validation['metric']} is {score:.3g}." if score else ""
-    codes = {finding["code"] for finding in found.findings}
-    is_well = Verdict(Source(str(folder)).read()).was_ever_well
-    if (
-        is_well
-        and found.outcome == "finished"
-        and codes.isdisjoint(["not_learning", "cannot_judge"])
-    ):
+    if found.verdict["word"] in ("healthy", "overfitting"):
         return f"The rescued run is healthy.{figure}"
     command = shlex.join(["allennlp", "clip-report", str(folder)])
     return f"The rescued run does not look healthy.{figure} To see why, run: {command}"
@@ -173,19 +167,19 @@ def _new_config(source: Path, block: Any, overrides: str) -> Dict[str, Any]:
     return config
 
 
-def _choose(source: Path, verdict: Verdict) -> Optional[Position]:
+def _choose(run: Run, diagnosis: Diagnosis) -> Optional[Position]:
     """Returns the checkpoint to go on from, or `None` for the start of the run."""
-    trouble = verdict.trouble
-    if verdict.run.outcome.finished and not trouble and not verdict.has_a_setback:
+    source = run.folder
+    if run.finished and not diagnosis.has_failed and diagnosis.code != "setback":
         raise ReportError(
-            f"{source} finished with no sign of trouble, so there is nothing to rescue."
+            f"{source} finished with no sign of a failure, so there is nothing to rescue."
         )
-    if trouble:
-        print(f"The trouble began at {when(verdict.run, trouble.step)}. {trouble.evidence}")
-        if not verdict.was_ever_well:
+    if diagnosis.has_failed:
+        print(f"The trouble began at {run.when(diagnosis.since)}. {diagnosis.explanation}")
+        if run.is_at_the_start(diagnosis.since):
             return None
-    healthy = list(map(Position.of, advice.healthy_checkpoints(verdict)))
-    if not verdict.run.is_ours:  # Only whole epochs have metrics to vouch for them.
+    healthy = list(map(Position.of, advice.healthy_checkpoints(run, diagnosis)))
+    if run.log is None:  # Only whole epochs have metrics to vouch for them.
         healthy.sort(key=lambda position: position.batches > 0)
     for checkpoint in healthy:
         if _is_usable(source, checkpoint):
@@ -198,8 +192,8 @@ def _choose(source: Path, verdict: Verdict) -> Optional[Position]:
     )
     raise ReportError(
         f"No healthy checkpoint is left in {source}: {cause}. Start again with "
-        f"gradient_clipper: {json.dumps(advice.block_for(verdict))}. To keep more checkpoints, set "
-        "the checkpointer's save_every_num_batches or keep_most_recent_by_count."
+        f"gradient_clipper: {json.dumps(advice.block_for(run, diagnosis))}. To keep more "
+        "checkpoints, set the checkpointer's save_every_num_batches or keep_most_recent_by_count."
     )
 
 
@@ -232,15 +226,15 @@ def _copy_run(run: Run, draft: Path, target: Path, checkpoint: Position, block: 
     if (source / "vocabulary").is_dir():
         shutil.copytree(source / "vocabulary", draft / "vocabulary", copy_function=shutil.copyfile)
         (draft / "vocabulary").chmod(draft.stat().st_mode)
-    epochs = allennlp_epochs(source)
+    epochs = epochs_in(source)
     for name in (f"metrics_epoch_{number}.json" for number in epochs if number < checkpoint.epochs):
         shutil.copyfile(source / name, draft / name)
     log, spikes = files.find(source / files.LOG_NAME), files.find_examples(source)
-    if run.is_ours and log is not None:
-        keep_until(checkpoint.steps(run), draft / files.LOG_NAME, partial(files.records, log))
-    if run.is_ours and spikes is not None:
+    if run.log is not None and log is not None:
+        keep_until(checkpoint.steps(run.log), draft / files.LOG_NAME, partial(files.records, log))
+    if run.log is not None and spikes is not None:
         kept = partial(examples.copied, spikes, block)
-        keep_until(checkpoint.steps(run), draft / files.EXAMPLES_NAME, kept)
+        keep_until(checkpoint.steps(run.log), draft / files.EXAMPLES_NAME, kept)
 
     last_best = epochs[max(epochs)].get("best_epoch") if epochs else None
     for weights, path in zip(*(checkpoint.paths(source, kind) for kind in ("model", "training"))):

@@ -3,133 +3,122 @@
 import math
 import re
 from functools import lru_cache
-from typing import Dict, Iterator, NamedTuple, Optional
+from typing import Dict, Optional, Tuple
 
-from allennlp_clip.reporting.readers import lines
-from allennlp_clip.reporting.readers import log as logs
-from allennlp_clip.reporting.readers.log import Log, Names, first_match
-from allennlp_clip.storage.log.outcome import is_higher_better
+from allennlp_clip.reporting.readers import lines, names
+from allennlp_clip.reporting.readers.names import Names
+from allennlp_clip.reporting.readers.rows import BAR, BAR_TOTAL
+from allennlp_clip.reporting.run import Run
 
-_PROGRESS = re.compile(r"(?<![\w./])(\d{1,12}) ?/ *(\d{1,12})(?![\w./])")
-
-
-class _Row(NamedTuple):
-    step: Optional[int]
-    progress: Optional[int]
-    """The count of a progress bar since the last row."""
-    epoch: Optional[float]
-    figures: Dict[str, float]
+_COUNT = re.compile(r"(?<![\w./])(\d{1,12}) ?/ *(\d{1,12})(?![\w./])")
+_RESTART = re.compile(r"\b(resum(e|ed|ing)\b(?!\W{0,4}(none|false|:|=))|restor(ed|ing)\b)", re.I)
+_NAMES_THE_LOSS = re.compile(r"loss['\"]? ?[:=]", re.IGNORECASE)
+_METRICS = "loss", "metric"
 
 
-def read(text: str, wanted: Names) -> Log:
-    """
-    Reads the metrics in a console's text.
-
-    Only metrics that could matter are kept, so that memory stays in line with the steps.
-    """
-    log, clock = Log("torch"), _Clock()
-    for row in _rows(text, wanted, log):
-        step = clock.step if all(map(logs.is_validation, row.figures)) else clock.step_of(row)
-        for name, value in row.figures.items():
-            log.add(name, step, value)
-    if clock.steps_to_epochs is not None:
-        log.unit, log.names["step"], shift = "epoch", "the epoch", clock.steps_to_epochs
-        for name, values in log.figures.items():
-            log.figures[name] = {max(1, step + shift): value for step, value in values.items()}
-    log.names.setdefault(
-        "step", "the progress bar" if clock.has_a_bar else "the order of the lines"
-    )
-    return log
-
-
-class _Clock:
-    """
-    A line's step is a number that is named so, or else the count of the last progress bar, or else
-    the line's own place. It makes one count out of a count that starts again in each epoch.
-    """
-
-    def __init__(self) -> None:
-        self.step = self._offset = self._last = 0
-        self._epoch: Optional[float] = None
-        self.has_a_bar = False
-        self.steps_to_epochs: Optional[int] = None
-        """While each line has been the next epoch, what turns its place into epochs completed."""
-
-    def step_of(self, row: _Row) -> int:
-        """Returns the step of a line, from its own count or else from its place."""
-        count = row.progress if row.step is None else row.step
-        if count is None:
-            shift = None if row.epoch is None or row.epoch % 1 else int(row.epoch) - self.step
-            self.steps_to_epochs = shift if not self.step or shift == self.steps_to_epochs else None
-            self.step += 1
-            return self.step
-        self.steps_to_epochs = None
-        self.has_a_bar |= row.step is None
-        is_new_epoch = (row.epoch or 0) > (self._epoch or 0)
-        if (count < self._last and row.step is None) or (count <= self._last and is_new_epoch):
-            self._offset = self.step + (count == 0)  # A count that is named falls on a resume.
-        self._last, self._epoch, self.step = count, row.epoch, self._offset + count
-        return self.step
-
-
-def _rows(text: str, wanted: Names, log: Log) -> Iterator[_Row]:
-    count = epoch = None
-    loss_name, has_begun = "", False
+def read(text: str, run: Run, wanted: Names) -> None:
+    """Adds a console's lines to a run's rows. Only numbers that could matter are kept."""
+    rows, has_begun, loss_name = run.rows, False, None
+    rows.is_console = True
+    shown: Dict[str, Tuple[float, object]] = {}
+    epoch = None
     for line, pairs, error in lines.read(text):
-        log.error, step = error or log.error, None
-        figures: Dict[str, float] = {}
-        roles = [_role(name, wanted) for name, _ in pairs]
-        for role, (name, value) in zip(roles, pairs):
-            if role == "step" and step is None and 0 <= value < 2**53:
-                step, log.names["step"] = int(value), logs.short_name(name)
-            elif role == "epoch":
-                epoch = value if abs(value) < 2**53 else None
-            elif role in ("rate", "norm"):  # Those of training, wherever on the line they stand.
-                figures.setdefault(re.sub("^val ", "", name), value)
-            elif role is not None:
-                figures.setdefault(name, value)
-                loss_name = name if role == "loss" and not loss_name else loss_name
-            elif len(log.other_names) < 100:
-                log.other_names[name] = None
-        is_result = "loss" in roles or "figure" in roles or (step is not None and bool(figures))
-        is_validation = bool(pairs) and logs.is_validation(pairs[0][0])
-        bar = _last_bar(line) if (is_result or "%|" in line) and not is_validation else None
-        if bar is not None:  # One that fills up before training is for the data or the weights.
-            count = int(bar[1]) if has_begun or is_result or bar[1] != bar[2] else None
+        if error is not None:
+            rows.endings[rows.count] = error
+            rows.restarts.append(rows.count)
         if "train_runtime" in line:  # Hugging Face's means over the whole run.
-            log.finished, log.framework, log.error = True, "huggingface", None
-        elif not (has_begun or is_result):  # What comes before the first result is a setting.
-            rate = first_match(list(figures), ["learning_rate", "lr"])
-            log.settings.update({"learning_rate": figures[rate]} if rate else {})
-        elif figures:
-            log.finished, log.error, has_begun = False, None, True  # It has outlived any error.
-            log.framework = "huggingface" if "{'loss': " in line else log.framework
-            has_nan = any(value != value or (value and "nan" in name) for name, value in pairs)
-            if loss_name and step is not None and has_nan:  # Some leave out a loss that is NaN.
-                figures.setdefault(loss_name, math.inf)
-            yield _Row(step, count, epoch, figures)
-            count = None
+            run.framework, rows.endings[rows.count] = "huggingface", ""
+            continue
+        if ("esum" in line or "estor" in line) and _RESTART.search(line):
+            rows.restarts.append(rows.count)
+        row, roles = _row(line, pairs, run, wanted)
+        has_a_metric = any(role in _METRICS for role in roles.values())
+        if not (has_begun or has_a_metric):  # What comes before the first result is a setting.
+            rate = names.first_match(row, ["learning_rate", "lr"])
+            run.settings.update({"learning_rate": row[rate]} if rate else {})
+            row = {name: row[name] for name in row if roles.get(name) not in ("rate", "norm")}
+        has_begun = has_begun or has_a_metric
+        losses = [name for name, role in roles.items() if role == "loss"]
+        loss_name = loss_name or next(iter(losses), None)
+        if losses and "{'loss': " in line:
+            run.framework = "huggingface"
+        if loss_name and not losses and "step" in roles.values() and _has_a_nan(pairs):
+            row[loss_name] = math.inf  # Megatron leaves out a loss that is NaN.
+        elif not has_a_metric and _lacks_its_loss(line, pairs):
+            rows.unparsed.append(rows.count)
+        epoch = row.get("epoch", epoch)
+        if has_a_metric:
+            _drop_repeats(row, roles, epoch, shown)
+        if row:
+            rows.add(row)
+
+
+def _row(
+    line: str, pairs: lines.Pairs, run: Run, wanted: Names
+) -> Tuple[Dict[str, float], Dict[str, str]]:
+    """Returns a line's numbers that could matter, and the part that each plays."""
+    row: Dict[str, float] = {}
+    roles: Dict[str, str] = {}
+    for name, value in pairs:
+        kept, role = _role(name, wanted)
+        if role is None:
+            run.rows.leave_out(name)
+        elif kept not in row:
+            row[kept], roles[kept] = value, role
+    if "best" in line.lower() and "loss" not in roles.values():  # It tells of an earlier step.
+        row = {name: row[name] for name in row if roles[name] not in ("step", "epoch")}
+    is_validation = bool(pairs) and names.is_validation(pairs[0][0])
+    if "/" in line and not is_validation and ("loss" in roles.values() or "%|" in line):
+        for count in _COUNT.finditer(line):
+            if "epoch" not in line[: count.start()][-8:].lower():
+                row[BAR], row[BAR_TOTAL] = float(count[1]), float(count[2])
+    return row, roles
+
+
+def _drop_repeats(
+    row: Dict[str, float],
+    roles: Dict[str, str],
+    epoch: Optional[float],
+    shown: Dict[str, Tuple[float, object]],
+) -> None:
+    """Drops a value that is only shown again, by another rank or on a bar that is redrawn."""
+    count = [row[name] for name in row if roles.get(name, "step") == "step"]
+    for name in [name for name in row if roles.get(name) in (*_METRICS, "norm", "rate")]:
+        # A bar keeps showing the last validation all through the next epoch.
+        is_on_a_bar = BAR in row and names.is_validation(name)
+        now = row[name], (epoch, None if is_on_a_bar else count)
+        if count and shown.get(name) == now:
+            del row[name]
+        shown[name] = now
 
 
 @lru_cache(maxsize=4096)
-def _role(name: str, wanted: Names) -> Optional[str]:
-    short = logs.short_name(name)
-    if short == logs.short_name(wanted.step) if wanted.step else first_match([short], logs.STEP):
-        return "step"
-    if short == "epoch":
-        return "epoch"
-    if first_match([short], logs.LOSS) and not logs.is_validation(name):
-        return "loss"
-    if first_match([short], (*logs.NORM, *logs.RATE)):
-        return "norm" if first_match([short], logs.NORM) else "rate"
-    is_named = short in map(logs.short_name, filter(None, wanted))
-    is_usual = first_match([short], (*logs.REWARD, *logs.LOSS, *logs.LOSS_OF_A_PART))
-    is_a_score = logs.is_validation(name) and ("loss" in short or is_higher_better(short))
-    return "figure" if is_named or is_usual or is_a_score else None
+def _role(name: str, wanted: Names) -> Tuple[str, Optional[str]]:
+    """Returns the name to keep a number under, and the part that it plays, if any."""
+    short = names.short_name(name)
+    if short == names.short_name(wanted.step) if wanted.step else names.matches(name, names.STEP):
+        return short, "step"
+    for role, patterns in (("epoch", names.EPOCH), ("norm", names.NORM), ("rate", names.RATE)):
+        if names.matches(name, patterns):  # They are of training, wherever on the line they stand.
+            return short, role
+    is_a_loss = names.matches(name, (*names.LOSS, *names.LOSS_OF_A_PART))
+    if is_a_loss and not names.is_validation(name):
+        return name, "loss"
+    is_named = short in map(names.short_name, filter(None, wanted))
+    is_usual = is_a_loss or names.matches(name, (*names.REWARD, *names.PERPLEXITY))
+    is_a_score = names.is_validation(name) and names.matches(
+        name, (*names.SCORES, *names.VALIDATION_LOSS)
+    )
+    return name, "metric" if is_named or is_usual or is_a_score else None
 
 
-def _last_bar(line: str) -> "Optional[re.Match[str]]":
-    """Returns the last count such as 12/400, unless that is of epochs."""
-    bars = list(_PROGRESS.finditer(line)) if "/" in line else []
-    own = (bar for bar in reversed(bars) if "epoch" not in line[: bar.start()][-8:].lower())
-    return next(own, None)
+def _lacks_its_loss(line: str, pairs: lines.Pairs) -> bool:
+    names_it = "oss" in line and _NAMES_THE_LOSS.search(line)
+    return bool(names_it) and not any("loss" in name for name, _ in pairs)
+
+
+def _has_a_nan(pairs: lines.Pairs) -> bool:
+    return any(
+        (value != value and "norm" in name) or (value > 0 and "nan" in name)
+        for name, value in pairs
+    )

@@ -9,25 +9,34 @@ import re
 from functools import lru_cache
 from typing import Iterator, List, NamedTuple, Optional, Tuple
 
-from allennlp_clip.reporting.readers.log import is_validation
+from allennlp_clip.reporting.readers.names import is_validation
 
 Pairs = List[Tuple[str, float]]
 
+# Every repeat is bounded, so that no line can take long.
 _LINE = re.compile(r"[^\r\n\b]{1,4000}")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 _WORD = r"[A-Za-z][\w./@-]{0,60}"
-_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?!\d)|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)"
-_FIGURE = re.compile(
+_DIGITS = r"(?:\d{1,40}(?:\.\d{0,40})?|\.\d{1,40})(?:e[-+]?\d{1,3})?"
+_NUMBER = rf"[-+]?(?:\d{{1,3}}(?:,\d{{3}}){{1,9}}(?!\d)|{_DIGITS}|nan|inf(?:inity)?)"
+_METRIC = re.compile(
     rf"""(?<![\w./@-])(?P<name>{_WORD}(?:\ {_WORD}){{0,2}}?)(?:\([^()]{{0,12}}\))?
     (?:['"]?\ {{0,3}}[:=]\s{{0,20}}|\s{{1,20}})(?:['"\[]\ {{0,9}}|(?:tensor|np\.float\d+)\()?
-    (?P<value>{_NUMBER})(?![\w.]*\w|[:-]\d)""",
+    (?P<value>{_NUMBER})(?:(?<=[nf])\.0)?(?!\w|\.\w|[:-]\d)""",  # Lightning's bar prints nan.0.
     re.VERBOSE | re.IGNORECASE,
 )
 _CELL = re.compile(rf"({_NUMBER})(?:/\d+|%)?", re.IGNORECASE)
-_BETWEEN_CELLS = re.compile(r" *[\t|│][\s|│]*| {2,}")
+_BETWEEN_CELLS = re.compile(r"[\t|│]|  ")
 _PHASE = re.compile(r"\b(?:(train(?:ing)?)|val|valid\w*|eval(?:uat\w+)?|test(?:ing)?)\b", re.I)
-_ERROR = re.compile(r"\b[A-Za-z_.]*(?:Error|Exception|Interrupt)\b(?::.*|$)")
-_QUALIFIERS = re.compile(r"((train(ing)?|val\w*|eval|test|lm|total|avg|mean|grad\w*|learning) )+$")
+_QUALIFIERS = re.compile(
+    r"((train(ing)?|val\w*|eval|test|lm|total|avg|mean|grad\w*|learning|best"
+    r"|d|g|discriminator|generator|actor|critic|policy) )+$"
+)
+_TRACEBACK = "Traceback (most recent call last)"
+_ERROR = re.compile(r"\b[\w.]{0,80}(?:Error|Exception|Interrupt)(?:: .*|$)")
+_FATAL_NAN = re.compile(
+    r"(?=.*\b(nan|inf|infinite|non-finite)\b)(?=.*\b(stop|abort|exit|terminat|halt))", re.IGNORECASE
+)
 
 
 class Line(NamedTuple):
@@ -37,74 +46,103 @@ class Line(NamedTuple):
     """Empty for a row of a table."""
     pairs: Pairs
     error: Optional[str] = None
-    """The message that ends a traceback."""
+    """The error that the line reports."""
 
 
 def read(text: str) -> Iterator[Line]:
-    """Yields each line of a console's text, and the error that ends each traceback."""
-    is_in_traceback = False
+    """Yields each line of a console's text, but for the frames of a traceback."""
+    prefix: Optional[str] = None  # In a traceback, what its lines start with, such as "[rank0]: ".
     header: List[str] = []
+    is_source_code = False
     for found in _LINE.finditer(text):
         line = _COLOUR.sub("", found[0]) if "\x1b" in found[0] else found[0]
-        is_in_traceback |= "Traceback (most recent call last)" in line
-        if not is_in_traceback:
-            row = _row(header, line) if header else []
-            own = Line("", row) if row else Line(line, _pairs(line))
-            if not own.pairs and "loss" in line.lower() and len(_cells(line)) > 1:
-                header = _cells(line)
-            yield own
-        elif "  File" not in line and not re.search(r"\b(raise|except)\b", line):
-            error = _ERROR.search(line)
-            if error:
-                is_in_traceback = False
-                yield Line("", [], error[0])
+        is_frame, is_source_code = is_source_code and line[0] == " ", '  File "' in line
+        if is_frame:
+            continue
+        if _TRACEBACK in line:
+            prefix = line.partition(_TRACEBACK)[0]
+            continue
+        if prefix is None:
+            error = _fatal_nan(line)
+        else:
+            own = line[len(prefix) :] if line[:2] == prefix[:2] else line
+            if own[:1] in (" ", "│") and "%|" not in line:
+                continue
+            named = _ERROR.search(own)
+            is_interleaved = not named and ("loss" in line.lower() or "%|" in line)
+            error = None if is_interleaved else named[0] if named else own.strip()
+            prefix = prefix if is_interleaved else None
+        row = _row(header, line) if header else []
+        pairs = row or _pairs(line)
+        if not pairs and "loss" in line.lower() and len(_cells(line)) > 1:
+            header = _cells(line)
+        yield Line("" if row else line, pairs, error)
+
+
+def _fatal_nan(line: str) -> Optional[str]:
+    """Returns the error on a line that stops training for a NaN, without a traceback."""
+    lower = line.lower()
+    if "nan" in lower or "inf," in lower or "finite" in lower:
+        named = _ERROR.search(line)
+        if named or ("loss" in lower and _FATAL_NAN.match(line)):
+            return named[0] if named else line.strip()
+    return None
 
 
 def _pairs(line: str) -> Pairs:
+    found = list(_METRIC.finditer(line))
+    if not found:
+        # Some tools print a box, with one name and its value in each row.
+        cells = _cells(line) if line[0] == "|" else []
+        number = _CELL.fullmatch(cells[1]) if len(cells) == 2 else None
+        return [(cells[0].lower(), _number(number[1]))] if number else []
     phases = [(phase.start(), not phase[1]) for phase in _PHASE.finditer(line)]
     pairs: Pairs = []
-    for found in _FIGURE.finditer(line):
-        name = _name(found["name"])
-        earlier = [is_val for start, is_val in phases if start < found.end("name")]
+    seen = set()
+    for match in found:
+        name = _name(match["name"])
+        earlier = [is_val for start, is_val in phases if start < match.end("name")]
         # As in "loss=1 acc=0.5 | val_loss=2 acc=0.4".
-        is_repeat = pairs and is_validation(pairs[-1][0]) and name in dict(pairs)
-        if (
-            (is_repeat or (earlier and earlier[-1]))
-            and not is_validation(name)
-            and "train" not in name.lower()
-        ):
+        is_repeat = name in seen and is_validation(pairs[-1][0])
+        is_marked = is_validation(name) or "train" in name or name.startswith("best")
+        if (is_repeat or (earlier and earlier[-1])) and not is_marked:
             name = f"val {name}"
-        pairs.append((name, float(found["value"].replace(",", ""))))
+        seen.add(name)
+        pairs.append((name, _number(match["value"])))
     return pairs
 
 
 @lru_cache(maxsize=4096)
 def _name(words: str) -> str:
-    """Returns the last word, with those before it that say which metric it is."""
-    start, _, last = re.sub(r" (value|is|of|at)$", "", words).rpartition(" ")
-    if last.lower() == "iterations" or last.lower() == "scale":  # As in "nan iterations".
+    """Returns the last word in lower case, with those before it that say which metric it is."""
+    start, _, last = re.sub(r" (value|is|of|at)$", "", words.lower()).rpartition(" ")
+    if last in ("iterations", "scale"):  # As in "nan iterations" and "loss scale".
         return f"{start.rpartition(' ')[2]} {last}".strip()
-    kept = _QUALIFIERS.search(f"{start.lower()} ")
+    kept = _QUALIFIERS.search(f"{start} ")
     is_whole = kept and not start[: kept.start()][-1:].isalnum()
     return f"{start[kept.start() :]} {last}" if kept and is_whole else last
 
 
+def _number(text: str) -> float:
+    return float(text.replace(",", ""))
+
+
 def _cells(line: str) -> List[str]:
-    return _BETWEEN_CELLS.split(line.strip(" \t|│"))
+    return [cell.strip() for cell in _BETWEEN_CELLS.split(line) if cell.strip()]
 
 
 def _row(header: List[str], line: str) -> Pairs:
     """
-    Returns a line's values under the header's names.
+    Returns a line's values under the header's names, or none if it is not a row of the table.
 
-    Empty unless the line is a row of the table. A score beside a validation loss is one too.
+    A score that comes after a validation loss is of validation too.
     """
     numbers = list(map(_CELL.fullmatch, _cells(line)))
     if len(numbers) != len(header) or not numbers[0]:
         return []
     pairs, is_late = [], False
-    for name, number in zip(header, numbers):
-        is_late = is_validation(name) or (is_late and "train" not in name.lower())
+    for name, number in zip(map(str.lower, header), numbers):
+        is_late = is_validation(name) or (is_late and "train" not in name)
         own = f"val {name}" if is_late and not is_validation(name) else name
-        pairs += [(own, float(number[1].replace(",", "")))] if number else []
+        pairs += [(own, _number(number[1]))] if number else []
     return pairs

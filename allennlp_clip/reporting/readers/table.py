@@ -4,17 +4,22 @@ import csv
 import io
 import math
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Tuple
 
-from allennlp_clip.reporting.readers.log import STEP, Log, first_match
+from allennlp_clip.reporting.readers import names
+from allennlp_clip.reporting.run import Run, flattened
 from allennlp_clip.storage.log.decoding import ReportError, read_text
 
 Row = Mapping[Any, Any]
 
 SUFFIXES = ".csv", ".tsv"
+USUAL_FILES = "metrics.csv", "results.csv", "summary.csv"
 
 _MAX_TITLE_LINES = 20
+_NOT_FINITE = None, "NaN", "nan", "Infinity", "-Infinity"
+_NO_VALUE = "", "NA", "N/A", "n/a", "None", "null", "-"
 _OF_A_RUN = re.compile(r"(.+) - (.+?)(__MIN|__MAX)?")  # A column of W&B's export.
 
 
@@ -30,115 +35,95 @@ def rows_of(table: Any) -> List[Row]:
     return [{k: v for k, v in row.items() if v == v or k in ended} for row in rows]
 
 
-def read_rows(rows: Iterable[Tuple[str, Row]], log: Log, step_name: Optional[str]) -> Log:
-    """
-    Adds rows of named values to a log.
-
-    Each row comes with its place, for messages. Without a step, the rows are counted.
-    """
-    rows = list(rows)
-    names = list({str(name): None for _, row in rows for name in row})
-    if step_name is not None and step_name not in names:
-        raise ReportError(f"--step is {step_name}, but the log has only: {', '.join(names[:30])}.")
-    step_name = step_name or first_match(names, STEP)
-    log.names["step"] = step_name or "the order of the rows"
-    steps = [
-        _step(row.get(step_name), place) if step_name else i
-        for i, (place, row) in enumerate(rows, 1)
-    ]
-    is_reversed = steps == sorted(steps, reverse=True) and len(set(steps)) > 1
-    first = int(log.framework == "lightning")  # Lightning counts from 0.
-    for step, (_, row) in list(zip(steps, rows))[:: -1 if is_reversed else 1]:
-        if "train_runtime" in row:  # The summary of a whole run, which may have gone on.
-            log.resumes.append(step + 1)
-        log.finished = "train_runtime" in row
-        for name, value in () if log.finished else row.items():
-            if name not in (step_name, "epoch"):
-                is_nan = value is None or value in ("NaN", "nan", "Infinity")
-                log.add(str(name), step + first, math.inf if is_nan else value)
-    return log
+def add_rows(rows: Iterable[Row], run: Run) -> None:
+    """Adds rows of named values to a run. Those that are sorted newest first are turned round."""
+    given = [flattened(dict(row)) for row in rows]
+    counter = names.first_match(given[0], (*names.STEP, *names.EPOCH)) if given else None
+    counts: List[Any] = [row.get(counter or "") for row in given]
+    is_numeric = all(type(count) in (int, float) for count in counts)
+    if is_numeric and counts[:1] != counts[-1:] and counts == sorted(counts, reverse=True):
+        given.reverse()
+    for row in given:
+        if "train_runtime" in row or "train/train_runtime" in row:
+            # Hugging Face's means over the whole run, which may go on after them.
+            run.framework, run.rows.endings[run.rows.count] = "huggingface", ""
+        else:
+            run.rows.add({name: _value(value) for name, value in row.items()})
 
 
 def runs_in(path: Path) -> List[str]:
     """Returns the names of the runs in W&B's export, or none for any other table."""
-    found = map(_OF_A_RUN.fullmatch, _header(path, read_text(path))[0])
+    found = map(_OF_A_RUN.fullmatch, _header(path, read_text(path), None)[0])
     return list({match[1]: None for match in found if match})
 
 
-def read(path: Path, step_name: Optional[str], run: Optional[str] = None) -> Log:
-    """Reads a CSV file. In W&B's export of several runs, `run` picks one."""
+def read(path: Path, run: Run, step_name: Optional[str], part: Optional[str] = None) -> None:
+    """Adds a CSV file's rows to a run. In W&B's export of several runs, `part` picks one."""
     text = read_text(path)
-    names, reader = _header(path, text, step_name)
-    for i, found in enumerate(map(_OF_A_RUN.fullmatch, names if run else ())):
+    header, reader = _header(path, text, step_name)
+    for i, found in enumerate(map(_OF_A_RUN.fullmatch, header if part else ())):
         if found:
-            names[i] = found[2] if found[1] == run and not found[3] else ""
+            header[i] = found[2] if found[1] == part and not found[3] else ""
     try:
-        lines = [
-            (f"{path}, line {reader.line_num}", cells) for cells in reader if "".join(cells).strip()
-        ]
+        lines = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
     except csv.Error as error:
         raise ReportError(f"{path} is not valid CSV ({error}).") from None
-    is_lightnings = {"epoch", "step"} <= set(names) or path.name == "metrics.csv"
-    log = Log("lightning" if is_lightnings else "torch")
     if lines and not text.endswith(("\n", "\r")) and _is_cut([cells for _, cells in lines]):
-        place, _ = lines.pop()  # Lightning ends every line, so there it is still being written.
-        log.unreadable = None if is_lightnings else f"{place} seems cut short, and is left out."
-    rows = ((place, _numbers(names, cells, place)) for place, cells in lines)
-    return read_rows(rows, log, step_name)
+        lines.pop()  # It is still being written.
+    counters = {name for name in header if name == step_name or names.matches(name, names.STEP)}
+    add_rows((_numbers(header, cells, counters, f"{path}, line {n}") for n, cells in lines), run)
 
 
-def _header(path: Path, text: str, step_name: Optional[str] = None) -> Tuple[List[str], Any]:
-    """
-    Returns the names of the columns, and a reader of the lines after them. A title may come first.
-    """
+def _header(path: Path, text: str, step_name: Optional[str]) -> Tuple[List[str], Any]:
+    """Returns the names of the columns, and a reader of the lines below. A title may come first."""
+    usual = *names.STEP, *names.EPOCH, *names.LOSS
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         try:
-            for _, cells in zip(range(_MAX_TITLE_LINES), reader):
-                names = [cell.strip() for cell in cells]
-                has_step = step_name in names or first_match(names, (*STEP, "epoch"))
-                if has_step and sum(map(bool, names)) > 1:
-                    return names, reader
+            for cells in islice(reader, _MAX_TITLE_LINES):
+                header = [cell.strip() for cell in cells]
+                is_header = step_name in header or names.first_match(header, usual)
+                if is_header and sum(map(bool, header)) > 1:
+                    return header, reader
         except csv.Error as error:
             raise ReportError(f"{path} is not valid CSV ({error}).") from None
     raise ReportError(
-        f"{path} has no column 'step'. A line near its top must name the columns, with commas, "
-        "semicolons or tabs between them. If the step has another name, give it with --step."
+        f"{path} has no column 'step', 'epoch' or 'loss'. A line near its top must name the "
+        "columns, with commas, semicolons or tabs between them. If the step has another name, "
+        "give it with --step."
     )
 
 
 def _is_cut(lines: List[List[str]]) -> bool:
-    """
-    Returns whether a last line with no end is still being written: it is shorter than its like.
-    """
+    """Returns whether a last line with no end is shorter than any line like it."""
     *earlier, last = lines
     place = len(last) - 1
     alike = [cells for cells in earlier if len(cells) > place and cells[place]]
     if earlier and len(last) < min(map(len, earlier)):
         return True
-    return bool(alike and last[-1]) and len(last[-1]) < min(len(cells[place]) for cells in alike)
+    is_a_number = last[-1][-1:] in ".0123456789"
+    shortest = min((len(cells[place]) for cells in alike), default=0)
+    return is_a_number and 0 < len(last[-1]) < shortest
 
 
-def _numbers(names: List[str], cells: List[str], place: str) -> Dict[str, Any]:
-    if any(cell.strip() for cell in cells[len(names) :]):
+def _numbers(header: List[str], cells: List[str], counters: set, place: str) -> Dict[str, float]:
+    if any(cell.strip() for cell in cells[len(header) :]):
         raise ReportError(
             f"{place} has more cells than there are columns. If its numbers have decimal commas, "
             "save it with semicolons between the cells."
         )
-    found: Dict[str, Any] = {}
-    for name, cell in ((name, cell.strip()) for name, cell in zip(names, cells)):
-        if name and cell:
-            try:
-                is_whole = first_match([name], STEP)  # There a comma can only group thousands.
-                found[name] = float(cell.replace(",", "" if is_whole else "."))
-            except ValueError:
-                if "loss" in name.lower():
-                    raise ReportError(f"{place}: {name} is {cell!r:.40}, not a number.") from None
-                found[name] = cell
+    found = {}
+    for name, cell in zip(header, map(str.strip, cells)):
+        if not name or cell in _NO_VALUE or cell == name:  # A second job repeats the header.
+            continue
+        try:
+            # In a count, a comma can only group thousands.
+            found[name] = float(cell.replace(",", "" if name in counters else "."))
+        except ValueError:
+            if name in counters or "loss" in name.lower():
+                raise ReportError(f"{place}: {name} is {cell!r:.40}, not a number.") from None
     return found
 
 
-def _step(value: Any, place: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value < 2**62:
-        raise ReportError(f"{place}: the step is {value!r:.40}, and not a number.")
-    return int(value)
+def _value(value: Any) -> Any:
+    return math.inf if isinstance(value, (str, type(None))) and value in _NOT_FINITE else value

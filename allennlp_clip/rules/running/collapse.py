@@ -5,15 +5,13 @@ from collections import Counter
 from typing import TYPE_CHECKING, Dict, Optional
 
 from allennlp_clip.gradients.for_rules import Gradients
-from allennlp_clip.results import Decision, PartResult
+from allennlp_clip.results import COLLAPSE_FACTOR, Decision, PartResult
 
 if TYPE_CHECKING:
     from allennlp_clip.rules.base import GradientClipper
 
 logger = logging.getLogger(__name__)
 
-COLLAPSE_FACTOR = 20
-"""A gradient that is cut by more than this factor counts towards a collapse."""
 
 _WINDOW = 30
 _MIN_DEEP_CUTS = 18

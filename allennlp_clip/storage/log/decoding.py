@@ -1,5 +1,6 @@
 """Turns a user's file into text. Every reader comes through here."""
 
+import json
 import math
 from functools import partial
 from itertools import islice
@@ -8,15 +9,13 @@ from typing import Any, BinaryIO
 
 MAX_BYTES = 256 << 20
 
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-
 
 class ReportError(Exception):
     """A problem with the user's files, shown without a traceback."""
 
 
 def read_text(path: Path) -> str:
-    """Returns whether or not it is compressed, and in any encoding that users' tools write."""
+    """Returns a file's text, whether or not it is compressed, in any encoding that tools write."""
     if path.stat().st_size > MAX_BYTES:
         raise _too_large(path)
     with open(path, "rb") as file:
@@ -35,10 +34,9 @@ def text_of(raw: BinaryIO, path: Any) -> str:
         raise ReportError(f"{path} is a damaged compressed file ({error}).") from None
     if len(data) > MAX_BYTES:
         raise _too_large(path)
-    found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best()
-    if found is None:
-        raise ReportError(f"{path} is not text. Save it again as UTF-8.")
-    return str(found)
+    # Latin-1 takes any bytes, so one torn character does not cost a file its numbers.
+    encodings = [json.detect_encoding(data).replace("-sig", ""), "cp1252", "latin_1"]
+    return str(from_bytes(data, cp_isolation=encodings, threshold=math.inf).best() or "")
 
 
 def _too_large(path: Any) -> ReportError:

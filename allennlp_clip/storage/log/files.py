@@ -16,6 +16,7 @@ RELEASED_EXAMPLES_NAME = "gradient_clipping_examples.jsonl"
 ERROR_NAME = "gradient_clipping_error.txt"
 SUMMARY_NAME = "gradient_clipping_summary.json"
 LOG_VERSION = 2
+MAX_LINE_BYTES = 16 << 20
 
 HOLE = object()
 """Stands for records in whose place a crash has left NUL bytes."""
@@ -45,7 +46,7 @@ def is_as_written(path: Path) -> bool:
     Returns whether the file is UTF-8 with one record a line, so that lines can be added to it.
     """
     with open(path, "rb") as file:
-        first = file.readline(1 << 24).strip(b"\0")
+        first = file.readline(MAX_LINE_BYTES).strip(b"\0")
     if not first.endswith(b"\n") and first.startswith(b'{"') and _parsed(first) is None:
         return _parsed(first.partition(b"\r")[0]) is None  # Its only line is torn.
     return not first or (first.startswith(b"{") and b"\0" not in first and is_record(first))
@@ -61,10 +62,23 @@ def is_ours(path: Path) -> bool:
 def entries(path: Path) -> Iterator[Entry]:
     """Yields the records of a file, in any encoding or compression."""
     if is_as_written(path):
-        with open(path, encoding="utf-8", errors="replace") as file:
-            yield from lines(path, file)
+        with open(path, "rb") as file:
+            yield from lines(
+                path, (raw.decode(errors="replace") for raw in bounded_lines(file, path))
+            )
     else:
         yield from lines(path, io.StringIO(read_text(path), newline=None))
+
+
+def bounded_lines(file: BinaryIO, path: Path) -> Iterator[bytes]:
+    """Yields a file's lines, and refuses one that is too long before it fills the memory."""
+    while line := file.readline(MAX_LINE_BYTES):
+        if len(line) == MAX_LINE_BYTES and not line.endswith((b"\n", b"\0")):
+            raise ReportError(
+                f"{path} has a line of over {MAX_LINE_BYTES >> 20} MB, which is the limit. Each "
+                "line must be one record."
+            )
+        yield line
 
 
 def lines(path: Path, source: Iterable[str], first_line: int = 1) -> Iterator[Entry]:
@@ -96,6 +110,12 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except (OSError, ValueError, RecursionError, ReportError):
         return None
+
+
+def json_object(path: Path) -> Dict[str, Any]:
+    """Returns a small file's JSON object, or an empty one if the file is absent or damaged."""
+    found = read_json(path)
+    return found if isinstance(found, dict) else {}
 
 
 def records(path: Path) -> Iterator[Dict[str, Any]]:

@@ -13,8 +13,8 @@ from allennlp_clip.results import SPIKE, ClipResult, StepRecord
 from allennlp_clip.storage.log import examples, files, identity, lines
 from allennlp_clip.storage.log.examples import ExampleLog
 from allennlp_clip.storage.log.folders import LogLock
+from allennlp_clip.storage.log.reader import LoggedSteps, LogReader
 from allennlp_clip.storage.log.redaction import redact, redact_text
-from allennlp_clip.storage.log.run import Run, read_run
 from allennlp_clip.storage.log.step_log import StepLog
 from allennlp_clip.storage.schema import LogState
 
@@ -124,13 +124,13 @@ class Recorder:
         for rank, own in found:
             self._examples.add({**spike, "rank": rank}, [], [key for _, key in own])
 
-    def readable_run(self, folder: Path) -> Optional[Run]:
+    def logged_steps(self, folder: Path) -> Optional[LoggedSteps]:
         """Returns the log so far, from `folder` or from where it was before a resume."""
         for candidate in (folder, self._earlier_folder(folder)):
             log = candidate / files.LOG_NAME
             with suppress(files.ReportError):
                 if identity.steps_elsewhere(log, log, self._marks) is None:
-                    return read_run(str(candidate))
+                    return LogReader(str(candidate)).read()
         return None
 
     def write_ending(

@@ -105,7 +105,7 @@ def _cut_after(step: int, path: Path) -> None:
     """Sets aside the steps that a run is about to repeat, and drops a line torn by a kill."""
     with open(path, "r+b") as file:
         kept, is_ended = 0, True
-        for line in file:
+        for line in files.bounded_lines(file, path):
             steps = _STEP.findall(line)
             is_torn = not line.endswith(b"\n") and not files.is_record(line)
             if (steps and int(steps[-1]) > step) or is_torn:

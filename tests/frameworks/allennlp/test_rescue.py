@@ -282,3 +282,16 @@ def test_a_kill_while_it_copies_costs_nothing_and_a_futile_override_is_refused(t
         allennlp("clip-rescue", run, "-s", new, "--overrides", more)
     allennlp("clip-rescue", run, "-s", new)
     assert metrics(new)["validation_accuracy"] > 0.9 and not list(tmp_path.glob(".*"))
+
+
+def test_the_console_gets_the_verdict_of_its_folder(tmp_path, capsys):
+    for name, rate in [("well", 0.01), ("dead", 0.5)]:
+        made = example(
+            "adam_too_high", num_epochs=4, optimizer={"type": "adam", "lr": rate}, grad_norm=5
+        )
+        made["trainer"].pop("gradient_clipper", None)
+        runs.train_process(tmp_path / name, made, check=False)
+        folder, console = report(capsys, tmp_path / name, tmp_path / name / "out.log")
+        assert console["verdict"]["word"] == folder["verdict"]["word"]
+        assert console["read"]["points"] == folder["read"]["points"] > 1
+        assert console["validation"]["value"] == approx(folder["validation"]["value"], abs=1e-3)

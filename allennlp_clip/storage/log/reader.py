@@ -10,9 +10,9 @@ from typing import Any, Deque, Dict, Iterable, Iterator, List, Optional, Tuple
 
 import numpy as np
 
+from allennlp_clip.diagnosis.series import Series
 from allennlp_clip.storage.log import files
 from allennlp_clip.storage.log.files import LOG_NAME, LOG_VERSION, ReportError
-from allennlp_clip.storage.log.outcome import Outcome, Series, read_outcome
 
 _NUMBERS = (
     "norm",
@@ -26,7 +26,8 @@ _NUMBERS = (
 _COLUMNS = {
     **dict.fromkeys(_NUMBERS, "d"),
     **dict.fromkeys(["update_ratio", "learning_rate_factor", "median_norm"], "f"),
-    **{"step": "q", "epoch": "i", "largest": "i", "reason": "i", "clipped": "b", "skipped": "b"},
+    **dict.fromkeys(["clipped", "skipped", "is_scaled"], "b"),
+    **{"step": "q", "epoch": "i", "largest": "i", "reason": "i"},
 }
 
 _OPTIONAL_SIZES = (
@@ -38,6 +39,7 @@ _EVENTS = {
     "framework",
     "optimizer_kind",
     "finds_its_own_rate",
+    "limits_elements",
     "rollback",
     "mistakes",
     "peak_rate_in_force",
@@ -78,10 +80,9 @@ class PartTotals:
 
 
 @dataclass
-class Run:
-    """One entry per step in each array. A missing number is NaN."""
+class LoggedSteps:
+    """A step log, with one entry per step in each array. A missing number is NaN."""
 
-    name: str
     folder: Path
     step: np.ndarray
     epoch: np.ndarray
@@ -100,6 +101,7 @@ class Run:
     median_norm: np.ndarray
     clipped: np.ndarray
     skipped: np.ndarray
+    is_scaled: np.ndarray
     largest: np.ndarray
     reason: np.ndarray
     """These two hold indices into `words`."""
@@ -109,31 +111,8 @@ class Run:
     """Each block, by the step at which a process began to use it."""
     holes: List[int]
     """The lines on which a crash left NUL bytes."""
-    outcome: Outcome
-    events: Dict[int, Dict[str, Any]] = field(default_factory=dict)
+    events: Dict[int, Dict[str, Any]]
     """The rare keys of a line, by step: its optimizer, roll-back, metric or non-finite batches."""
-    unit: str = "step"
-    """`"epoch"` where the run's own files know no steps."""
-    is_ours: bool = True
-    """False where the values are the framework's, which are sparse and know of no clipping."""
-
-    @classmethod
-    def of_series(
-        cls, name: str, folder: Path, outcome: Outcome, unit: str, **given: Series
-    ) -> "Run":
-        """Builds a run from another tool's sparse series."""
-        steps = np.unique(np.concatenate([series.steps for series in given.values()]))
-        columns: Dict[str, Any] = {
-            key: np.full(len(steps), math.nan) if code in "df" else np.zeros(len(steps), code)
-            for key, code in _COLUMNS.items()
-        }
-        for key in columns.keys() & given.keys():
-            columns[key][steps.searchsorted(given[key].steps)] = given[key].values
-        skipped = columns["norm"] == math.inf
-        columns["norm"][skipped | (columns["norm"] < 0)] = math.nan
-        columns.update(step=steps, raw_norm=columns["norm"], skipped=skipped, clipped=steps < -1)
-        nothing: Any = {"words": [None], "parts": {}, "blocks": {}, "holes": []}
-        return cls(name, folder, outcome=outcome, unit=unit, is_ours=False, **columns, **nothing)
 
     def series(self, values: np.ndarray) -> Series:
         """Returns one of the columns, without the steps that lack it."""
@@ -175,6 +154,16 @@ class Run:
         return kept
 
     @property
+    def has_stood(self) -> np.ndarray:
+        """For each step, whether it is part of the run still, and has not been rolled back."""
+        has_stood = np.ones(len(self.step), bool)
+        for step, move in self.rollbacks.items():
+            first = move.get("to_step")
+            if isinstance(first, int):
+                has_stood[slice(*self.step.searchsorted([first, step], "right"))] = False
+        return has_stood
+
+    @property
     def mistakes(self) -> Dict[str, Tuple[int, str, str]]:
         """The first step, the evidence and the fix of each check that has failed, by its code."""
         found: Dict[str, Tuple[int, str, str]] = {}
@@ -186,13 +175,6 @@ class Run:
         return found
 
     @property
-    def optimizer_kind(self) -> Optional[str]:
-        """The `kind` of the run's optimizer, where the log or its config tells."""
-        kinds = list(self.noted("optimizer_kind").values())
-        named = self.outcome.settings.get("trainer.optimizer.type")
-        return kinds[-1] if kinds else "sgd" if named == "sgd" else None
-
-    @property
     def block(self) -> Dict[str, Any]:
         """The last block that the run used."""
         return self.blocks[max(self.blocks)] if self.blocks else {}
@@ -202,7 +184,7 @@ class Run:
         """That block's `type`."""
         return str(self.block["type"]) if "type" in self.block else None
 
-    def because(self, *reasons: str) -> np.ndarray:
+    def because(self, *reasons: Optional[str]) -> np.ndarray:
         """Returns, for each step, whether its `reason` is one of these."""
         return np.isin(self.reason, [i for i, word in enumerate(self.words) if word in reasons])
 
@@ -216,20 +198,15 @@ def rules_in(block: Any) -> Iterator[Dict[str, Any]]:
             yield from rules_in(inner)
 
 
-def read_run(given: str) -> Run:
-    """Reads a step log, or the one in a folder."""
-    return RunReader(given).read()
-
-
-class RunReader:
-    """Reads a run again and again, and parses only the lines that are new."""
+class LogReader:
+    """Reads a step log again and again, and parses only the lines that are new."""
 
     def __init__(self, given: str) -> None:
         self._given = given
         self._start_over()
 
-    def read(self) -> Run:
-        """Returns the run as it now is."""
+    def read(self) -> LoggedSteps:
+        """Returns the log as it now is."""
         path = Path(self._given)
         try:
             log = _find_log(path)
@@ -238,7 +215,6 @@ class RunReader:
             else:
                 self._start_over()
                 self._add(log, files.entries(log))
-            outcome = read_outcome(log.parent)
         except OSError as failure:
             self._start_over()
             raise ReportError(
@@ -253,13 +229,15 @@ class RunReader:
             key: np.array(values, dtype=bool if values.typecode == "b" else None)
             for key, values in self._columns.items()
         }
-        found: Any = {
-            "words": list(self._words),
-            "parts": self._parts,
-            "blocks": self._blocks,
-            "events": self._events,
-        }
-        return Run(self._given, log.parent, holes=self._holes, outcome=outcome, **columns, **found)
+        return LoggedSteps(
+            folder=log.parent,
+            words=list(self._words),
+            parts=self._parts,
+            blocks=self._blocks,
+            holes=self._holes,
+            events=self._events,
+            **columns,
+        )
 
     def _start_over(self) -> None:
         self._columns: Dict[str, Any] = {key: array(code) for key, code in _COLUMNS.items()}
@@ -276,7 +254,7 @@ class RunReader:
             if file.read(len(self._last_line)) != self._last_line:  # A resume has cut the file.
                 self._start_over()
                 file.seek(0)
-            for line in file:
+            for line in files.bounded_lines(file, log):
                 if not line.endswith(b"\n") and not files.is_record(line.rpartition(b"\0")[2]):
                     return  # Still being written.
                 self._offset += len(line)
@@ -318,6 +296,7 @@ class RunReader:
             columns[key].append(_size(record.get(key), key))
         for key in ("clipped", "skipped"):
             columns[key].append(_typed(record[key], key, bool))
+        columns["is_scaled"].append(_is_given(record.get("loss_scale")))
         for key in ("largest", "reason"):
             word = None if record.get(key) is None else _typed(record[key], key, str)
             columns[key].append(self._words.setdefault(word, len(self._words)))

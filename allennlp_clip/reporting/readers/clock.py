@@ -1,0 +1,170 @@
+"""
+Gives each row of a log its step, and splits a log that holds several jobs.
+
+Only the rows of one metric, mostly the training loss, drive the clock. Where their count goes back:
+
+- If the epoch has gone on, or the count is one of batches, the steps go on too.
+- If the count, the epoch and the metric start over, a new job begins.
+- On proof of a resume, the rows that it replaces are set aside.
+- Otherwise every row keeps its place.
+"""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import Dict, List, NamedTuple, Optional
+
+import numpy as np
+
+from allennlp_clip.diagnosis.series import EMPTY_SERIES, Series
+from allennlp_clip.reporting.readers import names
+from allennlp_clip.reporting.readers.rows import BAR, BAR_TOTAL, Rows
+
+_ORDER = "the order of the lines"
+_LARGEST_STEP = 2**53
+
+
+class Counter(NamedTuple):
+    """The column that counts a log's progress."""
+
+    name: str
+    unit: str
+    column: Series
+
+    @property
+    def starts_again_each_epoch(self) -> bool:
+        """Whether it may go back to its start with no word of a new epoch."""
+        return self.name == BAR or "batch" in self.name.lower()
+
+
+@dataclass
+class Job:
+    """The rows of one run, from `first_row` up to `end_row`."""
+
+    counter: Counter
+    first_row: int
+    end_row: int
+    rows: List[int] = field(default_factory=list)
+    """Those of the driving metric, without any that a resume has replaced."""
+    steps: List[int] = field(default_factory=list)
+    offsets: List[int] = field(default_factory=list)
+    """For each of them, what turns its count into its step."""
+    replaced_rows: List[range] = field(default_factory=list)
+    set_aside: int = 0
+
+    def series(self, column: Series) -> Series:
+        """Returns this job's part of a column, by step."""
+        own = column.between(self.first_row, self.end_row - 1)
+        for replaced in self.replaced_rows:
+            own = own.where((own.steps < replaced.start) | (own.steps >= replaced.stop))
+        if not own:
+            return EMPTY_SERIES
+        # Another metric's row stands between two of the driver's, at its own count if it has one.
+        index = np.searchsorted(self.rows, own.steps, "right")
+        earliest, latest = np.append(0, self.steps)[index], np.append(self.steps, math.inf)[index]
+        stated = self.counter.column.at(own.steps) + np.append(self.offsets[0], self.offsets)[index]
+        is_its_own = np.isin(own.steps, self.counter.column.steps) & (stated <= latest)
+        steps = np.where(is_its_own & (stated > earliest), stated, earliest)
+        return Series(np.maximum.accumulate(steps).astype(np.int64), own.values)
+
+    def set_aside_from(self, step: int, row: int) -> None:
+        """Sets aside the rows from `step` on, which a resume at `row` replaces."""
+        first = bisect_left(self.steps, step)
+        if first < len(self.rows):
+            self.replaced_rows.append(range(self.rows[first], row))
+            self.set_aside += len(self.rows) - first
+            del self.rows[first:], self.steps[first:], self.offsets[first:]
+
+
+def split_into_jobs(rows: Rows, driver: Series, step_name: Optional[str]) -> List[Job]:
+    """Returns the jobs in a log. `driver` is the column whose rows drive the clock."""
+    epoch_name = names.first_match(rows.sizes, names.EPOCH)
+    epoch_column = rows.column(epoch_name or "")
+    counter = _counter(rows, driver.steps, step_name, epoch_column)
+    counts = _known(counter.column.at(driver.steps)).astype(np.int64).tolist()
+    epochs = _known(epoch_column.at(driver.steps)).tolist()
+    places, values = driver.steps.tolist(), driver.values.tolist()
+    first_offset = 1 - rows.first_step if counter.unit == "step" else 0
+
+    jobs, first, offset = [Job(counter, 0, rows.count + 1)], 0, first_offset
+    offset_by_epoch: Dict[float, int] = {}
+    for i, (count, epoch) in enumerate(zip(counts, epochs)):
+        job = jobs[-1]
+        is_next_epoch = i > 0 and epoch > epochs[i - 1] and count <= counts[i - 1]
+        if is_next_epoch and not (count == counts[i - 1] and count > counts[first]):
+            offset = job.steps[-1] + (count == 0)
+        elif i and (count < counts[i - 1] or epoch < epochs[i - 1]):
+            is_stated = _any_between(rows.restarts, places[i - 1] + 1, places[i])
+            goes_on = i + 1 < len(counts) and (epochs[i + 1], counts[i + 1]) >= (epoch, count)
+            is_same_epoch = epoch == epochs[i - 1]
+            is_at_start = count <= counts[first] if is_same_epoch else epoch <= epochs[first]
+            has_relapsed = abs(values[i] - values[first]) < abs(values[i] - values[i - 1])
+            is_next_pass = is_same_epoch and counter.starts_again_each_epoch and not is_stated
+            if (
+                is_at_start
+                and goes_on
+                and not is_next_pass
+                and (has_relapsed or is_stated or not is_same_epoch)
+            ):
+                job.end_row = places[i - 1] + 1 + _rows_that_trail(rows, places[i - 1], places[i])
+                job = Job(counter, job.end_row, rows.count + 1)
+                jobs.append(job)
+                first, offset, offset_by_epoch = i, first_offset, {}
+            elif is_next_pass or (is_same_epoch and is_at_start):
+                offset = job.steps[-1] + (count == 0)
+            elif goes_on and (is_stated or not rows.is_console):
+                offset = offset_by_epoch.get(epoch, offset)
+                job.set_aside_from(offset + count, places[i])
+        offset_by_epoch.setdefault(epoch, offset)
+        job.rows.append(places[i])
+        job.steps.append(max(offset + count, job.steps[-1] if job.steps else 0))
+        job.offsets.append(offset)
+    return jobs
+
+
+def _counter(rows: Rows, places: np.ndarray, step_name: Optional[str], epochs: Series) -> Counter:
+    """Returns the first column that counts the driver's rows, or else their own order."""
+    if step_name is not None:
+        return Counter(step_name, "step", _counts(rows.column(step_name)))
+    candidates = {
+        name: _counts(rows.column(name))
+        for pattern in names.STEP
+        for name in rows.sizes
+        if names.matches(name, [pattern]) and not names.is_validation(name)
+    }
+    candidates[BAR] = _main_bar(rows, places)
+    for name, column in candidates.items():
+        changes = np.count_nonzero(np.diff(_known(column.at(places))))
+        is_on_most_rows = 2 * np.isin(places, column.steps).sum() > len(places)
+        if 2 * changes >= len(places) or (is_on_most_rows and (changes or len(places) == 1)):
+            return Counter(name, "step", column)
+    by_epoch = _known(epochs.at(places))
+    is_whole = bool(epochs) and not (by_epoch % 1).any()
+    if is_whole and np.count_nonzero(np.diff(by_epoch)) >= 0.9 * (len(places) - 1):
+        return Counter("epoch", "epoch", _counts(epochs))
+    return Counter(_ORDER, "point", Series(places, np.arange(1.0, len(places) + 1)))
+
+
+def _main_bar(rows: Rows, places: np.ndarray) -> Series:
+    """Returns the counts of the bar that most often comes just before the driver's rows."""
+    counts, totals = rows.column(BAR), rows.column(BAR_TOTAL)
+    found, times = np.unique(_known(totals.at(places)), return_counts=True)
+    return counts.where(totals.values == found[times.argmax()])
+
+
+def _rows_that_trail(rows: Rows, last_row: int, next_row: int) -> int:
+    """Returns how many of the rows between two jobs are the earlier one's."""
+    restart = rows.restarts[bisect_left(rows.restarts, last_row + 1) :][:1]
+    return min([next_row, *restart]) - last_row - 1
+
+
+def _counts(column: Series) -> Series:
+    return column.where((column.values >= 0) & (column.values < _LARGEST_STEP))
+
+
+def _known(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(values, posinf=0)
+
+
+def _any_between(ordered: List[int], first: int, last: int) -> bool:
+    return bisect_left(ordered, first) < bisect_left(ordered, last + 1)

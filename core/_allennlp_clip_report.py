@@ -1,0 +1,1 @@
+../_allennlp_clip_report.py
