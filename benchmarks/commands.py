@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.timing import header, row
 
 # Run with -S, so that nothing has loaded the hook yet. `site` itself imports os.
@@ -19,19 +21,20 @@ import _allennlp_clip_hook; _allennlp_clip_hook.install()
 print(time.perf_counter() - start)
 """
 
-# The seconds and the megabytes that the import, and then the report, add to torch's own.
-REPORT = """
-import re, sys, time, torch
+# The seconds and the megabytes that a statement takes in a new interpreter.
+COST = """
+import re, sys, time
 def now():
     peak = re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0]
     return time.perf_counter(), int(peak) / 1024
-marks = [now()]
-from allennlp_clip.reporting.command import main
-marks.append(now())
-main()
-marks.append(now())
-print(*(b - a for first, second in zip(marks, marks[1:]) for a, b in zip(first, second)))
+{before}
+start = now()
+{statement}
+print(*(after - before for before, after in zip(start, now())))
 """
+TORCH = COST.format(before="", statement="import torch")
+PACKAGE = COST.format(before="import torch", statement="import allennlp_clip")
+REPORT = COST.format(before="", statement="import _allennlp_clip_report as entry; entry.main()")
 
 
 def python(*arguments: str) -> "list[float]":
@@ -58,10 +61,12 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         write_log(Path(folder, "gradient_clipping.jsonl"), 1000)
-        rounds = [python("-c", REPORT, folder) for _ in range(5)]
-        figures = [statistics.median(column) for column in zip(*rounds)]
-        row("Importing the package, beyond torch", "{:.2f} s, {:.0f} MB".format(*figures[:2]))
-        row("A report on 1,000 steps, beyond that", "{:.2f} s, {:.0f} MB".format(*figures[2:]))
+        rounds = [
+            [python("-c", code, folder) for code in (TORCH, PACKAGE, REPORT)] for _ in range(5)
+        ]
+        torch, package, report = np.median(rounds, axis=0)
+        row("Importing the package, beyond torch", "{:.2f} s, {:.0f} MB".format(*package))
+        row("A report on 1,000 steps, over importing torch", f"{report[0] / torch[0]:.2f}")
         write_log(Path(folder, "gradient_clipping.jsonl"), 1_000_000)
         figures = python("-c", REPORT, folder, "--plot", f"{folder}/plot.png")
-        row("The same with `--plot` on a million", "{:.0f} s, {:.0f} MB".format(*figures[2:]))
+        row("A report with `--plot` on a million steps", "{:.0f} s, {:.0f} MB".format(*figures))

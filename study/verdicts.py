@@ -18,7 +18,7 @@ _SEED = 24
 _MULTIPLES = 1e-4, 0.5, 1, 2, 30, 300, 3000
 _EVERY = 5  # Steps between the lines of a sparse log.
 _HEALTHY, _FAILED = 0.9, 0.25  # Shares of the best gain on the problem.
-_FAILURES = "diverged", "dead", "not learning", "rate too high"
+_FAILURES = "diverged", "dead", "not learning"
 
 _SHAPES = "every step", "every fifth step", "means of five steps"
 _OURS = "our step log"
