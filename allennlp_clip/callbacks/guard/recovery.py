@@ -120,9 +120,6 @@ class Recovery:
 
     def can_go_before(self, trouble: Diagnosis) -> bool:
         """Returns whether the snapshot is from before the trouble."""
-        if trouble.blames_the_rate and not self.has_a_proved_snapshot:
-            # The step before the first one that shows may have done the damage.
-            return self._snapshots.healthy.step < max(1, trouble.since - 1)
         return self._snapshots.healthy.step < trouble.since
 
     def go_back(self, record: StepRecord, trouble: Diagnosis) -> Rollback:
