@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from allennlp_clip import History, NormClipper, Pipeline
+from allennlp_clip import History, NormClipper, Pipeline, Shards
 from benchmarks.models import Model
 from benchmarks.timing import header, race, row
 
@@ -29,12 +29,13 @@ def exchange(few: int, many: int) -> Tuple[Dict[int, int], Any]:
 
     with mock.patch.multiple(
         dist,
+        create=True,
         is_initialized=lambda: True,
         get_world_size=lambda group=None: ranks,
-        get_backend=lambda group: "gloo",
+        get_backend_config=lambda group: "cpu:gloo",
         all_reduce=among_equals,
     ):
-        calls = dict.fromkeys(["few", "many"], lambda: clipper(model.named, process_group="all"))
+        calls = dict.fromkeys(["few", "many"], lambda: clipper(model.named, process_group=Shards()))
         return sizes, race(calls, 51, choose)
 
 

@@ -51,7 +51,7 @@ def agree(
 
     The norms have `factors` in, and the scale out. Only the result is read, by `transfer`.
     """
-    exchange = Exchange(sharding.group, source.device)
+    exchange = Exchange(sharding.groups, source.device)
     weights = exchange.row(factors)
     if step_values.scale is not None:
         weights = weights / exchange.row(step_values.scale)

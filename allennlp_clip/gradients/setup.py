@@ -70,7 +70,8 @@ class ModelSetup(Setup):
         parameters = everything_trained(model, optimizer)
         super().__init__(parameters, optimizer, None if self.is_joining else group)
         if self.ranks.sharding is not None:
-            self.ranks = self.ranks._replace(is_first=dist.get_rank(self.ranks.sharding.group) == 0)
+            is_first = not any(map(dist.get_rank, self.ranks.sharding.groups))
+            self.ranks = self.ranks._replace(is_first=is_first)
 
     @property
     def is_joining(self) -> bool:

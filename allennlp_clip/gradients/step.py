@@ -91,7 +91,7 @@ class StepGradients:
             )
         shared_loss = None
         if self.setup.shares_loss and self._losses:
-            everyone = Exchange(None, self.views.device)
+            everyone = Exchange((None,), self.views.device)
             shared_loss = transfer.fetch(everyone.add_up(losses.tally(self._losses, everyone)))
         if self.scaling.scale is not None:
             transfer.add_number(self.scaling.scale, partial(setattr, self, "loss_scale"))
@@ -128,7 +128,7 @@ class StepGradients:
                 holders[i].grad = weights
         found = norms.measure(Views(holders), self.everything, 2.0)
         if self.sharding is not None:
-            exchange = Exchange(self.sharding.group, self.views.device)
+            exchange = Exchange(self.sharding.groups, self.views.device)
             own, is_held = [(2.0, found)], [True] * len(found)
             (found,) = whole_norms(exchange, self.sharding, own, is_held, Transfer()).norms
         return [found[i] for i in positions]
@@ -137,7 +137,7 @@ class StepGradients:
         """Returns the sum of each gradient times its weight."""
         factors = np.array(self._factors.by_position()) / self._loss_scale
         if self.sharding is not None:  # A piece counts once, however many ranks hold it.
-            exchange = Exchange(self.sharding.group, self.views.device)
+            exchange = Exchange(self.sharding.groups, self.views.device)
             factors *= np.array(self.sharding.pieces) / exchange.ranks
             factors[list(self.sharding.elsewhere)] = 0
         own = [i for i in positions if self.views.sizes[i] and factors[i]]
@@ -254,7 +254,7 @@ class StepGradients:
         transfer.run()
         units.settle()
         if self.sharding is not None and not units.agreed.issuperset(positions):
-            exchange = Exchange(self.sharding.group, self.views.device)
+            exchange = Exchange(self.sharding.groups, self.views.device)
             both = transfer.fetch(exchange.highest(units.gradients, units.weights))
             transfer.run()
             units.gradients, units.weights = both.reshape(2, -1)

@@ -95,7 +95,7 @@ class UpdateMeter:
         if parameters is not self._samples.tensors or self._samples.have_moved():
             self._samples = sample(parameters)
         # Replicas find the same values, and only shards have to exchange them.
-        shards = sharding if sharding is not None and sharding.engine is not None else None
+        shards = sharding if sharding is not None and sharding.is_split else None
         self._before = _Before(
             step, parameters, self._samples.take(), present, gradient_norms, shards
         )
@@ -134,7 +134,7 @@ class UpdateMeter:
         self._samples = sample([])
 
     def _add_up(self, sharding: Sharding, before: _Before, rate: Optional[float]) -> None:
-        samples, exchange = self._samples, Exchange(sharding.group, before.parameters[0].device)
+        samples, exchange = self._samples, Exchange(sharding.groups, before.parameters[0].device)
         rows: Sequence[Row]
         if isinstance(samples, HostSamples):
             rows = [np.concatenate([samples.sizes, *samples.compare(before.samples)], None)]

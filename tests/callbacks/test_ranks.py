@@ -90,11 +90,20 @@ def test_shards_that_have_replicas(tmp_path):
     on_ranks(replicated_shards, tmp_path, 4)
 
 
-@pytest.mark.parametrize("backend", ["undefined", "cpu:gloo,cuda:nccl"])
-@pytest.mark.parametrize("device", ["cpu", "cuda:1"])
-def test_with_several_backends_the_buffer_follows_the_gradients(monkeypatch, backend, device):
-    monkeypatch.setattr(dist, "get_backend", lambda group: backend)
-    assert buffer_device(None, torch.device(device)) == torch.device(device)
+@pytest.mark.parametrize(
+    "backends, gradients, buffer",
+    [
+        ("cpu:gloo,cuda:nccl", "cpu", "cpu"),
+        ("cpu:gloo,cuda:nccl", "cuda:1", "cuda:1"),
+        ("cpu:gloo,cuda:gloo", "cuda:1", "cpu"),
+        ("cuda:nccl", "cuda:1", "cuda:1"),
+        ("cuda:nccl", "cpu", "cuda:3"),
+    ],
+)
+def test_the_buffer_is_where_a_backend_can_reduce_it(monkeypatch, backends, gradients, buffer):
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: backends, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert buffer_device(None, torch.device(gradients)) == torch.device(buffer)
 
 
 def two_stages(rank):

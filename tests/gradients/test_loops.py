@@ -1,7 +1,6 @@
 """Training loops that are written in unusual ways. Each gives the right weights, or an error."""
 
 import math
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from allennlp_clip import ConfigurationError
-from allennlp_clip.gradients.ranks import exchange
 from tests.support.tensors import (
     EVERY_TYPE,
     NORM,
@@ -270,8 +268,3 @@ def test_master_copies_without_gradients_are_an_error():
     half = parameter([3.0, 4], torch.float16)
     with pytest.raises(RuntimeError, match="Copy the gradients"):
         build(NORM)([half], torch.optim.SGD([half.detach().float().requires_grad_()], 1))
-
-
-def test_the_buffer_for_nccl_is_on_the_gradients_device():
-    with mock.patch.object(exchange.dist, "get_backend", lambda group: "nccl"):
-        assert exchange.buffer_device(None, torch.device("cuda", 3)) == torch.device("cuda", 3)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # If first imported under a group, it keeps it as a default argument.
 from pytest import approx
 
-from allennlp_clip import ConfigurationError, Replicas
+from allennlp_clip import ConfigurationError, Replicas, Shards
 from allennlp_clip.gradients.losses import BatchLosses
 from tests.gradients.test_device_cost import on_a_device
 from tests.support.processes import assert_same_on_all_ranks, gloo_threads, on_ranks
@@ -141,11 +141,15 @@ def test_the_exchange_does_not_grow_with_the_ranks():
             sizes.append(buffer.element_size() * len(buffer))
             buffer *= ranks
 
-        fake = {"get_world_size": lambda group=None, n=ranks: n, "get_backend": lambda _: "gloo"}
         with mock.patch.multiple(
-            dist, is_initialized=lambda: True, all_reduce=among_equals, **fake
+            dist,
+            create=True,
+            is_initialized=lambda: True,
+            all_reduce=among_equals,
+            get_world_size=lambda group=None, ranks=ranks: ranks,
+            get_backend_config=lambda group: "cpu:gloo",
         ):
-            result = build(NORM)([parameter([2.0]) for _ in range(1000)], process_group="all")
+            result = build(NORM)([parameter([2.0]) for _ in range(1000)], process_group=Shards())
         assert result.norm == approx(2 * (1000 * ranks) ** 0.5)
     assert sizes[0] == sizes[1] < 33_000
 

@@ -1,6 +1,5 @@
 """The ranks that decide together with this one."""
 
-from contextlib import nullcontext
 from typing import Any, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from allennlp_clip.gradients.optim.parameters import Model
-from allennlp_clip.gradients.ranks.exchange import Exchange
+from allennlp_clip.gradients.ranks.exchange import Exchange, from_each, size_of
 from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, is_distributed
 
 _SAME_NORM = 0.001  # Averaged gradients are the same to the bit, but each rank rounds its own norm.
@@ -25,21 +24,17 @@ class Ranks(NamedTuple):
     """Whether this rank writes the run's files."""
 
     def from_each(self, value: Any) -> List[Any]:
-        """Returns every peer's `value`, in the order of their ranks."""
+        """Returns every peer's `value`, in the same order on all of them."""
         if self.sharding is None:
             return [value]
-        found = [None] * dist.get_world_size(self.sharding.group)
-        # NCCL would use the current device, which is the same on all ranks without `set_device`.
-        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            dist.all_gather_object(found, value, self.sharding.group)
-        return found
+        return from_each(self.sharding.groups, value, self.device)
 
     def unlike_the_others(self, norms: Optional[Tuple[Sequence, Sequence]]) -> List[int]:
         """
         Returns the positions at which this replica's gradient is not that of the others, given the
         norms on this rank and over all.
         """
-        if self.sharding is None or self.sharding.engine or self.sharding.elsewhere or not norms:
+        if self.sharding is None or self.sharding.is_split or self.sharding.elsewhere or not norms:
             return []
         own, shared = map(np.asarray, norms)
         with np.errstate(invalid="ignore"):
@@ -52,7 +47,7 @@ class Ranks(NamedTuple):
         """
         count, total = float(len(values)), sum(values)
         if self.sharding is not None:
-            exchange = Exchange(self.sharding.group, self.device)
+            exchange = Exchange(self.sharding.groups, self.device)
             count, total = exchange.add_up([count, total]).tolist()
         return float(total / count) if count and not self.has_unknown_peers else None
 
@@ -84,7 +79,7 @@ def may_have_others(sharding: Optional[Sharding]) -> bool:
     """Returns whether the job has ranks of which nothing is known."""
     if not is_distributed() or (sharding is not None and sharding.has_all_replicas):
         return False
-    return (dist.get_world_size(sharding.group) if sharding else 1) < dist.get_world_size()
+    return (size_of(sharding.groups) if sharding else 1) < dist.get_world_size()
 
 
 def rank() -> int:

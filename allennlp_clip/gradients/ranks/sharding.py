@@ -1,5 +1,6 @@
 """Finds out how gradients are spread over processes."""
 
+from functools import reduce
 from typing import Any, FrozenSet, List, NamedTuple, Optional, Sequence, Union
 
 import torch.distributed as dist
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from allennlp_clip.gradients.optim.optimizers import Optimizers, owned
 from allennlp_clip.gradients.ranks import fsdp1
+from allennlp_clip.gradients.ranks.exchange import Groups, size_of
 from allennlp_clip.gradients.tensors.compat import is_dtensor
 from allennlp_clip.registry import ConfigurationError
 
@@ -33,7 +35,7 @@ Declared = Union[Replicas, Shards, None]
 class Sharding(NamedTuple):
     """How each gradient is spread over a group of processes."""
 
-    group: Any
+    groups: Groups
     """The processes that decide together."""
     pieces: List[int]
     """For each parameter, the number of distinct pieces in the group. 1 means replicated."""
@@ -44,10 +46,44 @@ class Sharding(NamedTuple):
     """The positions of whole gradients that only another rank has in their final form."""
     has_all_replicas: bool = False
     """Whether it is known that no rank outside the group holds the same weights."""
+    stages: int = 1
+    """How many ranks of a pipeline hold different layers."""
+
+    @property
+    def is_split(self) -> bool:
+        """Whether some ranks hold weights that others lack."""
+        return self.engine is not None or self.stages > 1
+
+
+class Span(NamedTuple):
+    """Some ranks, with the process groups that reach them all."""
+
+    groups: Groups
+    ranks: FrozenSet[int]
+
+    @classmethod
+    def of(cls, *groups: Any) -> "Span":
+        """Returns the span of a group. For several, `ranks` has only those that they list."""
+        return cls(groups, frozenset().union(*map(_ranks, groups)))
+
+    def joined(self, other: "Span") -> "Span":
+        """Returns a span that covers both, with as few groups as can be."""
+        if other.ranks <= self.ranks:
+            return self
+        if self.ranks <= other.ranks:
+            return other
+        groups = self.groups + other.groups
+        if self.crosses(other) and size_of(groups) < dist.get_world_size():
+            return Span(groups, self.ranks | other.ranks)
+        return Span.of(None)
+
+    def crosses(self, other: "Span") -> bool:
+        """Returns whether the two share only this rank, as two dimensions of a mesh do."""
+        return len(self.ranks & other.ranks) == 1
 
 
 class _Spread(NamedTuple):
-    group: Any
+    span: Span
     pieces: int
     engine: str
     mixes_parameters: bool
@@ -113,22 +149,23 @@ def find_sharding(
         here = set(map(id, owned([optimizer.optim for optimizer in oss])))
         group, theirs = oss[0].group, set(map(id, owned(oss))) - here
         elsewhere = [i for i, parameter in enumerate(parameters) if id(parameter) in theirs]
-        return Sharding(group, [1] * len(parameters), elsewhere=elsewhere, has_all_replicas=True)
+        return Sharding((group,), [1] * len(parameters), elsewhere=elsewhere, has_all_replicas=True)
 
     if isinstance(declared, Shards):
         size = dist.get_world_size(declared.group)
-        own = _Spread(declared.group, size, declared.engine, declared.mixes_parameters)
+        own = _Spread(Span.of(declared.group), size, declared.engine, declared.mixes_parameters)
         _check_same_ranks(own, spreads)
         spreads = [spread or own for spread in spreads]
     known = [spread for spread in spreads if spread is not None]
     if not known:
-        pieces = [1] * len(spreads)
-        return None if declared is None else Sharding(declared.group, pieces, has_all_replicas=True)
-    group = _covering_group(known)
-    if isinstance(declared, Replicas) and not _ranks(declared.group) <= _ranks(group):
-        group = declared.group if _ranks(group) < _ranks(declared.group) else dist.group.WORLD
+        if declared is None:
+            return None
+        return Sharding((declared.group,), [1] * len(spreads), has_all_replicas=True)
+    span = _covering_span(known)
+    if isinstance(declared, Replicas):
+        span = span.joined(Span.of(declared.group))
     return Sharding(
-        group,
+        span.groups,
         [spread.pieces if spread else 1 for spread in spreads],
         " and ".join(sorted({spread.engine for spread in known})),
         any(spread.mixes_parameters for spread in known),
@@ -138,21 +175,17 @@ def find_sharding(
 
 def _check_same_ranks(declared: _Spread, spreads: Sequence[Optional[_Spread]]) -> None:
     known = [spread for spread in spreads if spread is not None]
-    if known and _ranks(_covering_group(known)) != _ranks(declared.group):
+    if known and _covering_span(known).ranks != declared.span.ranks:
         raise ConfigurationError(
-            f"process_group= has ranks {sorted(_ranks(declared.group))}, but {known[0].engine} "
-            f"spreads parameters over {sorted(_ranks(_covering_group(known)))}, so the gradient "
+            f"process_group= has ranks {sorted(declared.span.ranks)}, but {known[0].engine} "
+            f"spreads parameters over {sorted(_covering_span(known).ranks)}, so the gradient "
             "clipper cannot tell shards from replicas. Leave process_group= out if only "
             f"{known[0].engine} shards the model."
         )
 
 
-def _covering_group(spreads: Sequence[_Spread]) -> Any:
-    groups = {id(spread.group): spread.group for spread in spreads}
-    if len(groups) == 1:
-        return spreads[0].group
-    by_ranks = {_ranks(group): group for group in groups.values()}
-    return by_ranks.get(frozenset().union(*by_ranks), dist.group.WORLD)
+def _covering_span(spreads: Sequence[_Spread]) -> Span:
+    return reduce(Span.joined, dict.fromkeys(spread.span for spread in spreads))
 
 
 def _ranks(group: Any) -> FrozenSet[int]:
@@ -173,11 +206,6 @@ def _spread(name: str, parameter: Tensor, declared: Declared) -> Optional[_Sprea
 
 def _dtensor_spread(name: str, parameter: Any) -> _Spread:
     mesh = parameter.device_mesh
-    if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
-        raise ConfigurationError(
-            f"The gradient clipper cannot clip the DTensor {name!r}: its mesh has {mesh.ndim} "
-            "dimensions but leaves some processes out. Use a 1-D mesh, or one of all ranks."
-        )
     pieces = 1
     for dimension, placement in enumerate(parameter.placements):
         if placement.is_partial():
@@ -187,8 +215,15 @@ def _dtensor_spread(name: str, parameter: Any) -> _Spread:
             )
         if not placement.is_replicate():
             pieces *= mesh.size(dimension)
-    group = mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
-    return _Spread(group, pieces, "DTensor", False)
+    return _Spread(_span_of_mesh(mesh), pieces, "DTensor", False)
+
+
+def _span_of_mesh(mesh: Any) -> Span:
+    if mesh.ndim == 1:
+        return Span.of(mesh.get_group())
+    if mesh.size() == dist.get_world_size():
+        return Span.of(None)
+    return Span(tuple(map(mesh.get_group, range(mesh.ndim))), frozenset(mesh.mesh.ravel().tolist()))
 
 
 def _fairscale_spread(name: str, parameter: Tensor, group: Any) -> _Spread:
@@ -203,7 +238,7 @@ def _fairscale_spread(name: str, parameter: Tensor, group: Any) -> _Spread:
             f"fairscale's FSDP shards {name!r} over {padded.numel() // parameter.numel()} ranks, "
             f"and not over {ranks}. Pass its group to the gradient clipper as process_group=."
         )
-    return _Spread(group, ranks, "fairscale FSDP", True)
+    return _Spread(Span.of(group), ranks, "fairscale FSDP", True)
 
 
 def _fsdp1_spread(name: str, parameter: Tensor) -> _Spread:
@@ -218,4 +253,5 @@ def _fsdp1_spread(name: str, parameter: Tensor) -> _Spread:
             f"The gradient clipper cannot clip FSDP1 over tensor parallelism: {name!r} no longer "
             "says which of its elements are shards. Use fully_shard (FSDP2) in place of FSDP1."
         )
-    return _Spread(shard_info.group, shard_info.pieces, "FSDP", shard_info.mixes_parameters)
+    span = Span.of(shard_info.group)
+    return _Spread(span, shard_info.pieces, "FSDP", shard_info.mixes_parameters)
