@@ -9,7 +9,7 @@ from allennlp_clip.frameworks.backward import BackwardClipping
 from allennlp_clip.frameworks.plain import attach
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
 from allennlp_clip.gradients.needs import Needs
-from allennlp_clip.gradients.ranks.sharding import Replicas, Shards
+from allennlp_clip.gradients.ranks.sharding import Replicas, Shards, Stages
 from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.history import History
 from allennlp_clip.pipeline import Pipeline
@@ -69,6 +69,7 @@ __all__ = [
     "ScheduleClipper",
     "Shards",
     "SkipSpikesClipper",
+    "Stages",
     "StepRecord",
     "ThresholdClipper",
     "Update",

@@ -26,6 +26,7 @@ from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.parameters import Model
 from allennlp_clip.gradients.ranks.peers import Ranks
+from allennlp_clip.gradients.ranks.stages import StageDirectory
 from allennlp_clip.gradients.setup import ModelSetup
 from allennlp_clip.gradients.step import PreparedParameters, StepGradients
 from allennlp_clip.gradients.tensors.compat import outside_compile
@@ -75,7 +76,7 @@ class Pipeline:
         self.setup: Optional[ModelSetup] = None
         self.training: Optional[TrainingState] = None
         """The model, the optimizers and the scaler, between `start` and `finish`."""
-        self.ranks = Ranks()
+        self.ranks, self._stages = Ranks(), StageDirectory()
         self.logger = StepLogger(self, describe_batch)
         self.checks = Checks(self)
         self._metrics, self._unscale_order = Metrics(), UnscaleOrder()
@@ -333,12 +334,16 @@ class Pipeline:
 
     def bind(self, model: Model, optimizer: Any, process_group: Any = None) -> ModelSetup:
         """Checks the block against a module or its named parameters, whenever they change."""
-        if self.setup is None or not self.setup.fits(model, optimizer, process_group):
-            setup = ModelSetup(model, optimizer, process_group)
+        setup = self.setup
+        if setup is None or not setup.fits(model, optimizer, process_group):
+            with self._stages.sharing_refusals(process_group):
+                setup = ModelSetup(model, optimizer, process_group)
+        setup.meet_other_stages(self._stages)
+        if setup is not self.setup or setup.ranks is not self.ranks:
             self.clipper.runner.prepare(setup.layout)
             refusals.check_peers(self.clipper, setup)
             self.setup, self.ranks = setup, setup.ranks
-        return self.setup
+        return setup
 
     def replace_clipper(self, clipper: GradientClipper) -> None:
         """Lets another block take over from the next step. The log and the guard go on."""

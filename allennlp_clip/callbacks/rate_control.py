@@ -60,7 +60,7 @@ class RateControl(Callback):
             size = sum(
                 tensor.numel() * tensor.element_size() for tensor in trained.weights().values()
             )
-            if size <= _MAX_BYTES_TO_REVIEW:
+            if max(self._pipeline.ranks.from_each(size)) <= _MAX_BYTES_TO_REVIEW:
                 self._weights_before = TensorsCopy(trained.weights)
 
     def after_optimizer_step(self, record: StepRecord) -> None:

@@ -17,7 +17,6 @@ from typing import (
 
 import numpy as np
 
-from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import Names
 from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.gradients.step import StepGradients
@@ -189,17 +188,16 @@ class Gradients:
 
     def parameter_groups(self) -> List[ParameterGroup]:
         """Splits these gradients by the optimizer's groups. Without an optimizer there are none."""
-        position_of = {id(self._step.parameters[i]): i for i in self._positions}
-        rates, found = self._step.rates(), []
-        for stepping, group in self._step.setup.optimizers.groups():
-            members = sorted(
-                {position_of[key] for key in map(id, group["params"]) if key in position_of}
-            )
+        step, own, found = self._step, set(self._positions), []
+        for group in step.setup.optimizer_groups(step.rates()):
+            members = [i for i in group.positions if i in own]
             if members:
-                rate = rates.of(group)
-                settings = {key: group[key] for key in group if key not in ("params", "lr")}
-                own, kind = Gradients(self._step, members), optimizers.kind(stepping, group)
-                found.append(ParameterGroup(own, stepping.__name__, kind, rate, settings))
+                gradients = self if len(members) == len(own) else Gradients(step, members)
+                found.append(
+                    ParameterGroup(
+                        gradients, group.optimizer, group.kind, group.rate, group.settings
+                    )
+                )
         return found
 
 

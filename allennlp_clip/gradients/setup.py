@@ -1,21 +1,26 @@
 """What stays the same from step to step: the parameters, their optimizers and their ranks."""
 
-from typing import Any, NamedTuple, Optional
+from functools import cached_property
+from typing import Any, Dict, List, NamedTuple, Optional
 
 import torch
 import torch.distributed as dist
 
-from allennlp_clip.gradients.optim.optimizers import Optimizers, as_list, owned
+from allennlp_clip.gradients.optim.optimizers import OptimizerGroup, Optimizers, as_list, owned
 from allennlp_clip.gradients.optim.parameters import (
     Model,
     Names,
+    Parameters,
     collect,
     come_from_ddp,
     everything_trained,
 )
+from allennlp_clip.gradients.optim.rates import Rates
 from allennlp_clip.gradients.ranks import peers
-from allennlp_clip.gradients.ranks.sharding import Sharding, find_sharding, is_distributed
+from allennlp_clip.gradients.ranks.sharding import Sharding, Stages, find_sharding, is_distributed
+from allennlp_clip.gradients.ranks.stages import Stage, StageDirectory, check_groups
 from allennlp_clip.gradients.tensors.views import stored_values
+from allennlp_clip.registry import ConfigurationError
 
 
 class Layout(NamedTuple):
@@ -38,24 +43,62 @@ class Setup:
         self.parameters = list(parameters) if hasattr(parameters, "__next__") else parameters
         self.process_group = process_group
         self.optimizers = Optimizers(optimizer)
-        self.found = found = collect(self.parameters, self.optimizers.given)
-        sharding: Optional[Sharding] = None
-        self.shares_loss = has_unknown_peers = False
+        self._own = found = collect(self.parameters, self.optimizers.given)
+        self._own_sharding: Optional[Sharding] = None
+        self._groups_of_stages: Optional[List[OptimizerGroup]] = None
+        self.shares_loss = False
         """Whether the gradients are DDP's, so that only the loss has to be exchanged."""
         if is_distributed():
-            declared = peers.replicas_of(parameters) if process_group is None else process_group
-            sharding = find_sharding(found.names, found.tensors, self.optimizers, declared)
+            declared = peers.with_replicas(process_group, parameters)
+            within = declared.within if isinstance(declared, Stages) else declared
+            sharding = find_sharding(found.names, found.tensors, self.optimizers, within)
             self.shares_loss = sharding is None and come_from_ddp(self.parameters)
-            has_unknown_peers = not self.shares_loss and peers.may_have_others(sharding)
-        self.ranks = peers.Ranks(sharding, found.tensors[0].device, has_unknown_peers)
-        engine, mixes = (sharding.engine, sharding.mixes_parameters) if sharding else (None, False)
-        self.layout = Layout(found.all_names, found.named, engine, mixes)
+            self._own_sharding = sharding
+            if isinstance(declared, Stages):
+                check_groups(declared, sharding)
+                self.shares_loss = False
+        elif isinstance(process_group, Stages):
+            raise ConfigurationError(
+                "process_group= is Stages, but torch.distributed has not been started. Call "
+                "init_process_group() first, or leave process_group= out."
+            )
+        self._take(found, self._own_sharding)
+
+    def meet_other_stages(self, directory: StageDirectory) -> None:
+        """Adds the parameters and the rates of any other `Stages`. Call it on every step."""
+        own, declared = self._own, self.process_group
+        if not isinstance(declared, Stages):
+            return
+        groups = self.optimizers.describe_groups(self._position_of, self.optimizers.rates())
+        stage, rates = Stage.of(own, self._own_sharding, groups), [group.rate for group in groups]
+        if directory.update(declared, stage, rates, self.ranks.device) or self.found is own:
+            self._take(directory.parameters(own), directory.sharding(self._own_sharding))
+        self._groups_of_stages = directory.groups()
+        self.optimizers.highest_rate_elsewhere = directory.highest_rate_elsewhere()
+
+    def optimizer_groups(self, rates: Rates) -> List[OptimizerGroup]:
+        """Returns the optimizers' groups, by position in `found`."""
+        if self._groups_of_stages is not None:
+            return self._groups_of_stages
+        return self.optimizers.describe_groups(self._position_of, rates)
 
     def has_finite_weights_here(self) -> bool:
         """Returns whether all of this rank's weights are finite."""
         weights = (stored_values(p.detach()) for p in self.found.tensors if p.is_floating_point())
         sums = (weight.sum(dtype=torch.float32) for weight in weights if weight.element_size() > 1)
         return all(total.isfinite() for total in sums)
+
+    @cached_property
+    def _position_of(self) -> Dict[int, int]:
+        return {id(parameter): i for i, parameter in enumerate(self._own.tensors)}
+
+    def _take(self, found: Parameters, sharding: Optional[Sharding]) -> None:
+        self.found = found
+        has_unknown_peers = not self.shares_loss and peers.may_have_others(sharding)
+        is_first = sharding is None or not any(map(dist.get_rank, sharding.groups))
+        self.ranks = peers.Ranks(sharding, found.tensors[0].device, has_unknown_peers, is_first)
+        engine, mixes = (sharding.engine, sharding.mixes_parameters) if sharding else (None, False)
+        self.layout = Layout(found.all_names, found.named, engine, mixes)
 
 
 class ModelSetup(Setup):
@@ -66,12 +109,9 @@ class ModelSetup(Setup):
     def __init__(self, model: Model, optimizer: Any, declared: Any) -> None:
         self._ddp_wrappers = peers.ddp_wrappers(model)
         self._key = self._key_of(model, optimizer, declared)
-        group = peers.replicas_of(model) if declared is None else declared
+        group = peers.with_replicas(declared, model)
         parameters = everything_trained(model, optimizer)
         super().__init__(parameters, optimizer, None if self.is_joining else group)
-        if self.ranks.sharding is not None:
-            is_first = not any(map(dist.get_rank, self.ranks.sharding.groups))
-            self.ranks = self.ranks._replace(is_first=is_first)
 
     @property
     def is_joining(self) -> bool:

@@ -169,14 +169,16 @@ class GradientClipper(Registrable):
         loss_scale : optional
             A factor that the gradients carry and must keep, because the optimizer takes it out.
         process_group : optional
-            A group over which each gradient is sharded, or `Shards` or `Replicas`. FSDP and
-            DTensor parameters are recognised without it.
+            A group over which each gradient is sharded, or `Shards`, `Replicas` or `Stages`. FSDP
+            and DTensor parameters are recognised without it.
         """
         if isinstance(parameters, PreparedParameters):  # A pipeline is calling.
             return self.runner.run(parameters.step)
         refusals.refuse_rate_keys(self, _BARE_CALL)
         refusals.refuse_pipeline_keys(self, _BARE_CALL)
-        setup = Setup(parameters, optimizer, process_group)
+        with self.runner.stages.sharing_refusals(process_group):
+            setup = Setup(parameters, optimizer, process_group)
+        setup.meet_other_stages(self.runner.stages)
         result = self.runner.run(StepGradients(setup, scaler, loss, loss_scale))
         refusals.refuse_lowered_rate(result, _BARE_CALL)
         return result

@@ -41,8 +41,10 @@ def _line(pipeline: "Pipeline", record: StepRecord) -> str:
     precision = " and ".join(dtypes) + " with a loss scale" * record.is_scaled
     optimizer = setup.optimizers.name if setup is not None else "a fused back pass"
     ranks = dist.get_world_size() if is_distributed() else 1
+    stages = pipeline.ranks.stages
+    weights = f"weights in this one of {stages} stages" if stages > 1 else "weights"
     return (
-        f"Training {_count(trained):,} of {total:,} weights, in {precision or 'no precision'}, "
+        f"Training {_count(trained):,} of {total:,} {weights}, in {precision or 'no precision'}, "
         f"under {optimizer} and {pipeline.clipper!r}, on {ranks} rank{'s' * (ranks > 1)}."
     )
 

@@ -17,6 +17,7 @@ from allennlp_clip.callbacks.inside import modules
 from allennlp_clip.callbacks.inside.forward_hooks import SEES_KEYWORDS, ForwardHooks
 from allennlp_clip.diagnosis.origins import CAUSES, Origin
 from allennlp_clip.diagnosis.thresholds import OVERFLOWS_OF_A_NEW_SCALER
+from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.gradients.tensors.compat import TORCH, is_compiling, local_part
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.results import StepRecord
@@ -86,7 +87,7 @@ class NanTracer(Callback):
         is_bad = _is_a_fault(record)
         if self._hooks is not None:
             if is_bad:
-                _log_origin(record, self._pipeline.ranks.from_each(self._origin(record)))
+                _log_origin(record, self._origin(record), self._pipeline.ranks)
             if is_bad or record.step >= self._search_ends_at:
                 self._end_search()
             self._forward, self._backward, self._running = [], [], {}
@@ -258,9 +259,12 @@ def _first_bad(
     return first
 
 
-def _log_origin(record: StepRecord, found: Sequence[Optional[Origin]]) -> None:
+def _log_origin(record: StepRecord, own: Optional[Origin], ranks: Ranks) -> None:
     """Logs the origin. A rank that made the NaN says more than one that was handed it."""
-    known = [candidate for candidate in found if candidate is not None]
+    known = [candidate for candidate in ranks.from_each(own) if candidate is not None]
+    if ranks.stages > 1:  # A stage's input is the output of the one before.
+        forward = [candidate for candidate in known if candidate.way == "forward"]
+        known = [maker for maker in forward if maker.cause not in ("input", "loss")] or known
     if known:
         order = list(CAUSES)
         origin = min(

@@ -130,5 +130,7 @@ def _check_setting(model: nn.Module, ranks: Ranks) -> None:
     engine = ranks.sharding.engine if ranks.sharding else None
     if engine or any("ds_id" in vars(parameter) for parameter in model.parameters()):
         refuse(f"{engine or 'DeepSpeed'} shards the weights")
+    if ranks.stages > 1:
+        refuse("the model is cut into pipeline stages")
     if ranks.has_unknown_peers:
         refuse("the other ranks are not known. Give the DDP wrapper as the model")

@@ -1,7 +1,7 @@
 """Reads optimizers: what they wrap, what they own and how they step."""
 
 from itertools import takewhile
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -23,6 +23,16 @@ _PARTITIONING = {"OSS", "ZeroRedundancyOptimizer"}
 STOCK_ATTRIBUTES = {"state", "param_groups", "defaults"}
 
 
+class OptimizerGroup(NamedTuple):
+    """Parameters that an optimizer steps alike."""
+
+    positions: Sequence[int]
+    optimizer: str
+    kind: Optional[str]
+    rate: Optional[float]
+    settings: Dict[str, Any]
+
+
 class Optimizers:
     """One optimizer or a list, inspected once. What changes from step to step is read afresh."""
 
@@ -39,6 +49,8 @@ class Optimizers:
         self.name = " and ".join(dict.fromkeys(stepping.__name__ for stepping, _ in self._members))
         """For messages: that of the class that steps, or of each where there are several."""
         self.fairscale_oss = [layer for layer in self.everything if "OSS" in _class_names(layer)]
+        self.highest_rate_elsewhere: Optional[float] = None
+        """That of the optimizers of a pipeline's other stages."""
 
     def __bool__(self) -> bool:
         return bool(self.given)
@@ -51,7 +63,19 @@ class Optimizers:
 
     def rates(self) -> Rates:
         """Reads the present learning rate of every group."""
-        return Rates([group for _, member in self._members for group in member.param_groups])
+        groups = [group for _, member in self._members for group in member.param_groups]
+        return Rates(groups, self.highest_rate_elsewhere)
+
+    def describe_groups(self, position_of: Dict[int, int], rates: Rates) -> List[OptimizerGroup]:
+        """Describes each group. `position_of` has the position of each parameter, by its id."""
+        described = []
+        for stepping, group in self.groups():
+            members = position_of.keys() & map(id, group["params"])
+            positions = sorted(map(position_of.__getitem__, members))
+            settings = {key: group[key] for key in group if key not in ("params", "lr")}
+            own_kind, rate = kind(stepping, group), rates.of(group)
+            described.append(OptimizerGroup(positions, stepping.__name__, own_kind, rate, settings))
+        return described
 
     def kind(self) -> Optional[str]:
         """Returns the `kind` that all groups share, or `None`."""

@@ -24,9 +24,9 @@ class Rates:
     A replayed CUDA graph writes unseen, so each step needs new `Rates`.
     """
 
-    def __init__(self, groups: Sequence[Group] = ()) -> None:
+    def __init__(self, groups: Sequence[Group] = (), elsewhere: Optional[float] = None) -> None:
         self._known: Dict[int, Tuple[Tensor, int, float]] = {}
-        self._groups = groups
+        self._groups, self._elsewhere = groups, elsewhere
         self.highest = self.highest_of(groups)
 
     def of(self, group: Group) -> Optional[float]:
@@ -37,8 +37,8 @@ class Rates:
         return rate * self._number(group["d"]) if finds_its_own_rate(group) else rate
 
     def highest_of(self, groups: Sequence[Group]) -> Optional[float]:
-        """Returns the highest rate of any of the groups."""
-        found = [rate for rate in map(self.of, groups) if rate is not None]
+        """Returns the highest rate of any of the groups, or of a pipeline's other stages."""
+        found = [rate for rate in (*map(self.of, groups), self._elsewhere) if rate is not None]
         return max(found) if found else None
 
     def _number(self, value: Any) -> float:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from allennlp_clip.gradients.optim.parameters import Model
 from allennlp_clip.gradients.ranks.exchange import Exchange, from_each, size_of
-from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, is_distributed
+from allennlp_clip.gradients.ranks.sharding import Replicas, Sharding, Stages, is_distributed
 
 _SAME_NORM = 0.001  # Averaged gradients are the same to the bit, but each rank rounds its own norm.
 
@@ -22,6 +22,11 @@ class Ranks(NamedTuple):
     """Whether ranks that we cannot see may hold copies of these weights."""
     is_first: bool = True
     """Whether this rank writes the run's files."""
+
+    @property
+    def stages(self) -> int:
+        """How many ranks of a pipeline hold different layers."""
+        return self.sharding.stages if self.sharding else 1
 
     def from_each(self, value: Any) -> List[Any]:
         """Returns every peer's `value`, in the same order on all of them."""
@@ -52,8 +57,12 @@ class Ranks(NamedTuple):
         return float(total / count) if count and not self.has_unknown_peers else None
 
 
-def replicas_of(model: Model) -> Optional[Replicas]:
-    """Returns the group of the DDP wrapper in `model`, if it has one."""
+def with_replicas(declared: Any, model: Model) -> Any:
+    """Returns what the user has declared, or else the replicas of a DDP wrapper in `model`."""
+    if isinstance(declared, Stages):
+        return declared._replace(within=with_replicas(declared.within, model))
+    if declared is not None:
+        return declared
     return next((Replicas(wrapper.process_group) for wrapper in ddp_wrappers(model)), None)
 
 

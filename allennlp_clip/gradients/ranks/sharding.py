@@ -32,6 +32,14 @@ class Shards(NamedTuple):
 Declared = Union[Replicas, Shards, None]
 
 
+class Stages(NamedTuple):
+    """Declares that each rank of `group` holds other layers, as under pipeline parallelism."""
+
+    group: Any
+    within: Declared = None
+    """The replicas or shards of one stage. DDP, FSDP and DTensors are recognised without it."""
+
+
 class Sharding(NamedTuple):
     """How each gradient is spread over a group of processes."""
 

@@ -21,6 +21,11 @@ _UNDERFLOW_NORM = 1e-12  # Below this norm, float32 may have lost squares to und
 _LONG = 1 << 16  # A float32 sum over a longer row drifts on the CPU.
 
 
+def unit_count(parameter: Tensor) -> int:
+    """Returns the number of a parameter's units."""
+    return len(parameter) if parameter.dim() > 1 else min(parameter.numel(), 1)
+
+
 class Units:
     """
     The norm of every unit's gradient, as stored, and of its weights. Both are 0 without a gradient.
@@ -28,7 +33,7 @@ class Units:
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
-        self.counts = [0 if not p.numel() else len(p) if p.dim() > 1 else 1 for p in parameters]
+        self.counts = list(map(unit_count, parameters))
         ends = list(accumulate(self.counts))
         self._slices = [slice(end - count, end) for end, count in zip(ends, self.counts)]
         self.gradients, self.weights = np.zeros(ends[-1]), np.zeros(ends[-1])

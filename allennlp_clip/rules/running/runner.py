@@ -13,8 +13,9 @@ import torch
 from allennlp_clip.gradients import needs
 from allennlp_clip.gradients.absence import AbsenceWatch
 from allennlp_clip.gradients.for_rules import Gradients
-from allennlp_clip.gradients.ranks.sharding import is_distributed
-from allennlp_clip.gradients.ranks.stages import refuse_a_stage
+from allennlp_clip.gradients.ranks.sharding import Stages, is_distributed
+from allennlp_clip.gradients.ranks.stages import StageDirectory
+from allennlp_clip.gradients.ranks.untold_stages import refuse_a_stage
 from allennlp_clip.gradients.setup import Layout
 from allennlp_clip.gradients.step import StepGradients
 from allennlp_clip.results import (
@@ -50,6 +51,8 @@ class RuleRunner:
         self.initial_callback_states: List[dict] = []
         self.is_in_use = False
         """Whether its history is now that of an adapter's run."""
+        self.stages = StageDirectory()
+        """The other stages of a pipelined model, under a bare call."""
         self._absence, self._collapse = AbsenceWatch(), CollapseWatch()
         self._warn_once = WarnOnce(logger)
         self._checked_layout: Optional[Layout] = None
@@ -173,7 +176,8 @@ class RuleRunner:
             "peers",
             "The gradient clipper cannot tell whether other ranks hold copies of these weights, so "
             "it decides from the gradients alone, and not from the loss. If they do, pass the DDP "
-            "wrapper as the model, outside any join(), or process_group=Replicas(group).",
+            "wrapper as the model, outside any join(), or process_group=Replicas(group). If they "
+            "hold other layers, pass process_group=Stages(group).",
         )
 
     def _apply_or_undo(self, gradients: Gradients) -> Decision:
@@ -189,7 +193,8 @@ class RuleRunner:
 
     def _refuse_a_pipeline_stage(self, step: StepGradients) -> None:
         """Checks on the first step, since a stage may be built after the clipper is attached."""
-        if not self._has_checked_stages and is_distributed():
+        is_declared = isinstance(step.setup.process_group, Stages)
+        if not (self._has_checked_stages or is_declared) and is_distributed():
             rules = every_rule(self._rule)
             needs_whole_norm = any(rule.get_needs().other_parameters for rule in rules)
             if needs_whole_norm or step.setup.process_group is not None:
