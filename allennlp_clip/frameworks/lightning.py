@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Deque, Dict, List, Optional, Union
 
 from allennlp_clip.callbacks.batches import only_ids
+from allennlp_clip.frameworks import deepspeed
 from allennlp_clip.frameworks.lightning_checkpoints import SparedCheckpoints
 from allennlp_clip.frameworks.shared import refuse, refuse_own_clipping, require_hooks
 from allennlp_clip.gradients.losses import MAX_BATCHES
@@ -44,11 +45,6 @@ _PACKAGES = _installed()
 _CALLBACKS = [package.Callback for package in _PACKAGES]
 
 _STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy", "FSDPStrategy"}
-_REFUSED = {
-    "DeepSpeedStrategy": "it keeps the gradients elsewhere. Use frameworks.deepspeed on its engine",
-    "XLAStrategy": "the gradients are not yet averaged at its hook",
-    "DeepSpeedPrecision": "it keeps the gradients elsewhere",
-}
 
 
 class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
@@ -91,15 +87,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             return
         if not self.clipper.only_watches():
             _refuse_own_limits(trainer, pl_module)
-        kinds = [
-            kind.__name__
-            for part in (trainer.strategy, trainer.precision_plugin)
-            for kind in type(part).__mro__
-        ]
-        for kind in filter(_REFUSED.get, kinds):
-            refuse("Lightning", kind, _REFUSED[kind])
-        if _STRATEGIES.isdisjoint(kinds):
-            refuse("Lightning", kinds[0], "it is not known how it spreads the gradients")
+        _check_strategy(trainer)
         self._patches.remove()
         plugin = trainer.precision_plugin
         require_hooks("Lightning", plugin, "pre_backward", "_clip_gradients", "optimizer_step")
@@ -134,12 +122,13 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
                 self.pipelines.append(Pipeline(clipper, None, self._describe_batch))
             pipeline = self.pipelines[i]
             pipeline.framework = "lightning"
-            where: Any = {
-                "process_group": _processes(trainer),
-                "log_dir": Path(folder, f"optimizer_{i}" if i else "") if folder else None,
-                "averages": averages,
-            }
-            pipeline.start(pl_module, optimizer, _scaler(trainer), **where)
+            log_dir = Path(folder, f"optimizer_{i}" if i else "") if folder else None
+            if _uses_deepspeed(trainer):  # Its engine takes the steps, and calls us from there.
+                engine, line = trainer.strategy.model, partial(_line_in_log, trainer)
+                deepspeed.connect(pipeline, engine, pipeline.patches, log_dir, line, averages)
+            else:
+                where: Any = {"process_group": _processes(trainer), "log_dir": log_dir}
+                pipeline.start(pl_module, optimizer, _scaler(trainer), averages=averages, **where)
             if i < len(self._saved):
                 pipeline.resume(self._saved[i])
             elif is_new or not trains_longer:
@@ -158,6 +147,10 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
     def _before_backward(self, stock: Callable, loss: Any, module: "LightningModule") -> Any:
         """Keeps the unscaled loss. A callback's own hook sees it only once it is scaled."""
+        if _uses_deepspeed(module.trainer):  # The engine shows the pipeline each loss.
+            for pipeline in self.pipelines:
+                pipeline.observe(batch=self._batch)
+            return stock(loss, module)
         if self._has_stepped:
             self._forget_batches()
             self._has_stepped = False
@@ -177,6 +170,10 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
     def _begin_step(self, module: "LightningModule", optimizer: Any) -> Optional[ClipResult]:
         trainer = module.trainer
+        if _uses_deepspeed(trainer):
+            if self not in trainer.callbacks:
+                refuse("Lightning", "Tuner under DeepSpeed", "it sets this callback aside")
+            return None
         scaler, had_stepped, self._has_stepped = _scaler(trainer), self._has_stepped, True
         returned_none = module.automatic_optimization and not self._batch_has_loss
         # Lightning then steps only without a scaler, on what earlier batches have accumulated.
@@ -185,7 +182,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if had_stepped and not self._batch_has_loss:
             self._forget_batches()
         index = [id(other) for other in trainer.optimizers].index(id(optimizer))
-        where: Any = {"process_group": _processes(trainer), "log": {"epoch": trainer.current_epoch}}
+        where: Any = {"process_group": _processes(trainer), "log": _line_in_log(trainer)}
         if self not in trainer.callbacks:  # The tuner has put every callback aside.
             if index not in self._searches:
                 self._searches[index] = Pipeline.without_callbacks(unused_copy(self.clipper))
@@ -195,17 +192,18 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             pipeline.observe(batch=batch)
         for loss in self._losses:
             pipeline.observe(loss)
-        result = pipeline.before_step(module, optimizer, scaler, **where)
-        if pipeline.clipper.completed_steps % max(1, trainer.log_every_n_steps) == 0:
-            self._due_to_log[index] = trainer.global_step
-        return result
+        return pipeline.before_step(module, optimizer, scaler, **where)
 
     def _around_step(self, trainer: "Trainer", stock: Callable, *args: Any, **kwargs: Any) -> Any:
         """Ends the step before any callback sees the weights, such as one that averages them."""
+        steps_before = [pipeline.clipper.completed_steps for pipeline in self.pipelines]
         outcome = stock(*args, **kwargs)
         self._observe_figures(trainer, are_all=False)
-        for pipeline in self.pipelines:
+        for index, (pipeline, before) in enumerate(zip(self.pipelines, steps_before)):
             pipeline.after_step()
+            every = max(1, trainer.log_every_n_steps)
+            if pipeline.clipper.completed_steps // every > before // every:
+                self._due_to_log[index] = trainer.global_step
         return outcome
 
     def _forget_batches(self) -> None:
@@ -272,6 +270,22 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if metrics and trainer.log_every_n_steps:
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=step)
+
+
+def _check_strategy(trainer: "Trainer") -> None:
+    kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
+    if "XLAStrategy" in kinds:
+        refuse("Lightning", "XLAStrategy", "the gradients are not yet averaged at its hook")
+    if _STRATEGIES.isdisjoint(kinds):  # DeepSpeed's is a DDPStrategy.
+        refuse("Lightning", kinds[0], "it is not known how it spreads the gradients")
+
+
+def _uses_deepspeed(trainer: "Trainer") -> bool:
+    return any(isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy) for pl in _PACKAGES)
+
+
+def _line_in_log(trainer: "Trainer") -> Dict[str, Any]:
+    return {"epoch": trainer.current_epoch}
 
 
 def _folder_of_the_run(trainer: "Trainer") -> Any:

@@ -244,13 +244,13 @@ def test_what_cannot_be_right_is_refused_by_name(tmp_path):
         def configure_gradient_clipping(self, *args, **kwargs):
             pass
 
-    class DeepSpeedStrategy(pl.strategies.SingleDeviceStrategy):
+    class XLAStrategy(pl.strategies.SingleDeviceStrategy):
         """The real one refuses the CPU before any callback runs."""
 
     with pytest.raises(ConfigurationError, match="configure_gradient_clipping"):
         new_trainer(tmp_path, NORM).fit(Configuring())
-    with pytest.raises(ConfigurationError, match="DeepSpeedStrategy"):
-        new_trainer(tmp_path, NORM, strategy=DeepSpeedStrategy()).fit(Module())
+    with pytest.raises(ConfigurationError, match="XLAStrategy"):
+        new_trainer(tmp_path, NORM, strategy=XLAStrategy()).fit(Module())
 
 
 QUIET = {"logger": False, "enable_checkpointing": False}
