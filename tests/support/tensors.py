@@ -50,10 +50,11 @@ def feed(clipper, norms):
 
 
 def close(expected, rel):
-    """`approx` for a list or dict that may hold `None` and booleans."""
+    """`approx` for a list or dict that may hold `None`, booleans and text."""
     if isinstance(expected, dict):
         return dict(zip(expected, close(list(expected.values()), rel)))
-    return [x if x is None or isinstance(x, bool) else pytest.approx(x, rel=rel) for x in expected]
+    exact = bool, str, type(None)
+    return [x if isinstance(x, exact) else pytest.approx(x, rel=rel) for x in expected]
 
 
 def history(state, part="global"):
