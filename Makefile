@@ -76,7 +76,7 @@ $(LAYERS)/.installed: $(VENV)/.installed
 
 $(CORE)/.installed: core/setup.py _allennlp_clip_hook.py _allennlp_clip_report.py
 	$(PYTHON) -m venv $(CORE)
-	$(CORE)/bin/python -m pip install -e './core[test,lightning,huggingface,fairscale]'
+	$(CORE)/bin/python -m pip install -e './core[test,lightning,huggingface,fairscale]' trl
 	$(CORE)/bin/python -m pip install -e './core[deepspeed]'  # Its build looks for torch.
 	touch $@
 
