@@ -1,17 +1,48 @@
+"""What depends on the device. Where there is no GPU, it runs on pretend ones."""
+
 import math
 import statistics
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from pytest import approx
 
-from allennlp_clip import Replicas, attach
+from allennlp_clip import Replicas, Shards, Stages, attach
 from allennlp_clip.gradients.tensors.compat import TORCH
-from tests.support.cuda import syncs
-from tests.support.tensors import EVERY_TYPE, NORM, VALUE, build, named, parameter, wide
+from tests.support.cuda import HAS_GPU, gpus, syncs
+from tests.support.processes import on_ranks
+from tests.support.tensors import (
+    EVERY_TYPE,
+    NORM,
+    VALUE,
+    build,
+    named,
+    parameter,
+    real_scaler,
+    wide,
+)
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not HAS_GPU and TORCH < (2, 6), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def devices():
+    with gpus():
+        yield
+
+
+def test_devices_do_not_mix_and_reads_are_counted():
+    on_gpu = torch.ones(2, device="cuda")
+    with pytest.raises(RuntimeError, match="same device"):
+        on_gpu + torch.ones(2)
+    with pytest.raises(TypeError, match="numpy"):
+        on_gpu.numpy()
+    with syncs() as found:
+        assert (on_gpu * 2).sum().item() == sum(on_gpu.tolist()) * 2
+    assert len(found) == 2
 
 
 @pytest.mark.parametrize("block", EVERY_TYPE.values(), ids=EVERY_TYPE)
@@ -45,22 +76,13 @@ def test_one_host_transfer(block):
     assert len(found) == 1
 
 
-@pytest.fixture(params=["alone", "nccl"])
-def process_group(request, tmp_path):
-    if request.param == "alone":
-        yield None
-        return
-    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
-    yield Replicas()
-    dist.destroy_process_group()
-
-
-def test_one_sync_for_a_whole_step(process_group, tmp_path):
+def waits_in_a_step(folder, device, process_group=None):
     """With the update measured, the guard on and the log written."""
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).cuda()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).to(device)
     optimizer, counts = torch.optim.AdamW(model.parameters()), []
-    clipping = attach("auto", model, optimizer, log_dir=tmp_path, process_group=process_group)
-    for x in torch.randn(9, 32, 8).cuda():
+    clipping = attach("auto", model, optimizer, log_dir=folder, process_group=process_group)
+    for x in torch.randn(9, 32, 8).to(device):
         optimizer.zero_grad()
         with syncs() as found:
             loss = (model(x) - x).square().mean()
@@ -69,7 +91,39 @@ def test_one_sync_for_a_whole_step(process_group, tmp_path):
             optimizer.step()
         counts.append(len(found))
     clipping.close()
-    assert statistics.median(counts) == 1
+    return statistics.median(counts)
+
+
+def test_one_sync_for_a_whole_step(tmp_path):
+    assert waits_in_a_step(tmp_path, "cuda") == 1
+
+
+def on_two_cards(rank, folder):
+    """Pretend cards exchange through gloo, which is told to take their buffers as NCCL would."""
+    device = torch.device("cuda", rank)
+    with gpus(), ExitStack() as stack:
+        if HAS_GPU:
+            torch.cuda.set_device(device)
+            group = dist.new_group(backend="nccl")
+        else:
+            group = dist.new_group()
+            stack.enter_context(
+                mock.patch.object(dist, "get_backend_config", lambda _: "cuda:nccl")
+            )
+            stack.enter_context(mock.patch.object(torch.cuda, "current_device", lambda: rank))
+        for place in (device, "cpu"):  # The second is as under FSDP's offload.
+            piece = parameter(torch.tensor([3.0 + rank]).to(place))
+            assert build(NORM)([piece], process_group=Shards(group)).norm == approx(5)
+            assert piece.grad.item() == approx((3 + rank) / 5)
+        assert waits_in_a_step(folder, device, Replicas(group)) == 1
+        assert waits_in_a_step(folder, device, Shards(group)) == 1
+        assert waits_in_a_step(folder, device, Stages(group)) == 2  # One is for the stages' rates.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two cards")
+def test_two_ranks_under_nccl(tmp_path):
+    on_ranks(on_two_cards, tmp_path, 2, tmp_path)
 
 
 @pytest.mark.parametrize("last", [4.0, math.inf])
@@ -77,7 +131,7 @@ def test_one_sync_for_a_whole_step(process_group, tmp_path):
 def test_a_real_scaler(last, fused):
     p = torch.nn.Parameter(torch.zeros(2, device="cuda"))
     optimizer = torch.optim.SGD([p], 1, **({"fused": True} if fused and TORCH >= (2, 3) else {}))
-    scaler = torch.cuda.amp.GradScaler()
+    scaler = torch.cuda.amp.GradScaler() if HAS_GPU else real_scaler()
     scaler.scale((p * torch.tensor([3, last], device="cuda")).sum()).backward()
     build(NORM)([p], optimizer, scaler)
     scaler.step(optimizer)

@@ -8,8 +8,9 @@ import torch
 
 from allennlp_clip import BackwardClipping, attach
 from allennlp_clip.gradients.tensors.compat import TORCH
-from tests.conformance.plan import DEVICE, Trained
+from tests.conformance.plan import DEVICE, SplitPlan, Trained
 from tests.support.engines import start_deepspeed, zero_config
+from tests.support.pretend import pretend_devices
 from tests.support.processes import on_ranks
 from tests.support.tensors import real_scaler
 
@@ -60,6 +61,23 @@ def plain(plan):
     (model, optimizers), scaler = plan.build(), new_scaler(plan)
     pipelines = attach_each(plan, model, optimizers, scaler)
     return own_loop(plan, model, optimizers, pipelines, backward, step)
+
+
+def one_gpu(plan):
+    return _on_pretend_devices(plan, "cuda:0")
+
+
+def two_gpus(plan):
+    return _on_pretend_devices(plan, "cuda:1")
+
+
+def cpu_offload(plan):
+    return _on_pretend_devices(plan, "cpu")
+
+
+def _on_pretend_devices(plan, device_of_the_last_layer):
+    with pretend_devices():
+        return plain(SplitPlan(**vars(plan), elsewhere=device_of_the_last_layer))
 
 
 def accelerate(plan):
@@ -299,6 +317,10 @@ class Adapter(NamedTuple):
     def name(self):
         return self.train.__name__
 
+    @property
+    def is_on_a_gpu(self):
+        return DEVICE != "cpu" or self.train in (one_gpu, two_gpus, cpu_offload)
+
     def missing_for(self, scenario):
         """A scenario may also need an adapter that lacks something, as in "no whole steps"."""
         needed = getattr(scenario, "needs", ())
@@ -308,6 +330,11 @@ class Adapter(NamedTuple):
 
 ADAPTERS = [
     Adapter(plain, lacks=("a limit of its own",)),
+    *(
+        Adapter(train, lacks=("a limit of its own",))
+        for train in (one_gpu, two_gpus, cpu_offload)
+        if DEVICE == "cpu" and TORCH >= (2, 6)
+    ),
     Adapter(accelerate, "accelerate", lacks=("a limit of its own",)),
     Adapter(fabric, "lightning", lacks=("a limit of its own",)),
     Adapter(
@@ -339,7 +366,7 @@ def every_adapter(scenarios):
         # DeepSpeed needs a process of its own, which is slow to start, so one runs all that apply.
         shared = [s for s in scenarios if adapter.train is deepspeed and not adapter.missing_for(s)]
         for chosen in [*([s] for s in scenarios if s not in shared), *filter(None, [shared])]:
-            marks = [] if adapter.package == "torch" else [pytest.mark.slow]
+            marks = [] if adapter.train in (plain, fused_back_pass) else [pytest.mark.slow]
             cases.append(pytest.param(adapter, chosen, marks=marks))
             names.append(f"{adapter.name}-{'all' if chosen is shared else chosen[0].__name__}")
 

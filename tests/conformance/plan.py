@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, Optional
 
@@ -59,12 +60,36 @@ class Plan:
         return list(zip(x.reshape(-1, 2, 3), weight.reshape(-1, 2)))
 
     def build(self):
-        model = self.new_model().to(DEVICE)
+        return self.with_optimizers(self.new_model().to(DEVICE))
+
+    def with_optimizers(self, model):
         parts = (model.first, model.second) if self.two_optimizers else (model,)
         return model, [self.new_optimizer(list(part.parameters())) for part in parts]
 
     def scheduler(self, optimizer):
         return torch.optim.lr_scheduler.ExponentialLR(optimizer, self.gamma)
+
+
+@dataclass
+class SplitPlan(Plan):
+    """The data and the model are on the first GPU, except for the last layer with weights."""
+
+    elsewhere: str = "cuda:0"
+
+    @property
+    def batches(self):
+        return [(x.cuda(), weight.cuda()) for x, weight in super().batches]
+
+    def build(self):
+        model = self.new_model().cuda()
+        if self.elsewhere != "cuda:0":
+            *_, last = (each for each in model.modules() if list(each.parameters(False)))
+            last.to(self.elsewhere).forward = partial(_forward_on, self.elsewhere, last)
+        return self.with_optimizers(model)
+
+
+def _forward_on(device, layer, *inputs):
+    return type(layer).forward(layer, *(each.to(device) for each in inputs)).cuda()
 
 
 class Trained(NamedTuple):

@@ -41,7 +41,7 @@ def the_update_is_measured(adapter, folder):
         sizes = [max(float(w.detach().square().mean()), 0.05**2) for w in old]
         moves = [float((a - b).detach().square().sum()) for a, b in zip(old, new)]
         expected.append(math.sqrt(sum(m / size for m, size in zip(moves, sizes)) / 26))
-    if DEVICE != "cpu":  # It reaches the host with the next step's norms.
+    if adapter.is_on_a_gpu:  # It reaches the host with the next step's norms.
         expected = [None, *expected[:-1]]
     assert column(folder, "update_ratio") == approx(expected, rel=1e-3)
 
@@ -93,7 +93,7 @@ class FarAway(Model):
 
     def forward(self, x, weight, labels=None):
         with torch.autocast(DEVICE, enabled=False):
-            unused = sum(each.sum() for each in self.second.parameters())
+            unused = sum(each.sum() for each in self.second.parameters()).to(x.device)
             target = x @ torch.tensor([5.0, -20, 40], device=x.device)
             return (self.first(x) - target[:, None]).square().mean() / 100 + 0 * unused
 

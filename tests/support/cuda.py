@@ -1,13 +1,27 @@
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
+
+from tests.support import pretend
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def gpus():
+    """Real ones where there are any, and otherwise pretend ones."""
+    return nullcontext() if HAS_GPU else pretend.pretend_devices()
 
 
 @contextmanager
 def syncs():
     """Yields a list that then has an entry for each time that the host waited for the GPU."""
     found = []
+    if not HAS_GPU:
+        pretend.waits.clear()
+        yield found
+        found += pretend.waits
+        return
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True) as caught:
