@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence
 
 from allennlp_clip.diagnosis import proofs
 from allennlp_clip.diagnosis import thresholds as limits
@@ -40,6 +40,11 @@ class Observations:
         if trend is None or self.training.name != "loss" or trend.now == math.inf:
             return trend
         return None if self.is_adversarial or trend.stays_around_zero else trend
+
+    @cached_property
+    def passed_setbacks(self) -> List[Trend]:
+        """The training metric's trend at the end of each large setback that has passed."""
+        return list(proofs.passed_setbacks(self.trend)) if self.trend else []
 
     @cached_property
     def score_trend(self) -> Optional[Trend]:

@@ -43,10 +43,9 @@ def not_learning(run: Observations) -> Optional[Diagnosis]:
 
 def bad_data_has_passed(run: Observations) -> Optional[Diagnosis]:
     """Finds a stretch of bad data from which the run has recovered."""
-    trend = run.trend
-    if trend is None or run.training.name != "loss":
+    if run.training.name != "loss":
         return None
-    for then in proofs.passed_setbacks(trend):
+    for then in run.passed_setbacks:
         cause = proofs.bad_data(then)
         if cause is not None:
             first = proofs.first_bad_step(then)
@@ -110,8 +109,8 @@ def stopped(run: Observations) -> Optional[Diagnosis]:
 
 def healthy(run: Observations) -> Diagnosis:
     """Calls a run healthy. The rows before it have left a sure gain, and nothing against it."""
-    spiked = run.trend is not None and any(proofs.passed_setbacks(run.trend))
-    return Diagnosis("healthy", _progress(run) + " It has recovered from a spike." * spiked)
+    spike = " It has recovered from a spike." if run.passed_setbacks else ""
+    return Diagnosis("healthy", _progress(run) + spike)
 
 
 def _why_it_may_not_have_learnt(run: Observations) -> Optional[str]:
