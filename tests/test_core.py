@@ -130,3 +130,14 @@ def test_each_example_learns_and_leaves_a_log(tmp_path, monkeypatch, name, libra
     (log,) = tmp_path.rglob("gradient_clipping.jsonl")
     lines = list(map(json.loads, log.read_text().splitlines()))
     assert any(line["clipped"] for line in lines) and lines[-1]["loss"] < lines[0]["loss"] / 3
+
+
+@core_only
+def test_the_llama_in_stages_learns_and_leaves_one_log(tmp_path):
+    pytest.importorskip("transformers", "5")
+    where = "--master-addr", "127.0.0.1", "--master-port", str(free_port())
+    script = ROOT / "examples" / "llama_stages.py"
+    python("-m", "torch.distributed.run", *where, "--nproc-per-node", "4", script, cwd=tmp_path)
+    (log,) = tmp_path.rglob("gradient_clipping.jsonl")
+    losses = column(log.parent, "loss")
+    assert len(losses) == 40 and losses[-1] < losses[0] / 3
