@@ -7,7 +7,17 @@ from pathlib import Path
 import torch
 
 from allennlp_clip.registry import HAS_ALLENNLP
-from benchmarks import adapters, calls, cluster, commands, extremes, inside, resources, watching
+from benchmarks import (
+    adapters,
+    calls,
+    cluster,
+    commands,
+    extremes,
+    inside,
+    resources,
+    small_step,
+    watching,
+)
 
 PARTS = [
     "calls",
@@ -17,6 +27,7 @@ PARTS = [
     "whole_run",
     "adapters",
     "watching",
+    "small_step",
     "cluster",
     "inside",
 ]
@@ -38,6 +49,7 @@ if __name__ == "__main__":
         "whole_run": lambda: print("\nThe whole run needs AllenNLP."),
         "adapters": adapters.main,
         "watching": watching.main,
+        "small_step": small_step.main,
         "cluster": cluster.main,
         "inside": inside.main,
     }
