@@ -10,7 +10,7 @@ CORE := $(VENV)-core
 BARE := $(VENV)-bare
 XLA := $(VENV)-xla
 LAYERS := $(VENV)-layers
-GPU ?= 0
+GPU ?= 0,1
 DEVICE ?= cuda
 
 .PHONY: demo test test-quick test-core test-core-quick test-xla lint bench bench-core gpu-check study study-rates study-recipes study-published study-pretrained study-guard study-verdicts study-qk_clip install
