@@ -308,6 +308,9 @@ def allennlp(plan, checkpointer=None, **more):
     return Trained(model, optimizer, getattr(trainer, "clipping_pipeline", None))
 
 
+PRETEND = one_gpu, two_gpus, cpu_offload
+
+
 class Adapter(NamedTuple):
     train: Callable
     package: str = "torch"
@@ -319,7 +322,7 @@ class Adapter(NamedTuple):
 
     @property
     def is_on_a_gpu(self):
-        return DEVICE != "cpu" or self.train in (one_gpu, two_gpus, cpu_offload)
+        return DEVICE != "cpu" or self.train in PRETEND
 
     def missing_for(self, scenario):
         """A scenario may also need an adapter that lacks something, as in "no whole steps"."""
@@ -332,7 +335,7 @@ ADAPTERS = [
     Adapter(plain, lacks=("a limit of its own",)),
     *(
         Adapter(train, lacks=("a limit of its own",))
-        for train in (one_gpu, two_gpus, cpu_offload)
+        for train in PRETEND
         if DEVICE == "cpu" and TORCH >= (2, 6)
     ),
     Adapter(accelerate, "accelerate", lacks=("a limit of its own",)),
