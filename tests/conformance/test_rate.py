@@ -13,6 +13,7 @@ from tests.conformance.plan import DEVICE, Model, Plan, assert_same, our_warning
 from tests.conformance.test_promises import SOUND, scalings
 from tests.support import oracle
 from tests.support.logs import column
+from tests.support.tensors import close
 
 CALM = oracle.rows(steps=40, spike=None)
 
@@ -43,7 +44,7 @@ def the_update_is_measured(adapter, folder):
         expected.append(math.sqrt(sum(m / size for m, size in zip(moves, sizes)) / 26))
     if adapter.is_on_a_gpu:  # It reaches the host with the next step's norms.
         expected = [None, *expected[:-1]]
-    assert column(folder, "update_ratio") == approx(expected, rel=1e-3)
+    assert column(folder, "update_ratio") == close(expected, 1e-3)
 
 
 @needs("whole steps")
