@@ -32,6 +32,7 @@ def exchange(few: int, many: int) -> Tuple[Dict[int, int], Any]:
         create=True,
         is_initialized=lambda: True,
         get_world_size=lambda group=None: ranks,
+        get_rank=lambda group=None: 0,
         get_backend_config=lambda group: "cpu:gloo",
         all_reduce=among_equals,
     ):

@@ -147,6 +147,7 @@ def test_the_exchange_does_not_grow_with_the_ranks():
             is_initialized=lambda: True,
             all_reduce=among_equals,
             get_world_size=lambda group=None, ranks=ranks: ranks,
+            get_rank=lambda group=None: 0,
             get_backend_config=lambda group: "cpu:gloo",
         ):
             result = build(NORM)([parameter([2.0]) for _ in range(1000)], process_group=Shards())
