@@ -63,6 +63,30 @@ def diverged(run: Observations) -> Optional[Diagnosis]:
     trend = run.trend
     if trend is None or not trend.setback or _validation_vouches(run, trend):
         return None
+    return _lasting_failure(run, trend)
+
+
+def never_made_up_for_it(run: Observations) -> Optional[Diagnosis]:
+    """Finds a run that its rate had broken, and that has since come only part of the way back."""
+    trend = run.trend
+    # With every step in view, the noise is too small to hide what is left of the setback.
+    if trend is None or run.sees_every_step:
+        return None
+    worst = trend.levels.index(max(trend.levels))
+    if not 0 <= trend.best_index < worst:
+        return None
+    then = trend.until(worst + 1)
+    found, best_since = _lasting_failure(run, then), min(trend.levels[worst:])
+    is_behind = best_since - then.best > limits.LARGE_CHANGE * then.gain
+    if not (found and found.blames_the_rate and is_behind) or _validation_vouches(run, then):
+        return None
+    shown = trend.curve.shown
+    levels = shown(then.best), shown(max(then.levels)), shown(best_since)
+    evidence = "The {} had been {}, rose to {}, and has come back only to {}."
+    return found._replace(evidence=evidence.format(trend.curve.name, *levels))
+
+
+def _lasting_failure(run: Observations, trend: Trend) -> Optional[Diagnosis]:
     far = [window.level for window in trend.setback if trend.is_far_above_best(window.level)]
     lasting = limits.LASTING_WINDOWS if trend.windows[-1].size > 1 else 2
     if len(far) < lasting:

@@ -8,6 +8,7 @@ _TABLE = (
     failures.not_finite,
     failures.cannot_move,
     failures.diverged,
+    failures.never_made_up_for_it,
     failures.validation_collapsed,
     failures.dead,
     progress.unread,

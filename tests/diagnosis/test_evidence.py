@@ -238,3 +238,12 @@ def test_advice_names_no_key_of_a_framework_that_is_not_known(tmp_path):
 
 def test_the_advice_knows_every_key_of_a_run():
     assert set(RUN_KEYS) == set(run_settings.KEYS)
+
+
+@pytest.mark.parametrize("end, has_failed", [(2.3, True), (1.0, False)])
+def test_a_run_that_its_rate_broke_must_make_up_for_it(end, has_failed):
+    losses = np.interp(range(60), [0, 6, 13, 32, 42, 59], [3.2, 1.4, 1.5, 7.5, 2.8, end])
+    losses *= np.random.RandomState(0).lognormal(0, 0.12, 60)
+    rates = np.interp(range(60), [0, 30, 59], [0.04, 1.5, 0.01])
+    rows = [{"step": 5 * i + 5, "loss": losses[i], "lr": rates[i]} for i in range(60)]
+    assert (allennlp_clip.report(rows).outcome == "diverged") == has_failed
