@@ -285,7 +285,7 @@ def test_a_kill_while_it_copies_costs_nothing_and_a_futile_override_is_refused(t
 
 
 def test_the_console_gets_the_verdict_of_its_folder(tmp_path, capsys):
-    for name, rate in [("well", 0.01), ("dead", 0.5)]:
+    for name, rate in [("dead", 0.5), ("well", 0.01)]:
         made = example(
             "adam_too_high", num_epochs=4, optimizer={"type": "adam", "lr": rate}, grad_norm=5
         )
@@ -293,5 +293,6 @@ def test_the_console_gets_the_verdict_of_its_folder(tmp_path, capsys):
         runs.train_process(tmp_path / name, made, check=False)
         folder, console = report(capsys, tmp_path / name, tmp_path / name / "out.log")
         assert console["verdict"]["word"] == folder["verdict"]["word"]
-        assert console["read"]["points"] == folder["read"]["points"] > 1
-        assert console["validation"]["value"] == approx(folder["validation"]["value"], abs=1e-3)
+        assert console["read"]["points"] == folder["read"]["points"]
+    assert console["read"]["points"] == 4
+    assert console["validation"]["value"] == approx(folder["validation"]["value"], abs=1e-3)

@@ -16,6 +16,7 @@ from allennlp_clip import (
     GradientClipper,
     NonFiniteGradientError,
     NormClipper,
+    report,
 )
 from tests.gradients.test_device_cost import on_a_device
 from tests.support import runs
@@ -225,12 +226,11 @@ def test_a_clipper_can_be_passed_as_an_object():
     assert total(trainer([[3, 4]], None, gradient_clipper=NormClipper(1))) == approx([0.6, 0.8])
 
 
-def test_the_report_shows_parts_and_what_grad_norm_did(tmp_path, capsys):
+def test_the_report_has_the_parts_and_the_log_what_grad_norm_did(tmp_path):
     trainer([[3, 4], [0.1, 0]], {**NORM, "scope": "parameter"}, tmp_path, grad_norm=2.0).train()
-    runs.allennlp("clip-report", tmp_path)
-    text = " ".join(capsys.readouterr().out.split())
-    assert "weight 50.0% 1 2" in text
-    assert "clipped 50.0% of steps" in text and "norms reached 5." in text
+    (part,) = report(tmp_path).parts.values()
+    assert part == approx({"clip_rate": 0.5, "norm_max": 2, "threshold": 1}, rel=1e-5)
+    assert column(tmp_path, "norm_before_grad_norm")[0] == approx(5)
 
 
 def test_the_progress_bar_shows_a_nan_batch_and_the_skips(tmp_path, capsys):
