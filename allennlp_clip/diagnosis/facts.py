@@ -134,6 +134,12 @@ class Trend:
 
     # Has it got worse?
 
+    @property
+    def ends_exploded(self) -> bool:
+        """Whether it ends at many times its start, which no gain on validation outweighs."""
+        is_far = self.curve.is_positive and self.now > limits.EXPLOSION * self.start
+        return is_far or self.now == math.inf
+
     def is_surely_above_best(self, level: float) -> bool:
         """Returns whether a level is worse than the best by more than noise and `least_change`."""
         is_enough = level - self.best > self.least_change * abs(self.best)

@@ -130,7 +130,7 @@ def dead(run: Observations) -> Optional[Diagnosis]:
     """Finds a model that learns nothing, going by its score, its gradient or an early blow-up."""
     trend, score = run.trend, run.score_trend
     evidence = score and _score_of_a_dead_model(score, trend)
-    if not evidence and trend and not (score and score.has_improved):
+    if not evidence and trend and (trend.ends_exploded or not (score and score.has_improved)):
         evidence = _loss_of_a_dead_model(run, trend)
     if not evidence:
         return None
@@ -177,7 +177,7 @@ def _setback_of(run: Observations, trend: Trend, code: str) -> Diagnosis:
 def _validation_vouches(run: Observations, trend: Trend) -> bool:
     """Returns whether validation has improved, and is at its best during the training's setback."""
     validation = run.validation
-    if validation is None or trend.now == math.inf or not validation.has_improved:
+    if validation is None or trend.ends_exploded or not validation.has_improved:
         return False
     is_recent = validation.windows[-1].last_step >= trend.setback[0].first_step
     # A validation loss also falls as a model comes down from a blow-up.

@@ -247,3 +247,11 @@ def test_a_run_that_its_rate_broke_must_make_up_for_it(end, has_failed):
     rates = np.interp(range(60), [0, 30, 59], [0.04, 1.5, 0.01])
     rows = [{"step": 5 * i + 5, "loss": losses[i], "lr": rates[i]} for i in range(60)]
     assert (allennlp_clip.report(rows).outcome == "diverged") == has_failed
+
+
+def test_a_rising_score_does_not_vouch_for_a_loss_that_has_exploded():
+    losses = [2.3, *np.geomspace(1e12, 200, 89)]
+    rows = [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]
+    for step, accuracy in [(30, 0.06), (60, 0.45), (90, 0.57)]:
+        rows[step - 1]["val_accuracy"] = accuracy
+    assert allennlp_clip.report(rows).outcome in ("diverged", "dead")
