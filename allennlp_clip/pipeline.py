@@ -269,6 +269,7 @@ class Pipeline:
         self._end_step()
         self.logger.close(error, summary)
         self._stop(error)
+        self._stages = StageDirectory()  # It would keep their process group alive.
 
     def close(self, error: Optional[BaseException] = None, summary: Optional[dict] = None) -> None:
         """Calls `finish`, and leaves the framework as it was before the adapter."""
