@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -57,7 +58,7 @@ class Case(NamedTuple):
                 for parameter in optimizer.param_groups[0]["params"]:
                     parameter.data.fill_(float("nan"))
             if step == self.kill_at:
-                if dist.is_initialized():
+                with suppress(RuntimeError):  # Another rank may have passed it, and died.
                     dist.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
 
