@@ -7,8 +7,9 @@ from allennlp_clip.callbacks.batches import Batches, Describe
 from allennlp_clip.gradients.optim.rates import finds_its_own_rate
 from allennlp_clip.gradients.ranks import peers
 from allennlp_clip.results import SKIPPED_BY_CALLBACK, StepRecord
-from allennlp_clip.rules.base import GradientClipper, every_rule
+from allennlp_clip.rules.base import GradientClipper
 from allennlp_clip.rules.running import resuming
+from allennlp_clip.rules.running.runner import every_rule
 from allennlp_clip.storage import schema
 from allennlp_clip.storage.log.lines import finite, loggable
 from allennlp_clip.storage.log.recorder import Recorder
