@@ -52,11 +52,11 @@ class Setup:
             declared = peers.with_replicas(process_group, parameters)
             within = declared.within if isinstance(declared, Stages) else declared
             sharding = find_sharding(found.names, found.tensors, self.optimizers, within)
-            self.shares_loss = sharding is None and come_from_ddp(self.parameters)
             self._own_sharding = sharding
             if isinstance(declared, Stages):
                 check_groups(declared, sharding)
-                self.shares_loss = False
+            else:
+                self.shares_loss = sharding is None and come_from_ddp(self.parameters)
         elif isinstance(process_group, Stages):
             raise ConfigurationError(
                 "process_group= is Stages, but torch.distributed has not been started. Call "
