@@ -88,6 +88,20 @@ class SplitPlan(Plan):
         return self.with_optimizers(model)
 
 
+@dataclass
+class PinnedPlan(Plan):
+    """The model stays on the first GPU, under a framework that sees none and would move it back."""
+
+    def build(self):
+        model = self.new_model().cuda()
+        model._apply, model.forward = partial(_stay, model), partial(_forward_on, "cuda:0", model)
+        return self.with_optimizers(model)
+
+
+def _stay(model, *_, **__):
+    return model
+
+
 def _forward_on(device, layer, *inputs):
     return type(layer).forward(layer, *(each.to(device) for each in inputs)).cuda()
 
