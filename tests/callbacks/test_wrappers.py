@@ -14,7 +14,7 @@ import torch
 from pytest import approx
 
 from allennlp_clip import ConfigurationError, Pipeline, attach
-from tests.gradients.test_device_cost import on_a_device
+from tests.support.cuda import gpus
 from tests.support.logs import column, steps
 from tests.support.tensors import NORM, needs_torch_2, real_scaler
 
@@ -252,16 +252,16 @@ def test_no_value_for_the_log_stops_training(tmp_path):
     assert (line["nan"], line["epoch"], line["t"]) == (None, 3, [1, 1])
 
 
+@needs_torch_2
 @pytest.mark.parametrize("dtype", ["uint8", "float8_e4m3fn"])
+@gpus()
 def test_a_frozen_quantised_weight_on_a_device(dtype):
-    if not hasattr(torch, dtype):
-        pytest.skip("needs the current stack")
     model = Line()
     model.frozen = torch.nn.Parameter(torch.ones(4).to(getattr(torch, dtype)), requires_grad=False)
-    optimizer = torch.optim.SGD(model.parameters(), 1)
+    optimizer = torch.optim.SGD(model.cuda().parameters(), 1)
     attach("auto", model, optimizer)
-    with on_a_device():
-        train(model, optimizer)
+    model.weight.grad = torch.tensor([3.0, 4.0], device="cuda")
+    optimizer.step()
     assert model.weight.tolist() == approx([-0.42, -0.56])
 
 

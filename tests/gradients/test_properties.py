@@ -1,7 +1,6 @@
 """Random mixes of dtype, layout, aliasing, magnitude and norm type, against float64 arithmetic."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from allennlp_clip.gradients.tensors import views
-from tests.support.tensors import NORM, VALUE, build, parameter, wide
+from tests.support.pretend import placed, pretend_devices
+from tests.support.tensors import NORM, VALUE, build, needs_torch_2, parameter, wide
 
 pytestmark = pytest.mark.slow
 
@@ -49,16 +48,21 @@ def parameters(draw):
     return made
 
 
-@pytest.fixture(params=["host", "device"], scope="module")
-def kernels(request):
-    """The kernels chosen for a GPU also run on the CPU, which tests all but CUDA itself."""
-    if request.param == "host":
-        yield
-    elif not hasattr(torch.serialization, "add_safe_globals"):
-        pytest.skip("torch 1.12 has no half-precision CPU kernels to stand in for CUDA's")
-    else:
-        with mock.patch.object(views, "is_host", lambda view: False):
-            yield
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_torch_2)], scope="module")
+def device(request):
+    return request.param
+
+
+def clip_on(device, clipper, made):
+    """Sparse gradients stay on the CPU. The others keep their layout and their aliases."""
+    if device == "cpu":
+        return clipper(made)
+    for p in made:
+        if p.grad is None or not p.grad.is_sparse:
+            for tensor in filter(torch.is_tensor, (p, p.grad)):
+                placed(tensor, torch.device(device))
+    with pretend_devices():
+        return clipper(made)
 
 
 def snapshot(made):
@@ -82,12 +86,12 @@ def assert_close(p, expected):
 
 @settings(max_examples=250)
 @given(parameters(), st.sampled_from([1, 1.5, 2, 2, 3, 40, math.inf]), st.integers(-25, 2))
-def test_norm(kernels, made, order, exponent):
+def test_norm(device, made, order, exponent):
     before = snapshot(made)
     norm = exact_norm(before, order)
     limit = 0.7 * 10.0**exponent * (norm or 1)
 
-    result = build(NORM, max_norm=limit, norm_type=order)(made)
+    result = clip_on(device, build(NORM, max_norm=limit, norm_type=order), made)
 
     assert result.norm == approx(norm, rel=1e-5, abs=0)
     assert result.clipped == (norm > limit)
@@ -97,10 +101,10 @@ def test_norm(kernels, made, order, exponent):
 
 @settings(max_examples=150)
 @given(parameters(), st.integers(-10, 100))
-def test_value(kernels, made, exponent):
+def test_value(device, made, exponent):
     before, limit = snapshot(made), 2.0**exponent
 
-    result = build(VALUE, clip_value=limit)(made)
+    result = clip_on(device, build(VALUE, clip_value=limit), made)
 
     changed = False
     for p, gradient in before:
@@ -114,8 +118,8 @@ def test_value(kernels, made, exponent):
 
 @settings(max_examples=100)
 @given(parameters(), st.sampled_from([1, 2, 3, "inf"]), st.sampled_from([math.inf, math.nan]))
-def test_one_bad_element_always_skips(kernels, made, order, bad):
+def test_one_bad_element_always_skips(device, made, order, bad):
     gradient = torch.ones(7, 1031)
     gradient[3, 500] = bad
-    assert build(NORM, norm_type=order)([*made, parameter(gradient)]).skipped
+    assert clip_on(device, build(NORM, norm_type=order), [*made, parameter(gradient)]).skipped
     assert all(p.grad is None for p in made)

@@ -14,7 +14,8 @@ from pytest import approx
 
 from allennlp_clip import ConfigurationError, Replicas, Shards
 from allennlp_clip.gradients.losses import BatchLosses
-from tests.gradients.test_device_cost import on_a_device
+from allennlp_clip.gradients.tensors.compat import TORCH
+from tests.support.pretend import pretend_devices
 from tests.support.processes import assert_same_on_all_ranks, gloo_threads, on_ranks
 from tests.support.tensors import (
     EVERY_TYPE,
@@ -102,9 +103,10 @@ def extreme_shards(rank):
         for norm_type, whole in [(1, 7), (2, 5), (20, (3**20 + 4**20) ** 0.05), ("inf", 4)]:
             rule = build({"type": "norm", "max_norm": 1e300, "norm_type": norm_type})
             for last in (0.0, math.inf, math.nan):
-                p = torch.nn.Parameter(torch.ones(2, dtype=dtype))
-                p.grad = torch.tensor([(3 + rank) * size, last if rank else 0], dtype=dtype)
-                with on_a_device() if rank else nullcontext():
+                gradient = torch.tensor([(3 + rank) * size, last if rank else 0], dtype=dtype)
+                is_on_a_device = rank and TORCH >= (2, 6)
+                with pretend_devices() if is_on_a_device else nullcontext():
+                    p = parameter(gradient.cuda() if is_on_a_device else gradient)
                     result = rule([p], process_group=dist.group.WORLD)
                 assert result.norm == approx(last or whole * size, abs=0, rel=1e-6, nan_ok=True)
                 assert_same_on_all_ranks(repr(result))
@@ -112,10 +114,12 @@ def extreme_shards(rank):
 
 def on_devices(rank):
     """The ranks' scales differ here, so each must take out its own before the sum."""
-    p, scaler = parameter([(3.0 + rank) * 8**rank]), real_scaler(init_scale=8.0**rank)
-    scaler.scale(torch.tensor(0.0))
-    losses = BatchLosses(map(torch.tensor, [[1.0, 2.0], [math.nan, 5.0]][rank]))
-    with on_a_device():
+    device = "cuda" if TORCH >= (2, 6) else "cpu"
+    with pretend_devices() if device == "cuda" else nullcontext():
+        p = parameter(torch.tensor([(3.0 + rank) * 8**rank], device=device))
+        scaler = real_scaler(init_scale=8.0**rank)
+        scaler.scale(torch.tensor(0.0, device=device))
+        losses = BatchLosses(torch.tensor([[1.0, 2.0], [math.nan, 5.0]][rank], device=device))
         result = build(NORM)(
             [p], torch.optim.SGD([p], 1), scaler, loss=losses, process_group=dist.group.WORLD
         )

@@ -4,7 +4,6 @@ import copy
 import math
 import re
 import weakref
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -13,8 +12,9 @@ from pytest import approx
 
 from allennlp_clip import ConfigurationError, Decision, GradientClipper, Pipeline, attach
 from tests.callbacks.test_wrappers import Noam, start, train
-from tests.gradients.test_device_cost import counting_kernels, on_a_device
 from tests.gradients.test_sharded import fsdp1, fsdp2, new_model
+from tests.support.cuda import gpus, syncs
+from tests.support.pretend import counting_kernels
 from tests.support.processes import assert_same_on_all_ranks, on_ranks
 from tests.support.tensors import build, needs_torch_2
 
@@ -64,41 +64,43 @@ def test_a_sparse_embedding():
 
 
 @needs_torch_2
-@pytest.mark.parametrize("where", [nullcontext, on_a_device])
-def test_tensors_of_mixed_kinds_beside_empty_ones(where):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@gpus()
+def test_tensors_of_mixed_kinds_beside_empty_ones(device):
     torch.manual_seed(0)
     tensors = [torch.ones(0), torch.randn(9, 20).T, torch.ones(0), torch.randn(200).bfloat16()]
     tensors += [torch.tensor(2.0, dtype=torch.float64), torch.ones(0)]
-    weights, pipeline = list(map(torch.nn.Parameter, tensors)), Pipeline("monitor")
-    optimizer, expected = torch.optim.SGD(weights, 0.1), []
+    weights = [torch.nn.Parameter(tensor.to(device)) for tensor in tensors]
+    optimizer, pipeline, expected = torch.optim.SGD(weights, 0.1), Pipeline("monitor"), []
     for _ in range(2):
         for each in weights:
             each.grad = torch.randn_like(each)
-        before = copy.deepcopy(weights)
-        with where():
-            pipeline.before_step(weights, optimizer)
-            optimizer.step()
-            found = pipeline.after_step().update_ratio
+        before = [each.detach().clone() for each in weights]
+        pipeline.before_step(weights, optimizer)
+        optimizer.step()
+        found = pipeline.after_step().update_ratio
         expected.append(true_ratio(*([p for p in own if p.numel()] for own in (before, weights))))
-    assert found == approx(expected[where is nullcontext], rel=1e-5)  # A device's is one step old.
+    assert found == approx(expected[device == "cpu"], rel=1e-5)  # A device's is one step old.
 
 
+@needs_torch_2
+@gpus()
 def test_on_a_device_it_adds_no_read_and_no_operation_for_each_tensor():
     counts = []
     for size in (20, 200):
-        weights = [torch.nn.Parameter(torch.ones(4)) for _ in range(size)]
+        weights = [torch.nn.Parameter(torch.ones(4, device="cuda")) for _ in range(size)]
         optimizer, pipeline, ratios = torch.optim.Adam(weights), Pipeline("auto"), []
         for step in (1, 2, 3, 4):
             for each in weights:
-                each.grad = torch.ones(4)
-            with on_a_device() as reads, counting_kernels() as kernels:
+                each.grad = torch.ones_like(each)
+            with syncs() as reads, counting_kernels() as kernels:
                 pipeline.before_step(weights, optimizer)
                 torch._foreach_add_([each.data for each in weights], step / 1000)
                 ratios.append(pipeline.after_step().update_ratio)
         launched = (n for k, n in kernels.calls.items() if not re.search("detach|as_strided", k))
-        counts.append((reads, sum(launched)))
+        counts.append((len(reads), sum(launched)))
         assert ratios[-1] == approx(0.003, rel=0.01)  # It is one step old.
-    assert counts[0] == counts[1] and counts[0][0] == ["cpu"]
+    assert counts[0] == counts[1] and counts[0][0] == 1
 
 
 @needs_torch_2
@@ -113,24 +115,26 @@ def test_a_rate_that_is_a_tensor_is_lowered_and_put_back_in_place():
 
 @needs_torch_2
 @pytest.mark.parametrize("block", ["auto", CEILING, {"type": "auto", "on_divergence": "rollback"}])
+@gpus()
 def test_rates_that_are_tensors_cost_one_read_a_step(block):
     class Idle(torch.optim.Optimizer):
         def step(self):
             pass
 
     def reads_and_rate(number):
-        weights = [torch.nn.Parameter(torch.ones(4)) for _ in range(6)]
+        weights = [torch.nn.Parameter(torch.ones(4, device="cuda")) for _ in range(6)]
         optimizer = Idle([{"params": [each], "lr": number(0.25)} for each in weights], {})
         clipping = attach(block, weights, optimizer)
         for _ in range(3):
             optimizer.param_groups[4]["lr"] *= 2
             for each in weights:
-                each.grad = torch.ones(4)
-            with on_a_device() as reads:
+                each.grad = torch.ones_like(each)
+            with syncs() as reads:
                 optimizer.step()
         return len(reads), clipping.last_result.learning_rate_factor
 
-    (plain, factor), found = reads_and_rate(float), reads_and_rate(torch.tensor)
+    plain, factor = reads_and_rate(float)
+    found = reads_and_rate(lambda rate: torch.tensor(rate, device="cuda"))
     assert found == (plain + 1, factor) and factor == (0.05 if block is CEILING else 1)
 
 

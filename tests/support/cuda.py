@@ -8,9 +8,11 @@ from tests.support import pretend
 HAS_GPU = torch.cuda.is_available()
 
 
+@contextmanager
 def gpus():
     """Real ones where there are any, and otherwise pretend ones."""
-    return nullcontext() if HAS_GPU else pretend.pretend_devices()
+    with nullcontext() if HAS_GPU else pretend.pretend_devices():
+        yield
 
 
 @contextmanager

@@ -6,6 +6,7 @@ on. As under CUDA, an operation on two devices raises, and reading a value waits
 Streams, kernels and NCCL are not modelled.
 """
 
+from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
@@ -25,7 +26,7 @@ waits = []
 
 @contextmanager
 def pretend_devices():
-    """Makes `"cuda:0"` and `"cuda:1"` work. Yields `waits`, emptied."""
+    """Makes devices such as `"cuda:0"` and `"cuda:1"` work. Yields `waits`, emptied."""
     from torch.overrides import TorchFunctionMode
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -46,6 +47,25 @@ def pretend_devices():
         yield waits
 
 
+@contextmanager
+def counting_kernels():
+    """Yields the `calls` of each kernel, and the size of the `widest_float64` result."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Counting(TorchDispatchMode):
+        calls, widest_float64 = Counter(), 0
+
+        def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+            self.calls[str(kernel)] += 1
+            result = kernel(*args, **(kwargs or {}))
+            if isinstance(result, Tensor) and result.dtype == torch.float64:
+                self.widest_float64 = max(self.widest_float64, result.numel())
+            return result
+
+    with Counting() as kernels:
+        yield kernels
+
+
 def _storage(tensor):
     with torch._C.DisableTorchFunction():
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
@@ -56,7 +76,8 @@ def _device_of(tensor):
     return getattr(_storage(tensor), "pretends", CPU)
 
 
-def _placed(tensor, device):
+def placed(tensor, device):
+    """Declares a tensor and all its aliases to be on a device, and returns it."""
     storage = _storage(tensor)
     if storage is not None:
         storage.pretends = device
@@ -72,11 +93,11 @@ class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(context, tensor, device):
         context.source = _device_of(tensor)
-        return _placed(tensor.clone(), device)
+        return placed(tensor.clone(), device)
 
     @staticmethod
     def backward(context, gradient):
-        return _placed(gradient.clone(), context.source), None
+        return placed(gradient.clone(), context.source), None
 
 
 def _move(tensor, device, dtype=None, non_blocking=False, copy=False):
@@ -139,7 +160,7 @@ def _call(function, args, kwargs):
         waits.append(name)
     kwargs.pop("device", None)
     made = function(*args, **kwargs)
-    return _placed(made, device) if isinstance(made, Tensor) else made
+    return placed(made, device) if isinstance(made, Tensor) else made
 
 
 def _run(kernel, args, kwargs):
@@ -152,7 +173,7 @@ def _run(kernel, args, kwargs):
         devices = [_common_device(name, [*inputs, *args[1:]]) for inputs in zip(*lists)]
         outputs = kernel(*args, **kwargs)
         for output, device in zip(outputs or (), devices):
-            _placed(output, device)
+            placed(output, device)
         return outputs
     inputs = tree_leaves((args, kwargs))
     device = _common_device(name, inputs[:1] if name in _INDEXING else inputs)
@@ -165,7 +186,7 @@ def _run(kernel, args, kwargs):
     if name not in _ACROSS_DEVICES and device != CPU:
         for output in tree_leaves(outputs):
             if isinstance(output, Tensor):
-                _placed(output, device)
+                placed(output, device)
     return outputs
 
 

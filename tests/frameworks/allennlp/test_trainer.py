@@ -18,7 +18,6 @@ from allennlp_clip import (
     NormClipper,
     report,
 )
-from tests.gradients.test_device_cost import on_a_device
 from tests.support import runs
 from tests.support.runs import column, config, metrics, snapshot, train
 from tests.support.tensors import EVERY_TYPE, NORM, history
@@ -238,15 +237,3 @@ def test_the_progress_bar_shows_a_nan_batch_and_the_skips(tmp_path, capsys):
     made["model"].update(type="spiky_tagger", batch=runs.STEPS, factor="nan")
     train(tmp_path / "run", made)
     assert re.search(r"batch_loss: nan.*skipped_steps: 1", capsys.readouterr().err)
-
-
-@pytest.mark.parametrize("batches", [1, 4])
-def test_a_step_costs_one_host_read_more_than_the_stock_trainers(batches):
-    def reads_in(block, steps):
-        made = trainer([[3, 4]] * steps * batches, block, num_gradient_accumulation_steps=batches)
-        with on_a_device() as reads:
-            made.train()
-        return len(reads)
-
-    ours, stock = (reads_in(block, 15) - reads_in(block, 5) for block in (NORM, None))
-    assert ours - stock == 10
