@@ -65,8 +65,8 @@ class Measurements:
         """Returns the norm of the gradients at `positions` together."""
         if len(positions) < len(self._everything):
             return norms.combine(self.norms(positions, norm_type), norm_type)
-        known = self._up_to_date(positions, norm_type)
         if norm_type not in self._totals:
+            known = self._up_to_date(positions, norm_type)
             self._totals[norm_type] = norms.combine(known, norm_type)
         return self._totals[norm_type]
 

@@ -4,6 +4,7 @@ from typing import Any, Dict, List, Optional, Sequence, Union
 
 from allennlp_clip import checks
 from allennlp_clip.gradients.for_rules import Gradients, ParameterGroup
+from allennlp_clip.gradients.optim.rates import finds_its_own_rate
 from allennlp_clip.history import History
 from allennlp_clip.results import Decision
 from allennlp_clip.rules.base import GradientClipper
@@ -68,7 +69,6 @@ class AdaptiveStepClipper(GradientClipper):
         factor = self._rate_factor(gradients, groups)
         if norm == 0:
             return Decision(learning_rate_factor=factor)
-        self._announce_fallback(gradients, groups)
         self.state["norms"].add(norm)
         limits = {"history": self._history_limit(groups)}
         sgd = [group for group in groups if group.kind == "sgd" and group.learning_rate]
@@ -101,7 +101,13 @@ class AdaptiveStepClipper(GradientClipper):
         return self.max_update is not None and not (is_sgd and self.max_update == "auto")
 
     def _rate_factor(self, gradients: Gradients, groups: List[ParameterGroup]) -> float:
-        if not self._wants_to_bound(groups) or self._obstacle(gradients, groups):
+        """Returns the factor on this step's rate. The default only puts the rate on probation."""
+        if not self._wants_to_bound(groups):
+            return 1.0
+        obstacle = self._obstacle(gradients, groups)
+        if obstacle is not None:
+            if gradients.norm() > 0:
+                self._announce_obstacle(obstacle)
             return 1.0
         state = self.state.setdefault("update", {})
         if isinstance(self.max_update, float):
@@ -115,7 +121,7 @@ class AdaptiveStepClipper(GradientClipper):
             return "it was given no optimizer="
         if not gradients.can_lower_rate or all(group.learning_rate is None for group in groups):
             return f"the steps of {_names(groups)} cannot be measured and shortened here"
-        if self.max_update == "auto" and any({"d", "k"} <= g.settings.keys() for g in groups):
+        if self.max_update == "auto" and any(finds_its_own_rate(g.settings) for g in groups):
             return f"{_names(groups)} finds its own rate"
         return None
 
@@ -172,12 +178,9 @@ class AdaptiveStepClipper(GradientClipper):
                 _names(groups),
             )
 
-    def _announce_fallback(self, gradients: Gradients, groups: List[ParameterGroup]) -> None:
-        if self.state.get("has_announced") or not self._wants_to_bound(groups):
-            return
-        obstacle = self._obstacle(gradients, groups)
+    def _announce_obstacle(self, obstacle: str) -> None:
         # An obstacle that turns up while the update is being bounded is announced where it does.
-        if obstacle is not None and "update" not in self.state:
+        if not self.state.get("has_announced") and "update" not in self.state:
             self.state["has_announced"] = True
             logger.warning(
                 "'auto' cannot lower the rate, because %s. It clips at no more than twice the "
