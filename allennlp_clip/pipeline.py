@@ -24,6 +24,7 @@ from allennlp_clip.callbacks.step_logger import StepLogger
 from allennlp_clip.callbacks.unscale_order import UnscaleOrder
 from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
+from allennlp_clip.gradients.optim.optimizers import Optimizers
 from allennlp_clip.gradients.optim.parameters import Model
 from allennlp_clip.gradients.ranks.peers import Ranks
 from allennlp_clip.gradients.ranks.stages import StageDirectory
@@ -255,7 +256,7 @@ class Pipeline:
         if self._open_step is not None:  # The caller never said that the last step had ended.
             self.after_step()
         setup = self.bind(model, optimizer, process_group)
-        if self.training is None or not self.training.has_optimizers(setup.optimizers):
+        if not self._is_started_with(setup.optimizers):
             self.start(model, optimizer, scaler, process_group=process_group)
             setup = self.bind(model, optimizer, process_group)
         record = self._new_record(setup, scaler, loss_scale, log)
@@ -401,6 +402,13 @@ class Pipeline:
         self._batch_norm.repair(model, self.clipper.completed_steps)
 
     # Helpers
+
+    def _is_started_with(self, optimizers: Optimizers) -> bool:
+        """Returns whether `start` got these optimizers. A wrapper counts as the one inside it."""
+        if self.training is None:
+            return False
+        started = self.training.optimizers
+        return started is optimizers or started.innermost == optimizers.innermost
 
     def _new_record(
         self, setup: ModelSetup, scaler: Any, loss_scale: float, log: Optional[Dict[str, Any]]

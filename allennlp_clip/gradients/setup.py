@@ -115,8 +115,8 @@ class ModelSetup(Setup):
 
     @property
     def is_joining(self) -> bool:
-        """Whether DDP's `join()` is on."""
-        return peers.is_joining(self._ddp_wrappers)
+        """Whether DDP's `join()` is on. A rank that has finished then answers only DDP itself."""
+        return any(wrapper._join_config.enable for wrapper in self._ddp_wrappers)
 
     def fits(self, model: Model, optimizer: Any, declared: Any) -> bool:
         """Returns whether these are still the same model, parameters, optimizers and ranks."""

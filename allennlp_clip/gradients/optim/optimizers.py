@@ -39,13 +39,16 @@ class Optimizers:
     def __init__(self, given: Any) -> None:
         self.given = as_list(given)
         self.everything = [layer for outer in self.given for layer in with_inner(outer)]
+        """The given optimizers, and all that they wrap or hold."""
         self.chains = [[optimizer] for optimizer in self.given]
+        """For each given optimizer, a list of it and those that it wraps, outermost first."""
         self._members = [(type(optimizer), optimizer) for optimizer in self.given]
         if len(self.everything) > len(self.given):
             self.chains = list(map(layers, self.given))
             self._members = [
                 (_stepping_class(m), m) for optimizer in self.given for m in _members(optimizer)
             ]
+        self.innermost = [chain[-1] for chain in self.chains]
         self.name = " and ".join(dict.fromkeys(stepping.__name__ for stepping, _ in self._members))
         """For messages: that of the class that steps, or of each where there are several."""
         self.fairscale_oss = [layer for layer in self.everything if "OSS" in _class_names(layer)]

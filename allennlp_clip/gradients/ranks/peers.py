@@ -76,14 +76,6 @@ def ddp_wrappers(model: Model) -> List[Any]:
     ]
 
 
-def is_joining(wrappers: List[Any]) -> bool:
-    """
-    Returns whether DDP's `join()` is on, under which a finished rank answers only DDP's
-    collectives.
-    """
-    return any(wrapper._join_config.enable for wrapper in wrappers)
-
-
 def may_have_others(sharding: Optional[Sharding]) -> bool:
     """Returns whether the job has ranks of which nothing is known."""
     if not is_distributed() or (sharding is not None and sharding.has_all_replicas):

@@ -28,13 +28,6 @@ class TrainingState(NamedTuple):
     buffers_of: Optional[torch.nn.Module] = None
     """The module whose buffers count, where it is not `module`."""
 
-    def has_optimizers(self, given: Optimizers) -> bool:
-        """
-        Returns whether these are its optimizers. A wrapper and what it wraps count as the same one.
-        """
-        own = self.optimizers
-        return [chain[-1] for chain in given.chains] == [chain[-1] for chain in own.chains]
-
     def own_part(self) -> "TrainingState":
         """Returns the state without the module's other weights, such as an adversary's."""
         stepped = set(map(id, self._stepped()))
