@@ -14,11 +14,6 @@ Marks = Dict[int, Optional[float]]
 """The logged norms of a few steps, by which a run knows its log."""
 
 
-def with_mark(marks: Marks, step: int, norm: Optional[float]) -> Marks:
-    """Adds a step's norm to the marks, of which only the last and the powers of two are kept."""
-    return {**{marked: marks[marked] for marked in marks if marked & (marked - 1) == 0}, step: norm}
-
-
 def steps_elsewhere(log: Path, earlier_log: Path, marks: Marks) -> Optional[Records]:
     """
     Returns where the run's earlier steps are, or `None` if `log` itself has them. `earlier_log` is

@@ -101,7 +101,7 @@ class Recorder:
     def write(self, record: StepRecord) -> None:
         """Writes a step's line."""
         parts = self._lister.entries(record.step, record.result.parts, record.is_spike)
-        self._marks = identity.with_mark(self._marks, record.step, lines.finite(record.result.norm))
+        self._mark(record.step, lines.finite(record.result.norm))
         if self._log is None:
             return
         line = lines.line(record)
@@ -170,7 +170,16 @@ class Recorder:
         if self._log is not None:
             self._log.flush()
             folder, backlog = str(self._log.path.parent.absolute()), self._log.backlog
-        return LogState(self._recent, self._lister.overspent, folder, list(backlog), self._marks)
+        return LogState(
+            self._recent, self._lister.overspent, folder, list(backlog), dict(self._marks)
+        )
+
+    def _mark(self, step: int, norm: Optional[float]) -> None:
+        """Remembers the norms of the last step and of each power of two, to know the log by."""
+        last = max(self._marks, default=0)
+        if last & (last - 1):
+            del self._marks[last]
+        self._marks[step] = norm
 
     def _earlier_folder(self, folder: Path) -> Path:
         return Path(self._saved.folder or folder.absolute())
