@@ -234,7 +234,6 @@ class Pipeline:
             self.logger.batches.loss_count += 1
             self.checks.note_loss()
         if batch is not None:
-            self.checks.note_batch()
             self.logger.batches.add(batch, with_text=self.clipper.run_settings.log_examples)
 
     @outside_compile

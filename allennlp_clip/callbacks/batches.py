@@ -33,6 +33,11 @@ class Batches:
         """How many losses the step has had, which counts the batches where none is shown."""
         self.place = PlaceState()
 
+    @property
+    def count(self) -> int:
+        """How many batches the step was said to have. A batch may have several losses."""
+        return len(self._batches) or self.loss_count
+
     def add(self, batch: Any, with_text: bool) -> None:
         """Keeps a batch until the step ends, or only its ids if its text is not wanted."""
         self._batches.append(batch if with_text else only_ids(batch))

@@ -39,7 +39,6 @@ class Checks(Callback):
         """The set-up, and those of its parameters whose gradients are followed."""
         self._probe: Optional[Probe] = None
         self._steps, self._next_probe = 0, 1
-        self._losses = self._batches = 0
         self._state = ChecksState()
         self._rates_around_load: Optional[Tuple[RateSetting, RateSetting]] = None
 
@@ -56,14 +55,9 @@ class Checks(Callback):
             self._steps_unseen = StepsUnseen(parameters, self._fail)
 
     def note_loss(self) -> None:
-        """Counts a loss that has been observed."""
-        self._losses += 1
+        """Notes that a loss has been observed, and so that a backward pass is due."""
         if self._steps_unseen is not None:
             self._steps_unseen.note_loss()
-
-    def note_batch(self) -> None:
-        """Counts a batch that has been observed. It may have several losses."""
-        self._batches += 1
 
     def note_clipping(self) -> None:
         """Notes that gradients have reached the clipper."""
@@ -77,7 +71,6 @@ class Checks(Callback):
     def before_clipping(self, record: StepRecord) -> None:
         self.note_clipping()
         self._steps += 1
-        batches, self._losses, self._batches = self._batches or self._losses, 0, 0
         self._state.highest_rate = max(self._state.highest_rate, record.learning_rate or 0.0)
         if self._steps < self._next_probe:
             return
@@ -85,6 +78,7 @@ class Checks(Callback):
             self._safely(opening_line.show, self._pipeline, record)
         histories, self._histories = self._histories, []
         rates, self._rates_around_load = self._rates_around_load, None
+        batches = self._pipeline.logger.batches.count
         probe = self._probe = Probe(record, self._pipeline, batches, histories, self._state, rates)
         record.transfer = probe.transfer
         for history in histories:
