@@ -108,6 +108,15 @@ def test_a_wide_model_is_not_slowed_to_a_crawl_by_what_its_steps_predict():
     assert run.results[-1].update_ratio == approx(0.001, rel=0.1)
 
 
+@pytest.mark.parametrize("later, goes_back", [(2.6, True), (1.6, False)])
+def test_a_gain_that_is_lost_within_ten_steps_is_evidence(later, goes_back):
+    """A pretrained model can learn during its warm-up, and then collapse to about chance."""
+    run = Run("auto", 1)
+    for shown in [2.6, 2.2, 1.9, 1.8, 1.8, 1.9, *[later] * 8]:
+        run.train(1, lambda loss, shown=shown: loss - loss.detach() + shown)
+    assert any(result.rollback for result in run.results) == goes_back
+
+
 def test_it_is_undone_where_the_old_weights_do_no_better(caplog):
     torch.manual_seed(0)
     run = Run("auto", 0.3, nn.Linear(8, 1), reach=3).train(3)

@@ -21,12 +21,12 @@ logger = logging.getLogger(__name__)
 
 PROBATION_STEPS = 100
 WINDOW = 10
-"""So many losses are averaged."""
+"""The number of steps whose losses are averaged."""
 
 LONG_RATIO = 0.2
-"""A step is very long if its update ratio is over this,"""
+"""A step is very long if its update ratio is over this."""
 _LONG_DECREASE = 2.0
-"""or if its predicted decrease is over this many times both its own loss and the first few."""
+"""It is also very long if it predicts a decrease of this many times the run's highest loss."""
 
 # If a step with this update ratio would predict the whole loss away, the loss is near 0 by
 # accident, as a surrogate loss is, and says nothing of how long a step may be.
@@ -64,14 +64,30 @@ class Probation:
             self._measure(record.update)
         elif state.suspicion is not None and not self._is_long(state.suspicion.length):
             state.suspicion = None  # A negative loss has shown that the loss gives no scale.
-        if state.suspicion is not None and record.update is not None:
-            state.suspicion.reach += record.update.loss_drop or 0.0
-        if state.suspicion is None or record.step < state.suspicion.length.step + WINDOW:
+        suspicion = state.suspicion
+        if suspicion is None:
             return None
-        if not state.losses or state.suspicion.start is None:
+        if record.update is not None:
+            suspicion.reach += record.update.loss_drop or 0.0
+        if len(state.losses) >= WINDOW // 2:  # A gain may be made and lost within one window.
+            suspicion.lowest = min(suspicion.lowest, self._mean_loss())
+        if record.step < suspicion.length.step + WINDOW:
+            return None
+        if not state.losses or suspicion.start is None:
             self._warn_of_missing_loss(record)
             return None
-        return self._weigh(state.suspicion, state.suspicion.start)
+        return self._weigh(suspicion, suspicion.start)
+
+    def _finite_losses(self) -> List[float]:
+        return [loss for _, loss in self.state.losses if loss < math.inf]
+
+    def _latest_loss(self) -> float:
+        """Returns the median of the later half of the window."""
+        return median(loss for _, loss in self.state.losses[-WINDOW // 2 :])
+
+    def _mean_loss(self) -> float:
+        """Returns the window's mean, which is infinite only if most of the latest losses are."""
+        return mean(self._finite_losses()) if self._latest_loss() < math.inf else math.inf
 
     def _forget_steps(self) -> None:
         """Drops any suspicion, and the losses that it rests on."""
@@ -119,12 +135,8 @@ class Probation:
 
     def _weigh(self, suspicion: Suspicion, start: float) -> Optional[Diagnosis]:
         """Returns a diagnosis if the loss has risen beyond its noise, and has not recovered."""
-        losses = [loss for _, loss in self.state.losses]
-        finite = [loss for loss in losses if loss < math.inf]
-        now = median(losses[-WINDOW // 2 :])
-        level = mean(finite) if now < math.inf else math.inf
-        margin = _margin(suspicion, start, finite)
-        suspicion.lowest = min(suspicion.lowest, level)
+        level, now = self._mean_loss(), self._latest_loss()
+        margin = _margin(suspicion, start, self._finite_losses())
         best = min(start, suspicion.lowest)
         halfway = (start + best) / 2  # Above this, half of any gain has been lost.
         is_noise = level <= best + margin or suspicion.reach <= margin
