@@ -28,7 +28,7 @@ class Decision:
     skipped: bool = False
     reason: Optional[str] = None
     learning_rate_factor: float = 1.0
-    """At most 1. It lowers the rate for this step alone, and the lowest that is asked for wins."""
+    """A factor of at most 1 on this step's rate. The lowest that any rule asks for wins."""
 
 
 class Update(NamedTuple):
@@ -42,7 +42,7 @@ class Update(NamedTuple):
     loss_drop: Optional[float]
     """The most that the loss could fall for a move that long, going by the unclipped gradient."""
     learning_rate: Optional[float]
-    """The highest that was in force."""
+    """The highest rate that was in force."""
     alignment: Optional[float]
     """The cosine of its angle to the update before. Momentum keeps it near 1."""
 
@@ -53,7 +53,7 @@ class Rollback(NamedTuple):
     to_step: int
     """The run now has the state that it had after this step."""
     steps_lost: int
-    """Negative where this move undoes the one before, and so gives those steps back."""
+    """How many steps it cost. An undoing gives steps back, and so has a negative number."""
     cause: str
 
 
@@ -88,7 +88,7 @@ class ClipResult:
     rollback: Optional[Rollback] = None
     """The roll-back that followed this step, if one did."""
     median_norm: Optional[float] = None
-    """That of a typical parameter's gradient. It vanishes where a model ignores its input."""
+    """The median of the parameters' gradient norms. It vanishes if a model ignores its input."""
     loss_scale: Optional[float] = None
     """What the loss was multiplied by for the backward pass, under mixed precision."""
     lowered_rate: Optional[float] = None
@@ -113,7 +113,7 @@ class StepRecord:
     # Known from the start of the step
 
     step: int = 0
-    """Its number, from 1. Skipped steps count."""
+    """The step's number, from 1. Skipped steps count."""
     learning_rate: Optional[float] = None
     """The highest rate that the optimizer asks for."""
     is_scaled: bool = False
@@ -140,7 +140,9 @@ class StepRecord:
     highest_ordinary_loss: float = math.inf
     """A step whose loss is above this counts as a spike."""
     needs_slope: bool = False
+    """Whether to measure `slope_along_weights`."""
     meter: "Optional[UpdateMeter]" = None
+    """What measures the update, if the caller will say when the optimizer has stepped."""
     transfer: "Optional[Transfer]" = None
     """More values to read from the device with the norms."""
 
@@ -149,20 +151,23 @@ class StepRecord:
     is_on_probation: bool = False
     """Whether a rule has asked for the rate to be lowered if it proves too high."""
     slope_along_weights: Optional[float] = None
-    """Below 0 if the loss would fall were all weights larger. Measured under `needs_slope`."""
+    """The sum of each gradient times its weight, if `needs_slope` is set."""
     result: ClipResult = field(default=ClipResult(math.nan, None, False, False))
     gradient_positions: Sequence[int] = ()
-    """Those of the parameters that had a gradient on any rank."""
+    """The positions of the parameters that had a gradient on any rank."""
     own_and_shared_norms: Optional[Tuple[Sequence[float], Sequence[float]]] = None
     """With several ranks, the norm of each gradient on this one, and over all."""
     nonfinite_in_a_row: int = 0
+    """How many steps in a row have not been finite, with this one."""
     is_spike: bool = False
+    """Whether the step stands out enough for its examples to be logged."""
 
     # Known after the optimizer's step
 
     rate_in_force: Optional[float] = None
+    """The highest rate that the step was taken at."""
     update: Optional[Update] = None
-    """On a GPU, that of the step before, which saves waiting for this one's."""
+    """What the step did to the weights. To save a wait, a GPU gives that of the step before."""
     metric: Optional[float] = None
     """A new value of `divergence_metric`."""
     alarm: Optional[str] = None

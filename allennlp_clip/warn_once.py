@@ -10,7 +10,7 @@ class WarnOnce:
     def __init__(self, logger: logging.Logger) -> None:
         self._logger = logger
         self.topics: Set[str] = set()
-        """Those that have been logged. Discard one to let it be logged again."""
+        """The topics that have been logged. Discard one to let it be logged again."""
 
     def __call__(self, topic: str, message: str, *args: Any) -> None:
         if topic not in self.topics:

@@ -24,7 +24,7 @@ class Tally:
     update_ratio: Optional[float] = None
     learning_rate_factor: Optional[float] = None
     learning_rate_in_force: Optional[float] = None
-    """Only while it is lower than the rate that is asked for."""
+    """The rate that steps are taken at, while that is lower than the one asked for."""
     rollbacks: int = 0
     steps_lost: int = 0
 

@@ -27,7 +27,7 @@ class StepLogger(Callback):
         self.recorder = Recorder(pipeline.clipper.run_settings.log_parts_every)
         self.batches = Batches(describe_batch)
         self.rules_without_history: List[GradientClipper] = []
-        """Those that have joined a resumed run, and will start from the norms in its log."""
+        """The rules that have joined a resumed run, and will start from the norms in its log."""
 
     def on_start(self, pipeline: "Pipeline") -> None:
         self.batches.clear()

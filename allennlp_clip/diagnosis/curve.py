@@ -37,13 +37,13 @@ class Window(NamedTuple):
     spread: float
     """The standard deviation of one cost, going by the gaps between neighbours."""
     log_spread: float
-    """The same for the logarithms."""
+    """The standard deviation of one cost's logarithm."""
     rate: float = 0.0
-    """The highest."""
+    """The highest learning rate."""
     update_ratio: float = 0.0
     norm: float = 0.0
     share: float = 0.0
-    """These three are medians."""
+    """The medians of the points' `update_ratio`, `norm` and `share`."""
 
 
 class Streak(NamedTuple):
@@ -59,7 +59,7 @@ class Curve:
     """A loss or another metric, as windows, with its first and its latest points."""
 
     metric: str = "-loss"
-    """Its name, after + if higher is better and - if lower is."""
+    """The metric's name, after + if higher is better and - if lower is."""
     window_size: int = WINDOW_STEPS
     counts_steps: bool = True
     """Whether its points are numbered by the optimizer's steps, and not by epochs or lines."""

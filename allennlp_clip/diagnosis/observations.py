@@ -27,7 +27,7 @@ class Observations:
     """What ended the run, if that was an error."""
     last_step: int = 0
     nonfinite_steps: Sequence[int] = ()
-    """Those on which the loss was not finite."""
+    """The steps on which the loss was not finite."""
     is_adversarial: bool = False
     is_cross_entropy: bool = False
     unread: Optional[str] = None

@@ -24,7 +24,7 @@ class Origin(NamedTuple):
     """The module, the pass and the cause of a value that is not finite."""
 
     module: str
-    """Its name in `named_modules()`, which is empty for the model itself."""
+    """The module's name in `named_modules()`, which is empty for the model itself."""
     way: str
     cause: str
 

@@ -26,7 +26,7 @@ class Step(NamedTuple):
     number: int
     loss: Optional[float]
     rate: Optional[float]
-    """The one in force."""
+    """The learning rate in force."""
     norm: Optional[float]
     median_norm: Optional[float]
     update_ratio: Optional[float]

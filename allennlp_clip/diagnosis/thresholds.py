@@ -26,7 +26,7 @@ LEAP_WINDOWS = 5
 """A leap with no sign from the optimizer must last longer, since it may be a new task."""
 NONFINITE_STEPS = 10
 OVERFLOWS_OF_A_NEW_SCALER = 30
-"""It overflows about 16 times before it has found its scale."""
+"""A new scaler overflows about 16 times before it has found its scale."""
 IDLE_STEPS = 20
 
 # Signs from the optimizer

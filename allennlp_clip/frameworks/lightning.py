@@ -67,7 +67,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     ) -> None:
         self.clipper = clipper_for_new_run(block)
         self.pipelines: List[Pipeline] = []
-        """One for each optimizer, once training has started."""
+        """A pipeline for each optimizer, once training has started."""
         self._searches: Dict[int, Pipeline] = {}
         self._log_dir, self._describe_batch = log_dir, describe_batch
         self._averages = averages

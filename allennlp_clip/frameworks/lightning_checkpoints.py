@@ -22,7 +22,7 @@ class SparedCheckpoints:
     def __init__(self, pipelines: List[Pipeline]) -> None:
         self._pipelines = pipelines
         self._overdue: List[str] = []
-        """Those that Lightning is done with."""
+        """The checkpoints that Lightning would have removed by now."""
 
     def patch(self, trainer: "Trainer", patches: Patches) -> None:
         """Wraps the trainer's saving and removing of checkpoints."""

@@ -35,7 +35,7 @@ class GlobalNorms(NamedTuple):
     was_clamped: bool
     loss: losses.Loss
     own_norms: Optional[Sequence[float]] = None
-    """Of the first norm type. They alone differ from rank to rank."""
+    """This rank's own norms, of the first norm type. Only these differ from rank to rank."""
 
 
 def agree(

@@ -29,9 +29,9 @@ class Loss(NamedTuple):
     """The loss of one step."""
 
     total: Optional[float] = None
-    """Over all batches, as the mean over the ranks."""
+    """The sum of the batches' losses, as the mean over the ranks."""
     finite: Optional[float] = None
-    """The same over the batches whose loss is finite, or `None` if there are none."""
+    """The sum over the batches whose loss is finite, or `None` if there are none."""
     nonfinite_batches: int = 0
 
 

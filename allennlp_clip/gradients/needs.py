@@ -8,22 +8,26 @@ from allennlp_clip.gradients.setup import Layout
 
 class Needs(NamedTuple):
     """
-    The first three let a wrong set-up be refused before training starts, and the last three let
+    What a rule needs of the parameters, and what it will read from them.
+
+    The first fields let a wrong set-up be refused before training starts, and the last three let
     everything be fetched in one read. A rule that leaves any out is still right.
     """
 
     names: bool = False
-    """The parameters' names, one tensor to each."""
+    """Whether it needs the parameters' names, and one tensor for each."""
     separate_parameters: bool = False
-    """One tensor to each parameter, named or not."""
+    """Whether it needs one tensor for each parameter, named or not."""
     whole_tensors: bool = False
-    """Tensors that are not cut into shards."""
+    """Whether it needs tensors that are not cut into shards."""
     other_parameters: bool = True
-    """False if each parameter's fate depends on that parameter alone."""
+    """Whether what it does to one parameter's gradient depends on the others."""
     norm_types: Tuple[float, ...] = ()
-    """Those that it will ask for, besides its own `norm_type`."""
+    """The norm types that it will ask for, besides its own `norm_type`."""
     clamps: bool = False
+    """Whether it calls `clamp`."""
     units: bool = False
+    """Whether it reads the norms of units."""
 
 
 def check(needs: Needs, layout: Layout, rule: str) -> None:

@@ -27,9 +27,9 @@ class Layout(NamedTuple):
     """What a rule must know about the parameters to tell whether it can be right on them."""
 
     names: Names
-    """Those of the whole model, frozen parameters too."""
+    """The names of all the model's parameters, frozen ones too."""
     named: bool
-    """False where the caller gave bare parameters, and the names are only positions."""
+    """Whether the names are real. Those of bare parameters are only their positions."""
     engine: Optional[str]
     """What cuts the tensors into shards, if anything."""
     mixes_parameters: bool

@@ -45,11 +45,11 @@ class Reading:
     """How much of the input was used. It is `read` in the report's JSON."""
 
     points: int = 0
-    """Of the metric that is judged."""
+    """How many values of the judged metric were read."""
     set_aside: int = 0
-    """Points that a resume has replaced."""
+    """How many points a resume has replaced."""
     unparsed: int = 0
-    """Lines that name the loss, but have no number for it."""
+    """How many lines name the loss, but have no number for it."""
     left_out: List[str] = field(default_factory=list)
     """The metrics that were not used."""
     guesses: List[str] = field(default_factory=list)
@@ -69,7 +69,7 @@ class Run:
     finished: bool = False
     error: Optional[str] = None
     settings: Dict[str, Any] = field(default_factory=dict)
-    """Flat, under dotted keys."""
+    """The run's settings, in one flat dict with dotted keys."""
     monitor: Optional[str] = None
     """The metric by which the run picks its best model, after + or -."""
     checkpoints: List[Checkpoint] = field(default_factory=list)
@@ -82,7 +82,7 @@ class Run:
     loss: Series = EMPTY_SERIES
     norm: Series = EMPTY_SERIES
     rate: Series = EMPTY_SERIES
-    """The one that was asked for."""
+    """The learning rate that was asked for."""
     stand_in: Optional[Metric] = None
     """A training metric to judge in place of the loss, such as a reward."""
     score: Optional[Metric] = None

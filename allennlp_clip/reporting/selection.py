@@ -55,7 +55,7 @@ class _Columns:
         self.score = names.first_match(scores, names.SCORES)
         self.stand_in = self._usual(names.REWARD)
         self.is_higher_better: Dict[str, bool] = {}
-        """For the columns whose direction is stated."""
+        """Whether higher is better, for each column whose direction is stated."""
         monitored = run.monitor and self._like(run.monitor[1:])
         if run.monitor and monitored and names.is_validation(monitored):
             self._judge_by(monitored, run.monitor[0])

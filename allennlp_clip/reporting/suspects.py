@@ -27,7 +27,7 @@ class Suspects(NamedTuple):
     """The examples that are likeliest to cause the spikes."""
 
     examples: List[Dict[str, Any]]
-    """Likeliest first."""
+    """The examples, with the likeliest first."""
     word: Optional[str]
     """What those that stand out have in common, if anything."""
 

@@ -15,7 +15,7 @@ class Results(NamedTuple):
 
     name: str
     values: List[Optional[float]]
-    """One for each run."""
+    """The metric's value for each run."""
     higher_is_better: bool = False
 
 

@@ -34,9 +34,9 @@ from allennlp_clip.storage import encoding, migrations
 State = TypeVar("State")
 
 RULE_FORMAT = 2
-"""Of a clipper's `state_dict()`, and of a scaler's state beside it."""
+"""The format of a clipper's `state_dict()`, and of a scaler's state beside it."""
 RUN_FORMAT = 6
-"""Of a pipeline's `state_dict()`, which holds the clipper's."""
+"""The format of a pipeline's `state_dict()`, which holds the clipper's."""
 
 
 class RuleState(NamedTuple):
@@ -47,9 +47,9 @@ class RuleState(NamedTuple):
     type: str
     identity: Dict[str, Any]
     state: Optional[Dict[str, Any]]
-    """`None` where the rule saved its state by itself, or had none in its format."""
+    """The rule's `state`, or `None` where it saved that by itself, or had none in its format."""
     inner_rules: Dict[str, Any]
-    """Their own `state_dict`s."""
+    """The `state_dict()` of each rule inside it, by label."""
 
 
 class PlaceState(NamedTuple):
@@ -57,7 +57,7 @@ class PlaceState(NamedTuple):
 
     epoch: Any = 0
     batches: Optional[int] = 0
-    """So far in the epoch. `None` where that is not known."""
+    """How many batches the epoch has had so far, or `None` if that is not known."""
 
 
 class LogState(NamedTuple):
@@ -66,7 +66,7 @@ class LogState(NamedTuple):
     recent: Optional[History] = None
     """The norms that tell what a spike is."""
     overspent: float = 0.0
-    """Bytes, on lists of parts."""
+    """By how many bytes the lists of parts have overrun their budget."""
     folder: Optional[str] = None
     backlog: Sequence[str] = ()
     """Lines that could not be written yet."""
@@ -79,7 +79,7 @@ class RateState(NamedTuple):
     """What the lowering of the rate and the measuring of updates save."""
 
     highest_rate: float = 0.0
-    """Under a ceiling."""
+    """The highest rate asked for since there has been a ceiling."""
     asked_rate: Optional[float] = None
     update: Optional[List[Any]] = None
     """The fields of the last `Update`."""
@@ -92,7 +92,7 @@ class ChecksState:
     """What the checks save."""
 
     highest_rate: float = 0.0
-    """That any step has asked for."""
+    """The highest rate that any step has asked for."""
 
 
 @dataclass
@@ -102,7 +102,7 @@ class WatchState:
     curve: Curve = field(default_factory=Curve)
     is_calm: bool = True
     healthy_step: int = 0
-    """The last that those after it have shown to be healthy."""
+    """The last step that the steps after it have shown to be healthy."""
 
 
 class StepLength(NamedTuple):
@@ -114,7 +114,7 @@ class StepLength(NamedTuple):
     decrease: float
     weight_size: float
     loss: float
-    """That of the step's own batch."""
+    """The loss of the step's own batch."""
 
 
 @dataclass
@@ -138,14 +138,14 @@ class ProbationState:
     """What `auto` has seen of a rate that is new."""
 
     peak_rate: float = 0.0
-    """The highest in force so far."""
+    """The highest rate in force so far."""
     until: int = 0
     """The last step of that rate's probation."""
     first_step: Optional[StepLength] = None
     highest_loss: float = 0.0
-    """Of the first few, before any long step. It is infinite where the loss gives no scale."""
+    """The highest of the run's first losses. It is infinite where the loss gives no scale."""
     losses: List[List[float]] = field(default_factory=list)
-    """The last few, each after its step's number."""
+    """The last few losses, each as a step's number and its loss."""
     suspicion: Optional[Suspicion] = None
 
 
@@ -162,7 +162,7 @@ class Adjustment:
     ratios: List[float] = field(default_factory=list)
     decreases: List[float] = field(default_factory=list)
     slopes: List[float] = field(default_factory=list)
-    """These three have an entry for each step since the last decision."""
+    """Like `ratios` and `decreases`, it has an entry for each step since the last decision."""
 
 
 @dataclass
@@ -171,7 +171,7 @@ class CeilingState:
 
     rate: float = math.inf
     healthy_rate: float = 0.0
-    """If the rate had risen, what it was before. Otherwise 0."""
+    """The rate from before it rose, or 0 if it had not risen."""
     last_asked: float = 0.0
     is_for_long_steps: bool = False
     """Whether very long steps have proved the rate too high. It is then never given back."""
@@ -187,12 +187,12 @@ class Trial(NamedTuple):
     """A loss at or below this confirms it. `None` where another optimizer's guard decides."""
     blames_the_steps: bool
     losses: List[float]
-    """The finite ones so far."""
+    """The trial's finite losses so far."""
     level: float
-    """The loss that set it off."""
+    """The loss that set the roll-back off."""
     ceiling: float
     healthy_rate: float
-    """These two are of the ceiling as it was before."""
+    """With `ceiling`, what an undoing puts back into the `CeilingState`."""
 
 
 @dataclass
@@ -225,7 +225,7 @@ class CheckpointsState:
     """The two checkpoints that the guard follows."""
 
     good: Optional[SavedCheckpoint] = None
-    """The last one that has proved healthy."""
+    """The last checkpoint that has proved healthy."""
     latest: Optional[SavedCheckpoint] = None
     """A later one, which has not been judged yet."""
 
@@ -240,7 +240,7 @@ class GuardState:
     probation: ProbationState = field(default_factory=ProbationState)
     checkpoints: CheckpointsState = field(default_factory=CheckpointsState)
     metrics: List[float] = field(default_factory=list)
-    """Those that have been observed since the last step."""
+    """The values of `divergence_metric` that have been observed since the last step."""
     has_had_a_figure: bool = False
 
 
@@ -250,7 +250,7 @@ class RunState(NamedTuple):
     block: Optional[str]
     """The `repr` of the clipper that saved it."""
     callbacks: Dict[str, Any]
-    """Each one's `state_dict()`: a `LogState`, a `RateState`, a `GuardState`, and the user's."""
+    """Each callback's `state_dict()`, by its name."""
 
 
 EPOCH_KEYS = (

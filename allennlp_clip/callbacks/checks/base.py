@@ -46,7 +46,7 @@ class Probe:
     """On the first step after a resume, the optimizer's rate before and after it was loaded."""
     transfer: Transfer = field(default_factory=Transfer)
     is_followed_up: bool = False
-    """Set it to be shown the next step too."""
+    """Whether the checks look at the next step too. A check sets it while it gathers a proof."""
 
     @property
     def setup(self) -> "ModelSetup":
@@ -66,7 +66,7 @@ class Check:
     """Proves one kind of mistake. It must never change the run, nor fail on a sound one."""
 
     code: str
-    """Its name in the step log, the report and `ignore_checks`."""
+    """The check's name in the step log, the report and `ignore_checks`."""
 
     needs_optimizer = True
     """Whether it uses `Probe.setup`, which a fused back pass does not have."""

@@ -13,7 +13,7 @@ _STEPS_TO_PROVE, _STEPS_TO_FOLLOW = 3, 20
 
 class _Shrinking(NamedTuple):
     norm: float
-    """As the clipper found it, unscaled."""
+    """The unscaled norm that the clipper found."""
     scale: float
     factor: float
     """What all gradients had been multiplied by since the backward pass."""

@@ -28,7 +28,7 @@ class NoGradient(Check):
         self._hooks: Optional[ForwardHooks] = None
         self._suspects: Dict[str, nn.Module] = {}
         self._is_cut_off: Dict[str, bool] = {}
-        """For each suspect that has run since the last step."""
+        """Whether each suspect that has run since the last step is cut off from what trains."""
 
     def find(self, probe: Probe) -> Optional[Mistake]:
         found, positions = probe.setup.found, probe.record.gradient_positions

@@ -28,7 +28,7 @@ from allennlp_clip.storage.schema import RecoveryState, Trial
 logger = logging.getLogger(__name__)
 
 MAX_ROLLBACKS = 4
-"""In a row, with no progress between them."""
+"""The most roll-backs in a row, with no progress between them."""
 
 _PATIENCE = 100  # Steps: of progress past the trouble, and of bad data that may yet pass.
 _TRIAL_STEPS, _STEPS_BETWEEN_TRIALS = 3, 20

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from allennlp_clip.pipeline import Pipeline
 
 Figures = Dict[Tuple[str, str], Tensor]
-"""By kind and layer. Each is a vector of terms whose squares add up, over ranks too."""
+"""Vectors by kind and layer. The squares of their terms add up, over ranks too."""
 
 _SAMPLE = 4096  # Elements of each weight, for the update.
 

@@ -36,7 +36,7 @@ class Logits:
         self._unchecked: Set[str] = set(layers) if checks_scaling else set()
         self._largest: Dict[str, List[Tensor]] = {name: [] for name in layers}
         self._running: Dict[Tuple[int, str], Tuple[ExitStack, Optional[ScalingCheck]]] = {}
-        """By thread and layer."""
+        """The forward passes that are being read, by thread and layer."""
         watched = {name: layer.module for name, layer in layers.items()}
         self._hooks = ForwardHooks(watched, self._leave, self._enter)
 

@@ -39,7 +39,7 @@ class _Observation(NamedTuple):
     """The module whose own code is to blame if this is the first bad one. `None` is outside all."""
     module: str
     value_range: Tensor
-    """Its lowest and its highest value."""
+    """The tensor's lowest and highest value."""
     tensor: Any
     """What tells it from others, and from itself after a change in place."""
     is_input: bool

@@ -50,10 +50,10 @@ class Optimizers:
             ]
         self.innermost = [chain[-1] for chain in self.chains]
         self.name = " and ".join(dict.fromkeys(stepping.__name__ for stepping, _ in self._members))
-        """For messages: that of the class that steps, or of each where there are several."""
+        """The name of the class that steps, or of each where there are several, for messages."""
         self.fairscale_oss = [layer for layer in self.everything if "OSS" in _class_names(layer)]
         self.highest_rate_elsewhere: Optional[float] = None
-        """That of the optimizers of a pipeline's other stages."""
+        """The highest learning rate in the other stages of a pipelined model."""
 
     def __bool__(self) -> bool:
         return bool(self.given)

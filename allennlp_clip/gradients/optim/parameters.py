@@ -31,15 +31,15 @@ class Parameters(NamedTuple):
 
     names: Names
     tensors: Sequence[Tensor]
-    """Those that are clipped: the ones that the caller gave and the optimizer owns."""
+    """The parameters that are clipped, which the caller gave and the optimizer owns."""
     all_names: Names
-    """Also the names of those that the optimizer does not own."""
+    """The names of all that the caller gave, whether or not the optimizer owns them."""
     named: bool
-    """False where the caller gave bare tensors, and the names are only positions."""
+    """Whether the names are real. Those of bare tensors are only their positions."""
     unowned: Sequence[Tensor]
-    """Given by the caller, but not the optimizer's."""
+    """The parameters that the caller gave, and the optimizer does not own."""
     left_out: Sequence[Tensor]
-    """The optimizer's, but not given by the caller."""
+    """The parameters that the optimizer owns, and the caller did not give."""
     repeated: bool
     """Whether the optimizer lists a parameter twice."""
 

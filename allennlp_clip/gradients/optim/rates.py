@@ -100,13 +100,13 @@ class _Lowered(NamedTuple):
 
 
 class RateFactor:
-    """The one mechanism behind a rule's factor, `max_learning_rate` and a roll-back's hold."""
+    """Lowers the rate for a step, as a rule's factor, `max_learning_rate` or a roll-back asks."""
 
     def __init__(self) -> None:
         self.highest = 0.0
-        """The highest asked for under a ceiling, which scales that down, and the rest with it."""
+        """The highest rate asked for since there has been a ceiling, which scales it down."""
         self.peak = 0.0
-        """The highest asked for, under a ceiling or not."""
+        """The highest rate asked for, under a ceiling or not."""
         self._asked, self._new_schedule = 0.0, _NEW_SCHEDULE
         self.factor = 1.0
         self.in_force: Optional[float] = None
@@ -114,9 +114,9 @@ class RateFactor:
         self.is_scalable = True
         self._wanted, self._ceiling = 1.0, math.inf
         self.name = ""
-        """The optimizer's."""
+        """The optimizer's name, for messages."""
         self._rates: Optional[Rates] = None
-        """Those of the step that has been planned."""
+        """The rates of the step that has been planned."""
         self._lowered: Dict[int, _Lowered] = {}
 
     def follow(self, asked: Optional[float]) -> None:

@@ -32,10 +32,10 @@ class Stage(NamedTuple):
     named: bool
     unit_counts: List[int]
     sharding: Sharding
-    """Within the stage, and without its groups."""
+    """How the stage itself is spread over ranks, without the process groups."""
     ranks: int
     groups: List[OptimizerGroup]
-    """Without their rates, which change on most steps."""
+    """The optimizer's groups without their rates, which change on most steps."""
 
     @classmethod
     def of(

@@ -17,7 +17,7 @@ class WholeNorms(NamedTuple):
     """Each parameter's norm over all ranks, and the sums of the values that went with them."""
 
     norms: List[List[float]]
-    """For each norm type, by position."""
+    """For each norm type, the parameters' norms by position."""
     present: List[int]
     """The positions that any rank holds."""
     beside: np.ndarray

@@ -59,7 +59,7 @@ class _Batch:
     row_widths: List[Tuple[int, int]]
     """For each large view, its index in the batch and the width of its rows."""
     may_be_alike: bool = True
-    """False once their shapes have turned out not to join as they are."""
+    """Whether their shapes may let them be joined as they are. It is false once that has failed."""
 
 
 def norms(views: List[Tensor], sizes: Tuple[int, ...], norm_type: float) -> List[float]:

@@ -45,10 +45,10 @@ class Job:
     first_row: int
     end_row: int
     rows: List[int] = field(default_factory=list)
-    """Those of the driving metric, without any that a resume has replaced."""
+    """The rows of the metric that drives the clock, without any that a resume has replaced."""
     steps: List[int] = field(default_factory=list)
     offsets: List[int] = field(default_factory=list)
-    """For each of them, what turns its count into its step."""
+    """For each of those rows, what to add to its count to get its step."""
     replaced_rows: List[range] = field(default_factory=list)
     set_aside: int = 0
 

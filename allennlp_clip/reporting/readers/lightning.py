@@ -17,7 +17,7 @@ class _Saved(NamedTuple):
     """What a checkpoint states."""
 
     logged_steps: int
-    """By the count that Lightning's loggers use."""
+    """The step as Lightning's loggers count it."""
     our_state: Any
     monitor: Optional[str]
 

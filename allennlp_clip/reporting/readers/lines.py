@@ -43,7 +43,7 @@ class Line(NamedTuple):
     """One line of a console, with the names and numbers on it."""
 
     text: str
-    """Empty for a row of a table."""
+    """The line's text, which is empty for a row of a table."""
     pairs: Pairs
     error: Optional[str] = None
     """The error that the line reports."""

@@ -48,7 +48,7 @@ class Names(NamedTuple):
     """What the user has said that the metrics are called."""
 
     metric: Optional[str] = None
-    """After + or -."""
+    """The metric to judge by, after + if higher is better and - if lower is."""
     step: Optional[str] = None
     loss: Optional[str] = None
     norm: Optional[str] = None

@@ -23,7 +23,7 @@ class Rows:
         self._columns: Dict[str, Tuple["array[int]", "array[float]"]] = {}
         self.names_left_out: Dict[str, None] = {}
         self.is_console = False
-        """If so, a count that goes back is no proof of a resume, since anyone may print one."""
+        """Whether it is console output, where a count that goes back is no proof of a resume."""
         self.first_step = 1
         """The number that the tool gives to a run's first step."""
         self.restarts: List[int] = []

@@ -22,7 +22,7 @@ class ResumedRules(NamedTuple):
     kept: List[str]
     """The types of the rules that go on with their history."""
     new: List[GradientClipper]
-    """The rules that have none."""
+    """The rules that have no history."""
 
 
 def resume(

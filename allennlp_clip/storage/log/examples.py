@@ -12,7 +12,7 @@ from allennlp_clip.storage.log import files
 from allennlp_clip.storage.log.step_log import StepLog
 
 MAX_EXAMPLES = 1024
-"""For one step."""
+"""The most examples that are kept for one step."""
 
 _LONGEST_TEXT = 400
 _MAX_BYTES = 4_000_000

@@ -94,7 +94,7 @@ class LoggedSteps:
     part_threshold: np.ndarray
     """The highest threshold of any part."""
     loss: np.ndarray
-    """Infinite where it was not finite."""
+    """The loss, which is infinite where it was not finite."""
     learning_rate: np.ndarray
     learning_rate_factor: np.ndarray
     update_ratio: np.ndarray
@@ -104,7 +104,7 @@ class LoggedSteps:
     is_scaled: np.ndarray
     largest: np.ndarray
     reason: np.ndarray
-    """These two hold indices into `words`."""
+    """`largest` and `reason` hold indices into `words`."""
     words: List[Optional[str]]
     parts: Dict[str, PartTotals]
     blocks: Dict[int, Dict[str, Any]]
