@@ -56,10 +56,18 @@ class Tally:
         """Returns the totals by name, without those that are unknown."""
         if not self.steps:
             return {}
-        keys = "norm", "norm_max", "threshold", "clip_rate", "update_ratio", "learning_rate_factor"
-        figures = {**{key: getattr(self, key) for key in keys}, "skipped_steps": self.skipped}
-        figures["learning_rate_in_force"] = self.learning_rate_in_force
-        return {**{k: v for k, v in figures.items() if v is not None}, **self._rollbacks()}
+        totals = {
+            "norm": self.norm,
+            "norm_max": self.norm_max,
+            "threshold": self.threshold,
+            "clip_rate": self.clip_rate,
+            "update_ratio": self.update_ratio,
+            "learning_rate_factor": self.learning_rate_factor,
+            "skipped_steps": self.skipped,
+            "learning_rate_in_force": self.learning_rate_in_force,
+        }
+        known = {key: value for key, value in totals.items() if value is not None}
+        return {**known, **self._rollbacks()}
 
     def _rollbacks(self) -> Dict[str, float]:
         if not (self.rollbacks or self.steps_lost):
@@ -92,8 +100,8 @@ class EpochTally(Tally):
         if not self.steps:
             return {}
         median = self.norms.percentile(50) if self.norms else None
-        figures = (median, self.norm_max, self.clip_rate, self.threshold, self.skipped)
-        found = {key: value for key, value in zip(EPOCH_KEYS, figures) if value is not None}
+        totals = (median, self.norm_max, self.clip_rate, self.threshold, self.skipped)
+        found = {key: value for key, value in zip(EPOCH_KEYS, totals) if value is not None}
         return {**found, **self._rollbacks(), **self.mean_of_finite_losses()}
 
     def mean_of_finite_losses(self) -> Dict[str, float]:

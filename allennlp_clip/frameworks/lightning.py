@@ -76,7 +76,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         self._batches: Deque[Any] = deque(maxlen=MAX_BATCHES)
         self._losses: Deque[Any] = deque(maxlen=MAX_BATCHES)
         self._has_stepped = self._batch_has_loss = False
-        self._figures: Dict[str, Any] = {}
+        self._last_metrics: Dict[str, Any] = {}
         self._due_to_log: Dict[int, int] = {}
         self._given_rates: List[RateSetting] = []
         self._patches = Patches()
@@ -198,7 +198,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         """Ends the step before any callback sees the weights, such as one that averages them."""
         steps_before = [pipeline.clipper.completed_steps for pipeline in self.pipelines]
         outcome = stock(*args, **kwargs)
-        self._observe_figures(trainer, are_all=False)
+        self._observe_metrics(trainer, are_all=False)
         for index, (pipeline, before) in enumerate(zip(self.pipelines, steps_before)):
             pipeline.after_step()
             every = max(1, trainer.log_every_n_steps)
@@ -212,7 +212,7 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: "Trainer", *_: Any) -> None:
         """Shows the guard any new metrics, and sends ours to the loggers when they are due."""
-        self._observe_figures(trainer, are_all=False)
+        self._observe_metrics(trainer, are_all=False)
         for index, pipeline in enumerate(self.pipelines):
             _show_lowered_rate(trainer, index, pipeline.last_result)
         for index in list(self._due_to_log):
@@ -221,14 +221,14 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         """Shows the guard the validation metrics."""
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._observe_figures(trainer, are_all=True)
+            self._observe_metrics(trainer, are_all=True)
 
-    def _observe_figures(self, trainer: "Trainer", are_all: bool) -> None:
+    def _observe_metrics(self, trainer: "Trainer", are_all: bool) -> None:
         """Shows the guard only the new metrics, since Lightning keeps each until it is replaced."""
         if self.clipper.run_settings.divergence_metric != "-loss":
-            shown, earlier = dict(trainer.callback_metrics), self._figures
+            shown, earlier = dict(trainer.callback_metrics), self._last_metrics
             new = {name: value for name, value in shown.items() if value is not earlier.get(name)}
-            self._figures = shown
+            self._last_metrics = shown
             for pipeline in self.pipelines:
                 pipeline.observe_figures(new, are_all)
 

@@ -60,8 +60,8 @@ def tally(losses: Sequence[Any], exchange: Exchange) -> Row:
     values = torch.cat(rows)
     is_finite = values.isfinite()
     finite_total = values.masked_fill(~is_finite, 0).sum()
-    figures = values.new_ones(()), values.sum(), is_finite.any(), finite_total, (~is_finite).sum()
-    return torch.stack([figure.double() for figure in figures])
+    terms = values.new_ones(()), values.sum(), is_finite.any(), finite_total, (~is_finite).sum()
+    return torch.stack([term.double() for term in terms])
 
 
 def from_tally(summed: np.ndarray) -> Loss:

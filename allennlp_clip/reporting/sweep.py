@@ -23,13 +23,13 @@ def results(summaries: Sequence[Summary]) -> Results:
     """
     Returns the best validation metric, if all healthy runs share one, or else the last loss.
     """
-    sound = [summary for summary in summaries if not has_failed(summary)] or summaries
-    names = {summary["best"] and summary["best"]["metric"] for summary in sound}
+    healthy = [summary for summary in summaries if not has_failed(summary)] or summaries
+    names = {summary["best"] and summary["best"]["metric"] for summary in healthy}
     if len(names) > 1 or None in names:
         return Results("final loss", [summary["loss"] for summary in summaries])
     best = [summary["best"] or {} for summary in summaries]
     values = [entry["value"] if entry.get("metric") in names else None for entry in best]
-    return Results(f"best {names.pop()}", values, sound[0]["best"]["higher_is_better"])
+    return Results(f"best {names.pop()}", values, healthy[0]["best"]["higher_is_better"])
 
 
 def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
@@ -56,8 +56,8 @@ def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
     if mean(costs[best]) == math.inf:
         text = f"No rate has worked. Try {min(costs) / 10:.2g}, which is below them all."
         return {"text": text, "learning_rate": float(f"{min(costs) / 10:.2g}"), "is_at_edge": True}
-    figure = mean(costs[best]) * (-1 if found.higher_is_better else 1)
-    text = f"Take a learning rate of {best:g}, whose {found.name} is {figure:.3g}."
+    result = mean(costs[best]) * (-1 if found.higher_is_better else 1)
+    text = f"Take a learning rate of {best:g}, whose {found.name} is {result:.3g}."
     if best not in asked:
         text += " That is the rate that was in force, in a run whose own was lowered."
     is_at_edge = best in (min(asked), max(asked))

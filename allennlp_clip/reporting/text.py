@@ -99,11 +99,13 @@ def _details(summary: Summary) -> List[str]:
     if advice["command"] is not None:
         lines += ["", "This command does so:", "", f"    {advice['command']}"]
     lines.append("")
-    others = [each["text"] for each in summary["findings"] if each["text"] != verdict["text"]]
+    others = [found["text"] for found in summary["findings"] if found["text"] != verdict["text"]]
     if others:
         lines += [line for text in others[:_MAX_FINDINGS] for line in _wrapped(f"- {text}")]
         lines += [*_more(len(others) - _MAX_FINDINGS, "findings"), ""]
-    if verdict["word"] != "healthy" or any(each["stands_out"] for each in summary["suspects"]):
+    if verdict["word"] != "healthy" or any(
+        suspect["stands_out"] for suspect in summary["suspects"]
+    ):
         lines += _suspects(summary) or _batches(summary)
     return [*lines, *_wrapped(_what_was_read(summary)), ""]
 

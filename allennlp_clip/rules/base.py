@@ -72,7 +72,7 @@ class GradientClipper(Registrable):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "clip" in vars(cls) and "may_skip" not in vars(cls):
-            cls.may_skip = True  # A parent's promise was about the parent's `clip`.
+            cls.may_skip = True  # What a parent declares is about the parent's `clip`.
         if "clip" in vars(cls) and "may_clip" not in vars(cls):
             cls.may_clip = True
 

@@ -59,8 +59,8 @@ class ThresholdClipper(GradientClipper):
         limits = self._part_limits(parts.names, norms)
         clipped = parts.clip_to(limits, self.norm_type)
         # As `PartResult(...)` does, but with no Python call for each of thousands of parts.
-        figures: Any = map(tuple.__new__, repeat(PartResult), zip(norms, limits, clipped))
-        return Decision(any(clipped), None, dict(zip(parts.names, figures)))
+        results: Any = map(tuple.__new__, repeat(PartResult), zip(norms, limits, clipped))
+        return Decision(any(clipped), None, dict(zip(parts.names, results)))
 
     def get_needs(self) -> Needs:
         return Needs(other_parameters=self.scope != "parameter")

@@ -156,6 +156,7 @@ def _run_from_format_4(callbacks: Dict[str, Any], rules: Iterable[Dict[str, Any]
 def _guard_from_format_5(guard: Dict[str, Any]) -> None:
     """Upgrades the guard's state in place. What its judge remembered becomes a curve."""
     judge = guard.pop("judge")
+    guard["has_had_a_value"] = guard.pop("has_had_a_figure")
     curve = {
         "metric": judge["figure"],
         "window_size": judge["window"],

@@ -241,7 +241,8 @@ class GuardState:
     checkpoints: CheckpointsState = field(default_factory=CheckpointsState)
     metrics: List[float] = field(default_factory=list)
     """The values of `divergence_metric` that have been observed since the last step."""
-    has_had_a_figure: bool = False
+    has_had_a_value: bool = False
+    """Whether any step has had a loss, or a value of `divergence_metric`, to be judged by."""
 
 
 class RunState(NamedTuple):

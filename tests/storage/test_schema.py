@@ -14,7 +14,7 @@ KEYS = {
         "place": ["batches", "epoch"],
         "rate": ["asked_rate", "direction", "highest_rate", "peak_rate", "update"],
         "guard": [
-            *("ceiling", "checkpoints", "has_had_a_figure", "metrics"),
+            *("ceiling", "checkpoints", "has_had_a_value", "metrics"),
             *("probation", "recovery", "watch"),
         ],
         "ceiling": ["adjustment", "healthy_rate", "is_for_long_steps", "last_asked", "rate"],

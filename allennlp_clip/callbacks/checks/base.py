@@ -63,7 +63,7 @@ class Probe:
 
 
 class Check:
-    """Proves one kind of mistake. It must never change the run, nor fail on a sound one."""
+    """Proves one kind of mistake. It must never change the run, nor fail on a correct one."""
 
     code: str
     """The check's name in the step log, the report and `ignore_checks`."""

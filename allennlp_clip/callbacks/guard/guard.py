@@ -138,7 +138,7 @@ class Guard(Callback):
             return
         clipper, checkpoints = self._pipeline.clipper, self.checkpoints
         step = clipper.completed_steps
-        if self._state.has_had_a_figure:
+        if self._state.has_had_a_value:
             checkpoints.judge_latest(self._watch.last_healthy_step())
         else:
             checkpoints.judge_latest(step - clipper.runner.skips.nonfinite_in_a_row - 1)
@@ -204,8 +204,8 @@ class Guard(Callback):
     def _advance_snapshots(self, record: StepRecord) -> None:
         if record.nonfinite_in_a_row or record.result.rollback:
             return
-        watch, has_had_a_figure = self._state.watch, self._state.has_had_a_figure
-        healthy = watch.healthy_step if has_had_a_figure else record.step - NONFINITE_STEPS
+        watch, has_had_a_value = self._state.watch, self._state.has_had_a_value
+        healthy = watch.healthy_step if has_had_a_value else record.step - NONFINITE_STEPS
         self._recovery.advance(record.step, healthy, watch.is_calm)
 
     def _recover(self, record: StepRecord, trouble: Optional[Diagnosis]) -> None:

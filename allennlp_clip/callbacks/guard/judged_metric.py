@@ -34,16 +34,16 @@ class JudgedMetric:
         else:
             self._state.metrics.append(float(torch.as_tensor(metric).detach().double().mean()))
 
-    def note_metrics_by_name(self, figures: Mapping[str, Any], are_all: bool) -> None:
+    def note_metrics_by_name(self, metrics: Mapping[str, Any], are_all: bool) -> None:
         """Picks the metric out of a framework's, and warns if it is missing."""
         if self._name == "loss":
             return
         names = (f"{prefix}{self._name}" for prefix in _PREFIXES)
-        name = next(filter(figures.__contains__, names), None)
+        name = next(filter(metrics.__contains__, names), None)
         if name is not None:
-            self.note_metric(figures[name])
+            self.note_metric(metrics[name])
         elif are_all and not self._state.metrics:
-            self._warn_of_absence(f"the run has only {', '.join(map(repr, sorted(figures)))}")
+            self._warn_of_absence(f"the run has only {', '.join(map(repr, sorted(metrics)))}")
 
     def take_metric(self, ranks: Ranks) -> Optional[float]:
         """Returns the mean of all ranks' values since the last step, if there are any."""
@@ -55,7 +55,7 @@ class JudgedMetric:
         value = record.metric
         if self._name == "loss" and not ranks.has_unknown_peers:
             value = None if record.result.reason == NONFINITE_LOSS else record.result.loss
-        self._state.has_had_a_figure |= value is not None
+        self._state.has_had_a_value |= value is not None
         return value
 
     def warn_if_useless(self, says_nothing: bool) -> None:
@@ -75,6 +75,6 @@ class JudgedMetric:
             self._warn_of_absence("no loss that all ranks know has been given to observe()")
 
     def _warn_of_absence(self, offered: str) -> None:
-        if not self._state.has_had_a_figure and self._settings.on_divergence != "ignore":
+        if not self._state.has_had_a_value and self._settings.on_divergence != "ignore":
             name = self._settings.divergence_metric
             self._warn_once("signal", f"divergence_metric is '{name}', but {offered}. {_ONLY_NAN}")

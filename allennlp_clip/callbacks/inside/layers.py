@@ -19,7 +19,7 @@ from allennlp_clip.results import StepRecord
 if TYPE_CHECKING:
     from allennlp_clip.pipeline import Pipeline
 
-Figures = Dict[Tuple[str, str], Tensor]
+Terms = Dict[Tuple[str, str], Tensor]
 """Vectors by kind and layer. The squares of their terms add up, over ranks too."""
 
 _SAMPLE = 4096  # Elements of each weight, for the update.
@@ -42,7 +42,7 @@ class LayerStatistics(Callback):
         named = modules.named(self._model)
         names = {id(module): name for name, module in named.items()}
         self._layers = {names[id(m)]: m for m in _layers_in(named[""]) if id(m) in names}
-        self._figures: Figures = {}
+        self._terms: Terms = {}
         self._before: Dict[str, List[Tensor]] = {}
         self._activations: Dict[str, List[Tensor]] = {name: [] for name in self._layers}
         self._hooks = ForwardHooks(self._layers, after=self._see)
@@ -70,7 +70,7 @@ class LayerStatistics(Callback):
     def after_optimizer_step(self, record: StepRecord) -> None:
         if (record.step - 1) % self._every != 0:
             return
-        record.device_values.update(self._take_figures())
+        record.device_values.update(self._take_terms())
         if self._logits is not None:
             record.device_values.update(self._logits.take())
         log_largest_logits(record, self._pipeline.ranks)
@@ -83,7 +83,7 @@ class LayerStatistics(Callback):
         """
         return self._pipeline.clipper.completed_steps % self._every == 0
 
-    def _take_figures(self) -> Figures:
+    def _take_terms(self) -> Terms:
         for name, before in self._before.items():
             pairs = list(zip(before, _samples(self._layers[name])))
             self._add("weights", name, [_norm(old) for old, _ in pairs])
@@ -91,9 +91,9 @@ class LayerStatistics(Callback):
         for name, sizes in self._activations.items():
             if sizes:  # DataParallel's are on several devices.
                 together = torch.stack([size.to(sizes[0].device) for size in sizes])
-                self._figures["activation", name] = together.amax().reshape(1)
+                self._terms["activation", name] = together.amax().reshape(1)
                 sizes.clear()
-        found, self._figures, self._before = self._figures, {}, {}
+        found, self._terms, self._before = self._terms, {}, {}
         return found
 
     @outside_compile
@@ -105,7 +105,7 @@ class LayerStatistics(Callback):
 
     def _add(self, kind: str, name: str, terms: Sequence[Tensor]) -> None:
         if terms:
-            self._figures[kind, name] = torch.stack([term.to(terms[0].device) for term in terms])
+            self._terms[kind, name] = torch.stack([term.to(terms[0].device) for term in terms])
 
 
 def as_logged(

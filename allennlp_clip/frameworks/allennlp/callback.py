@@ -101,5 +101,5 @@ class MetricsCallback(TrainerCallback):
     def on_epoch(self, trainer: Any, metrics: Dict[str, Any], *_: Any, **__: Any) -> None:
         """Shows the guard the epoch's validation metrics."""
         self._run_metrics = metrics
-        figures = {key: value for key, value in metrics.items() if key.startswith("validation_")}
-        trainer.clipping_pipeline.observe_figures(figures, are_all=True)
+        validation = {key: value for key, value in metrics.items() if key.startswith("validation_")}
+        trainer.clipping_pipeline.observe_figures(validation, are_all=True)

@@ -21,8 +21,8 @@ CLIPPER, SCALER, METRICS = "gradient_clipper", "grad_scaler", "gradient_clipping
 
 def save(pipeline: Pipeline, scaler: Any, epoch: EpochTally) -> Dict[str, Any]:
     """Returns the keys that we add to the trainer's state."""
-    figures = {key: getattr(epoch, key) for key in schema.EPOCH_KEYS}
-    rest = {**pipeline.state_dict(), "epoch": encoding.dumps(figures, "The epoch's figures")}
+    totals = {key: getattr(epoch, key) for key in schema.EPOCH_KEYS}
+    rest = {**pipeline.state_dict(), "epoch": encoding.dumps(totals, "The epoch's metrics")}
     saved = {CLIPPER: rest.pop("clipper"), METRICS: rest}
     if amp.is_enabled(scaler):
         saved[SCALER] = {"format_version": schema.RULE_FORMAT, "state": scaler.state_dict()}

@@ -99,11 +99,11 @@ def _check_changes(changes: Iterable[str]) -> None:
 def _health(folder: Path) -> str:
     found = report(folder)
     score = found.validation and found.validation["value"]
-    figure = f" Validation {found.validation['metric']} is {score:.3g}." if score else ""
+    result = f" Validation {found.validation['metric']} is {score:.3g}." if score else ""
     if found.verdict["word"] in ("healthy", "overfitting"):
-        return f"The rescued run is healthy.{figure}"
+        return f"The rescued run is healthy.{result}"
     command = shlex.join(["allennlp", "clip-report", str(folder)])
-    return f"The rescued run does not look healthy.{figure} To see why, run: {command}"
+    return f"The rescued run does not look healthy.{result} To see why, run: {command}"
 
 
 def _check_folders(source: Path, target: Path) -> None:

@@ -117,15 +117,15 @@ class StageDirectory:
     def sharding(self, within: Optional[Sharding]) -> Sharding:
         """Returns how the whole model is spread, given how this stage is."""
         groups = (*(within.groups if within else ()), *self._group)
-        each, count = [stage.sharding for stage in self._stages], len(self._stages)
-        engines = sorted({sharding.engine for sharding in each if sharding.engine})
+        shardings, count = [stage.sharding for stage in self._stages], len(self._stages)
+        engines = sorted({sharding.engine for sharding in shardings if sharding.engine})
         return Sharding(
             groups=(None,) if size_of(groups) == dist.get_world_size() else groups,
-            pieces=[pieces * count for sharding in each for pieces in sharding.pieces],
+            pieces=[pieces * count for sharding in shardings for pieces in sharding.pieces],
             engine=" and ".join(engines) or None,
-            mixes_parameters=any(sharding.mixes_parameters for sharding in each),
-            elsewhere=[self._starts()[self._own] + i for i in each[self._own].elsewhere],
-            has_all_replicas=all(sharding.has_all_replicas for sharding in each),
+            mixes_parameters=any(sharding.mixes_parameters for sharding in shardings),
+            elsewhere=[self._starts()[self._own] + i for i in shardings[self._own].elsewhere],
+            has_all_replicas=all(sharding.has_all_replicas for sharding in shardings),
             stages=count,
         )
 

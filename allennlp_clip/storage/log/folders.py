@@ -44,7 +44,7 @@ class LogLock:
     """
     One run's hold on the folder of its step log.
 
-    A log that was last written before this lease was made is an earlier run's, and is taken over.
+    A log that was last written before this hold was made is an earlier run's, and is taken over.
     One that has been written since is another optimizer's, and keeps its folder. So does one that
     another process is writing.
     """
@@ -63,9 +63,9 @@ class LogLock:
         """
         Returns a hold for a copied pipeline, which takes over no log that this process has written.
         """
-        lease = cls()
-        lease._made_at = 0
-        return lease
+        lock = cls()
+        lock._made_at = 0
+        return lock
 
     def reserve(self, folder: Path) -> bool:
         """Keeps other processes out. Returns False if one is there already."""

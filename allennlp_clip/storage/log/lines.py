@@ -20,7 +20,7 @@ def line(record: StepRecord) -> Dict[str, Any]:
     result = record.result
     found = {
         "step": record.step,
-        **_figures(result.norm, result.threshold, result.clipped),
+        **_clipping(result.norm, result.threshold, result.clipped),
         "skipped": result.skipped,
         "largest": result.largest,
         "loss": finite(result.loss),
@@ -89,7 +89,7 @@ class PartLister:
         if not parts:
             return {}
         if self._every == 1 or (self._every is None and len(parts) <= _FEW_PARTS):
-            return {"parts": {str(name): _figures(*part) for name, part in parts.items()}}
+            return {"parts": {str(name): _clipping(*part) for name, part in parts.items()}}
         self.overspent = max(0.0, self.overspent - _BYTES_A_STEP)
         found: Dict[str, Any] = {"parts_clipped": sum(bool(p.clipped) for p in parts.values())}
         is_due = (step - 1) % (self._every or _INTERVAL) == 0
@@ -104,11 +104,11 @@ class PartLister:
         return {**found, "largest_parts": {str(name): _brief(parts[name]) for name in largest}}
 
 
-def _figures(norm: float, threshold: Optional[float], clipped: bool) -> Dict[str, Any]:
+def _clipping(norm: float, threshold: Optional[float], clipped: bool) -> Dict[str, Any]:
     return {"norm": finite(norm), "threshold": finite(threshold), "clipped": bool(clipped)}
 
 
 def _brief(part: PartResult) -> Dict[str, Any]:
     """Returns a part's values, to the eight digits that a float32 gradient has."""
     threshold = None if part.threshold is None else float(f"{part.threshold:.8g}")
-    return _figures(float(f"{part.norm:.8g}"), threshold, part.clipped)
+    return _clipping(float(f"{part.norm:.8g}"), threshold, part.clipped)

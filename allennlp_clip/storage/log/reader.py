@@ -312,12 +312,12 @@ class LogReader:
 
     def _add_parts(self, step: int, parts: Dict[str, Any]) -> float:
         thresholds = []
-        for name, figures in parts.items():
-            _typed(figures, name, dict)
+        for name, values in parts.items():
+            _typed(values, name, dict)
             totals = self._parts.get(name) or self._parts.setdefault(name, PartTotals())
             totals.steps += 1
-            totals.clipped += _typed(figures["clipped"], "clipped", bool)
-            norm, threshold = (_size(figures.get(key), key) for key in ("norm", "threshold"))
+            totals.clipped += _typed(values["clipped"], "clipped", bool)
+            norm, threshold = (_size(values.get(key), key) for key in ("norm", "threshold"))
             totals.norm_max = max(totals.norm_max, norm)
             totals.note(step, norm)
             if threshold > 0:
