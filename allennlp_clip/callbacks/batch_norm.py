@@ -62,17 +62,14 @@ class BatchNormRepair(Callback):
         """Restores each layer's statistics that are not finite, or else resets them."""
         if model is not self._model:
             self._watch(model)
-        found, kept = (
-            _statistics(self._layers),
-            self._last_finite.saved if self._last_finite else {},
-        )
+        found = _statistics(self._layers)
         nonfinite = _nonfinite_layers(found)
-        for name in {
-            name for name, part in found if name in nonfinite and (name, part) not in kept
-        }:
+        spoilt = {(name, part) for name, part in found if name in nonfinite}
+        kept = self._last_finite.saved if self._last_finite else {}
+        for name, _ in spoilt - kept.keys():
             self._layers[name].reset_running_stats()
         if self._last_finite is not None:
-            self._last_finite.restore({key for key in found if key[0] in nonfinite})
+            self._last_finite.restore(spoilt)
         if nonfinite:
             self._warn_once(
                 "repair",

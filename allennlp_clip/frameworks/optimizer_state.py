@@ -37,10 +37,8 @@ class StateInOptimizer:
         if isinstance(self._innermost, torch.optim.Optimizer):
             pipeline.patches.add(self._innermost, "__getstate__", _warn_of_a_copy)
 
-        loaded, closed = (
-            optimizer.param_groups[0].pop(STATE_KEY, None),
-            _closed.pop(optimizer, None),
-        )
+        loaded = optimizer.param_groups[0].pop(STATE_KEY, None)
+        closed = _closed.pop(optimizer, None)
         if closed is not None and closed.handle is not None:
             closed.handle.remove()
         if loaded and not (closed and closed.text is loaded):  # It has been resumed already.

@@ -95,11 +95,9 @@ class Unwrapped:
 
     def fetch_gradients(self) -> None:
         """Points each stand-in's `grad` at this rank's piece of the gradient."""
-        pass
 
     def release_gradients(self) -> None:
         """Drops those references, so that DeepSpeed can free the memory."""
-        pass
 
     def skip(self, during_step: ExitStack, is_overflow: bool) -> None:
         """Makes the engine skip the step that it is about to take. Here the clipper already has."""

@@ -39,8 +39,9 @@ def as_scalars(loss: Any) -> List[Any]:
     """
     Returns a step's losses as a list of numbers or of one-element tensors, without reading them.
     """
-    given = loss if isinstance(loss, BatchLosses) else [] if loss is None else [loss]
-    return list(map(_as_scalar, given))
+    if isinstance(loss, BatchLosses):
+        return list(map(_as_scalar, loss))
+    return [] if loss is None else [_as_scalar(loss)]
 
 
 def of_one_rank(losses: Sequence[float]) -> Loss:

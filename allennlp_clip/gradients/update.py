@@ -172,19 +172,20 @@ class UpdateMeter:
 
         `sums` has each tensor's size, and the sums of squares of its move and of its weights.
         """
-        (sizes, moves, weights), norms = sums, before.gradient_norms
+        sizes, moves, weights = sums
+        norms = before.gradient_norms
         count = moved = scales = 0.0
         for i in before.present:
             size = sizes[i]
             if size:
                 scale = 1 / max(weights[i] / size, _MIN_SQUARE)
-                count, moved, scales = count + size, moved + moves[i] * scale, scales + size * scale
+                count += size
+                moved += moves[i] * scale
+                scales += size * scale
         if count:
             drop = None if norms is None else sum(map(mul, map(math.sqrt, moves), norms))
-            ratio, size = (
-                math.sqrt(moved / count),
-                math.sqrt(count / scales if scales else math.inf),
-            )
+            ratio = math.sqrt(moved / count)
+            size = math.sqrt(count / scales if scales else math.inf)
             alignment = self._alignment(sketch) if math.isfinite(moved) else None
             self.last = Update(before.step, ratio, size, drop, rate, alignment)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from allennlp_clip.diagnosis.observations import Diagnosis
 from allennlp_clip.diagnosis.proofs import DATA
-from allennlp_clip.diagnosis.series import lower_median
+from allennlp_clip.diagnosis.series import Series, lower_median
 from allennlp_clip.diagnosis.thresholds import WINDOW_STEPS
 from allennlp_clip.reporting.clipping_findings import Finding, clipping_findings, rate_excess
 from allennlp_clip.reporting.layer_findings import layer_findings
@@ -38,7 +38,8 @@ def verdict(run: Run, diagnosis: Diagnosis) -> Tuple[str, str]:
 def findings(run: Run, diagnosis: Diagnosis) -> Iterator[Finding]:
     """Yields a stable code and a sentence or two for each finding, the most urgent first."""
     log = run.log
-    yield from _mistakes(log) if log else ()
+    if log is not None:
+        yield from _mistakes(log)
     if run.error is not None:
         reason = run.error.partition("\n")[0]
         yield "stopped", f"Training stopped after {run.when(run.last_step)}. {reason}"
@@ -70,7 +71,8 @@ def _mistakes(log: LoggedSteps) -> Iterator[Finding]:
 
 
 def _cause(run: Run, diagnosis: Diagnosis) -> Iterator[Finding]:
-    cause, jump = diagnosis.cause, _resume_that_lost_the_weights(run)
+    cause = diagnosis.cause
+    jump = _resume_that_lost_the_weights(run.log, run.loss) if run.log else None
     excess = rate_excess(run.log) if run.log else 1.0
     if jump is not None:
         yield (
@@ -90,10 +92,9 @@ def _cause(run: Run, diagnosis: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def _resume_that_lost_the_weights(run: Run) -> Optional[int]:
+def _resume_that_lost_the_weights(log: LoggedSteps, loss: Series) -> Optional[int]:
     """Returns the first step of a resume at which the loss went back to where it had begun."""
-    loss = run.loss
-    for step in sorted(run.log.blocks, reverse=True) if run.log else ():
+    for step in sorted(log.blocks, reverse=True):
         before, after = loss.between(0, step - 1).values, loss.between(step).values[:3]
         if len(before) > WINDOW_STEPS and len(after) and after.max() < np.inf:
             then, now = before[-WINDOW_STEPS:], lower_median(after)
@@ -112,7 +113,8 @@ def _gaps(log: LoggedSteps) -> Iterator[Finding]:
     if gaps:
         count = sum(last - start + 1 for start, last in gaps)
         spans = ", ".join(str(a) if a == b else f"{a} to {b}" for a, b in gaps[:3])
-        sentences.append(f"The log lacks {count} steps: {spans}{' and more' * (len(gaps) > 3)}.")
+        more = " and more" if len(gaps) > 3 else ""
+        sentences.append(f"The log lacks {count} steps: {spans}{more}.")
     if log.holes:
         sentences.append(f"A crash left NUL bytes on line {log.holes[0]}.")
     if sentences:

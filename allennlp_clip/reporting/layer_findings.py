@@ -18,8 +18,8 @@ _LARGE_ACTIVATION = 1000  # A few products of such numbers overflow float16.
 def courses(log: LoggedSteps, statistic: str) -> Dict[str, Series]:
     """Returns each layer's series of one statistic that `log_activations_every` records."""
     found: Dict[str, Dict[int, float]] = {}
-    for step, layers in log.noted("layers").items():
-        for name, statistics in layers.items() if isinstance(layers, dict) else ():
+    for step, layers in log.noted_objects("layers").items():
+        for name, statistics in layers.items():
             value = statistics.get(statistic) if isinstance(statistics, dict) else None
             if isinstance(value, (int, float)) and 0 < value < 1e100:
                 found.setdefault(name, {})[step] = value

@@ -66,7 +66,10 @@ def draw(runs: Sequence[Run]) -> Any:
 
     with rc_context(_STYLE):
         figure = Figure((7, 5), layout="constrained")
-        _draw_run(figure, runs[0]) if len(runs) == 1 else _draw_sweep(figure, runs)
+        if len(runs) == 1:
+            _draw_run(figure, runs[0])
+        else:
+            _draw_sweep(figure, runs)
     return figure
 
 
@@ -286,7 +289,8 @@ def _mark_events(axes: "Axes", run: Run, diagnosis: Diagnosis) -> None:
         axes.axvspan(*span, color="0.93", lw=0, zorder=0, label="In trouble")
     if run.error is not None:
         axes.axvline(run.last_step + 1, color=_SKIPPED, lw=1, ls="--", label="Training stopped")
-    for step, event in run.log.rollbacks.items() if run.log else ():
+    rollbacks = run.log.rollbacks if run.log else {}
+    for step, event in rollbacks.items():
         start = event.get("to_step", step)
         axes.axvspan(start, step, color=_CLIPPED, alpha=0.2, lw=0, label="Rolled back")
 

@@ -119,8 +119,9 @@ class Run:
     def optimizer_kind(self) -> Optional[str]:
         """The `kind` of the run's optimizer, where the log or the config tells."""
         kinds = list(self.log.noted("optimizer_kind").values()) if self.log else []
-        named = self.settings.get("trainer.optimizer.type")
-        return kinds[-1] if kinds else "sgd" if named == "sgd" else None
+        if kinds:
+            return kinds[-1]
+        return "sgd" if self.settings.get("trainer.optimizer.type") == "sgd" else None
 
     def is_at_the_start(self, step: int) -> bool:
         """Returns whether a step is so early that nothing is lost by starting again."""

@@ -30,10 +30,11 @@ def select(run: Run, wanted: Names) -> List[Run]:
     if log is not None:  # Any earlier job in the framework's files was another run.
         return [_with_our_log(_run_of(run, jobs[-1], columns) if jobs else run, wanted.metric)]
     runs = [_run_of(run, job, columns) for job in jobs]
-    for number, each in enumerate(runs, 1) if len(runs) > 1 else ():
-        each.name = f"{run.name}, job {number}"
-        each.is_the_last_job = number == len(runs)
-        each.checkpoints = each.checkpoints if each.is_the_last_job else []
+    if len(runs) > 1:
+        for number, job_run in enumerate(runs, 1):
+            job_run.name = f"{run.name}, job {number}"
+    for earlier in runs[:-1]:
+        earlier.is_the_last_job, earlier.checkpoints = False, []
     return runs
 
 

@@ -38,12 +38,8 @@ class Source:
         part: Optional[str] = None,
         content: Any = None,
     ) -> None:
-        self._path, self._name, self._part, self._content = (
-            Path(given),
-            part or given,
-            part,
-            content,
-        )
+        self._path, self._name = Path(given), part or given
+        self._part, self._content = part, content
         self._names, self._reader = names or Names(), LogReader(given)
 
     def read(self) -> List[Run]:

@@ -183,7 +183,9 @@ def _strict(value: Any) -> Any:
 def _outcome(run: Run, diagnosis: Diagnosis) -> str:
     if diagnosis.has_failed:
         return diagnosis.code
-    return "stopped" if run.error else "finished" if run.finished else "unfinished"
+    if run.error:
+        return "stopped"
+    return "finished" if run.finished else "unfinished"
 
 
 def _validation(run: Run) -> Optional[Dict[str, Any]]:

@@ -24,19 +24,18 @@ _MAX_SETTINGS, _WIDEST_SETTING = 3, 14
 def as_text(summaries: Sequence[Summary]) -> str:
     """Returns the reports as text: a table if there are several, and the details of a few."""
     lines = [*_sweep(summaries), ""] if len(summaries) > 1 else []
-    for summary in summaries if len(summaries) <= _MAX_DETAILED else ():
-        lines += [summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
     if len(summaries) > _MAX_DETAILED:
         lines.append("Give clip-report one of these runs to see why, and what to do about it.")
+    else:
+        for summary in summaries:
+            lines += [summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
     return "\n".join(map(printable, lines)).rstrip()
 
 
 def printable(text: str) -> str:
-    """Names and examples come from files, and must not drive a terminal or break a line."""
-    return "".join(
-        c if c.isprintable() or unicodedata.category(c) == "Zs" else " " if c in "\t\n" else "?"
-        for c in text
-    )
+    """Replaces control characters, so that text from a file cannot drive the terminal."""
+    spaced = text.replace("\t", " ").replace("\n", " ")
+    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else "?" for c in spaced)
 
 
 def short_names(names: Sequence[str]) -> List[str]:
@@ -115,7 +114,7 @@ def _what_was_read(summary: Summary) -> str:
     if summary["type"] is None:
         taken = ", ".join(f"{name} as the {role}" for role, name in names.items() if name != role)
         sentences = [
-            f"Read {read['points']} point{'s' * (read['points'] != 1)}"
+            f"Read {read['points']} point{'' if read['points'] == 1 else 's'}"
             + (f", with {taken}." if taken else ".")
         ]
     else:

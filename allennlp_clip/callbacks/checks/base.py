@@ -86,7 +86,8 @@ def listed(names: Iterable[str]) -> str:
     """Returns the first few names for a message, and counts the rest."""
     everything = list(names)
     more = len(everything) - _NAMES_SHOWN
-    return ", ".join(map(repr, everything[:_NAMES_SHOWN])) + f" and {more} more" * (more > 0)
+    shown = ", ".join(map(repr, everything[:_NAMES_SHOWN]))
+    return f"{shown} and {more} more" if more > 0 else shown
 
 
 def sample_of(tensor: Optional[Tensor]) -> Optional[Tensor]:

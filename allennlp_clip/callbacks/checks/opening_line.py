@@ -38,14 +38,14 @@ def _line(pipeline: "Pipeline", record: StepRecord) -> str:
         in_model = [*held, *setup.found.unowned]
     total = max(_count(in_model), _count(trained))
     dtypes = sorted({str(p.dtype).partition(".")[2] for p in trained})
-    precision = " and ".join(dtypes) + " with a loss scale" * record.is_scaled
+    precision = " and ".join(dtypes) + (" with a loss scale" if record.is_scaled else "")
     optimizer = setup.optimizers.name if setup is not None else "a fused back pass"
     ranks = dist.get_world_size() if is_distributed() else 1
     stages = pipeline.ranks.stages
     weights = f"weights in this one of {stages} stages" if stages > 1 else "weights"
     return (
         f"Training {_count(trained):,} of {total:,} {weights}, in {precision or 'no precision'}, "
-        f"under {optimizer} and {pipeline.clipper!r}, on {ranks} rank{'s' * (ranks > 1)}."
+        f"under {optimizer} and {pipeline.clipper!r}, on {ranks} rank{'s' if ranks > 1 else ''}."
     )
 
 

@@ -117,7 +117,9 @@ class EpsilonUnderflows(Check):
 
     def find(self, probe: Probe) -> Optional[Mistake]:
         halves = _stepped_by_torch(probe.setup, (torch.float16,))
-        for stepping, group in probe.setup.optimizers.groups() if halves else []:
+        if not halves:
+            return None
+        for stepping, group in probe.setup.optimizers.groups():
             epsilon, own = group.get("eps"), set(map(id, group["params"]))
             names = [name for name, p in halves.items() if id(p) in own]
             is_lost = isinstance(epsilon, float) and 0 < epsilon <= _LEAST_FLOAT16 / 2

@@ -33,12 +33,11 @@ class Member:
         self.trained, self.clipper = trained, clipper
         self.snapshots: Optional[Snapshots] = None
         self.recovery: Optional[Recovery] = None
-        self._parameters, self._has_joined = 0, False
+        self._parameters = 0
 
     def join(self) -> None:
         """Makes this member go back as one with any others of its model, as under `'rollback'`."""
-        self._has_joined = True
-        _members.append(weakref.ref(self))
+        _joined[self] = None
 
     def keep_snapshots(self, ranks: Ranks, weights_of_step: Optional[int]) -> None:
         """
@@ -55,21 +54,18 @@ class Member:
 
     def with_others(self) -> List["Member"]:
         """Returns this member, and those whose optimizers train a part of the same model."""
-        if not self._has_joined:
+        if self not in _joined:
             return [self]
-        _members[:] = [reference for reference in _members if reference() is not None]
-        everyone = [
-            member for member in (reference() for reference in _members) if member is not None
-        ]
-        return [other for other in everyone if _overlap(self, other) or _overlap(other, self)]
+        return [other for other in _joined if _overlap(self, other) or _overlap(other, self)]
 
     def leave(self) -> None:
         """Takes this member out of any shared snapshots."""
-        _members[:] = [reference for reference in _members if reference() is not self]
+        _joined.pop(self, None)
         self.snapshots = self.recovery = None
 
 
-_members: List["weakref.ref[Member]"] = []
+_joined: "weakref.WeakKeyDictionary[Member, None]" = weakref.WeakKeyDictionary()
+"""The members under `'rollback'`, in the order in which they joined."""
 
 
 class DatedSnapshot(NamedTuple):
@@ -149,10 +145,8 @@ class Snapshots:
 
     def _kept(self, step: int) -> DatedSnapshot:
         members = self._owner.with_others()
-        trained, clippers = (
-            [member.trained for member in members],
-            [member.clipper for member in members],
-        )
+        trained = [member.trained for member in members]
+        clippers = [member.clipper for member in members]
         try:
             return DatedSnapshot(step, Snapshot(trained, clippers))
         except RuntimeError as error:  # torch's allocator has no error of its own on the host.

@@ -156,7 +156,8 @@ def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
             yield from _layers_in(child)
         else:
             yield child
-    yield from () if own else [module]
+    if not own:
+        yield module
 
 
 def _norm(tensor: Tensor) -> Tensor:

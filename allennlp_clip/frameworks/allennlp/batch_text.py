@@ -65,7 +65,9 @@ def _decoded(
     ids: Tensor, mask: Optional[Tensor], key: str, name: str, indexer: Any, vocab: Vocabulary
 ) -> Iterator[str]:
     tokenizer = getattr(indexer, "_tokenizer", None) if key == "token_ids" else None
-    guess = "tags" if key == "token_ids" else name if name in vocab.get_namespaces() else key
+    guess = name if name in vocab.get_namespaces() else key
+    if key == "token_ids":  # AllenNLP's default for a pretrained transformer's vocabulary.
+        guess = "tags"
     namespace = getattr(indexer, "namespace", None) or getattr(indexer, "_namespace", guess)
     kept = mask.bool() if mask is not None and mask.shape == ids.shape else ids != 0
     for row, own in zip(ids.cpu(), kept.cpu()):

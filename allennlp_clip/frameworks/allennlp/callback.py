@@ -60,7 +60,7 @@ class MetricsCallback(TrainerCallback):
         """Logs the last norms, and the command that reports on the run."""
         lines = [
             f"  step {step}: norm {result.norm:.4g}, largest gradient in {result.largest!r}"
-            + (" (skipped)" if result.skipped else " (clipped)" if result.clipped else "")
+            + _outcome(result)
             for step, result in self._recent
         ]
         if lines:
@@ -103,3 +103,9 @@ class MetricsCallback(TrainerCallback):
         self._run_metrics = metrics
         validation = {key: value for key, value in metrics.items() if key.startswith("validation_")}
         trainer.clipping_pipeline.observe_figures(validation, are_all=True)
+
+
+def _outcome(result: ClipResult) -> str:
+    if result.skipped:
+        return " (skipped)"
+    return " (clipped)" if result.clipped else ""

@@ -75,7 +75,7 @@ class Reading:
             for i, norm in zip(kind, found):
                 self.norms[i] = norm
 
-        tiny = _TINY_FLOAT64 if tensors[0].dtype == torch.float64 else _TINY_FLOAT32
+        tiny = _tiny(tensors[0].dtype)
         if math.isfinite(sum(found)) and min(found) >= _floor(max(sizes), self.norm_type, tiny):
             return
         for i, size, norm in zip(kind, sizes, found):
@@ -95,7 +95,7 @@ class Reading:
         self.on_device.append((kind, found))
         self.needs_transfer |= not is_exact or type(found) is not Tensor
         peaks = found if is_exact else _device_norms(tensors, math.inf)
-        tiny = 0.0 if is_exact else _TINY_FLOAT64 if is_wide else _TINY_FLOAT32
+        tiny = 0.0 if is_exact else _tiny(found.dtype)
         transfer.add(torch.cat([found, peaks]), partial(self._receive, kind, tiny))
 
     def _receive(self, kind: Sequence[int], tiny: float, array: np.ndarray) -> None:
@@ -150,6 +150,11 @@ def careful_norm(view: Tensor, norm_type: float, is_complex: bool = False) -> fl
         else:
             parts.append(float(torch.linalg.vector_norm(values, norm_type)))
     return largest * combine(parts, norm_type)
+
+
+def _tiny(dtype: torch.dtype) -> float:
+    """Returns the smallest normal number of the type in which a dtype's powers are summed."""
+    return _TINY_FLOAT64 if dtype == torch.float64 else _TINY_FLOAT32
 
 
 def _floor(size: int, norm_type: float, tiny: float) -> float:

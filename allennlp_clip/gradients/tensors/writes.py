@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allennlp_clip.gradients.tensors import compat, views, writes
+from allennlp_clip.gradients.tensors import compat, views
 from allennlp_clip.gradients.tensors.host import CHUNK, SMALL
 from allennlp_clip.gradients.tensors.views import Views
 
@@ -56,9 +56,9 @@ class Factors:
         factors = None if self._own is None else self.by_position()
         for kind in target.kinds(range(self._count)):
             if factors is None:
-                writes.multiply(target.at(kind), self.shared)
+                multiply(target.at(kind), self.shared)
             else:
-                writes.multiply_each(target.at(kind), list(map(factors.__getitem__, kind)))
+                multiply_each(target.at(kind), list(map(factors.__getitem__, kind)))
         self.drop()
 
 

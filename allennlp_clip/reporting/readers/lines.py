@@ -70,8 +70,9 @@ def read(text: str) -> Iterator[Line]:
                 continue
             named = _ERROR.search(own)
             is_interleaved = not named and ("loss" in line.lower() or "%|" in line)
-            error = None if is_interleaved else named[0] if named else own.strip()
-            prefix = prefix if is_interleaved else None
+            error = None
+            if not is_interleaved:  # This line ends the traceback.
+                error, prefix = named[0] if named else own.strip(), None
         row = _row(header, line) if header else []
         pairs = row or _pairs(line)
         if not pairs and "loss" in line.lower() and len(_cells(line)) > 1:

@@ -124,7 +124,7 @@ def _leaves(state_dict: Dict[str, Any], place: Place = ()) -> Iterator[Tuple[Pla
 
 
 def _may_clip(name: str) -> bool:
-    known: Any = name in GradientClipper.list_available() and GradientClipper.resolve_class_name(
-        name
-    )
-    return not known or known[0].may_clip
+    """Returns whether a rule of this type changes gradients. An unknown one may."""
+    if name not in GradientClipper.list_available():
+        return True
+    return GradientClipper.resolve_class_name(name)[0].may_clip

@@ -141,12 +141,15 @@ class LoggedSteps:
         """Returns the values of one of the log's rare keys, by step."""
         return {step: event[key] for step, event in self.events.items() if key in event}
 
+    def noted_objects(self, key: str) -> Dict[int, Dict[str, Any]]:
+        """Returns those of a rare key's values that are JSON objects, by step."""
+        return {step: value for step, value in self.noted(key).items() if type(value) is dict}
+
     @property
     def rollbacks(self) -> Dict[int, Dict[str, Any]]:
         """The roll-backs that were not undone, by their step."""
-        moves = {step: move for step, move in self.noted("rollback").items() if type(move) is dict}
         kept: Dict[int, Dict[str, Any]] = {}
-        for step, move in moves.items():
+        for step, move in self.noted_objects("rollback").items():
             if isinstance(move.get("steps_lost"), int) and move["steps_lost"] < 0:
                 kept.pop(move.get("to_step", step), None)
             else:
@@ -167,8 +170,8 @@ class LoggedSteps:
     def mistakes(self) -> Dict[str, Tuple[int, str, str]]:
         """The first step, the evidence and the fix of each check that has failed, by its code."""
         found: Dict[str, Tuple[int, str, str]] = {}
-        for step, failed in self.noted("mistakes").items():
-            for code, mistake in failed.items() if type(failed) is dict else ():
+        for step, failed in self.noted_objects("mistakes").items():
+            for code, mistake in failed.items():
                 if type(mistake) is dict:
                     texts = str(mistake.get("evidence")), str(mistake.get("fix"))
                     found.setdefault(code, (step, *texts))

@@ -62,11 +62,8 @@ def _bytes(value: Any) -> int:
 
 
 def _optimizers(trained: Sequence[TrainingState]) -> List[Any]:
-    return list(
-        {
-            id(optimizer): optimizer for own in trained for optimizer in own.optimizers.everything
-        }.values()
-    )
+    found = (optimizer for own in trained for optimizer in own.optimizers.everything)
+    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
 def _tensors(trained: Sequence[TrainingState]) -> Named:
