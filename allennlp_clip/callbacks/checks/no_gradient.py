@@ -75,7 +75,7 @@ class NoGradient(Check):
         model, known = probe.pipeline.module, self._had_gradients | self._watched
         idle = {id(p) for p in probe.setup.found.tensors if p.requires_grad} - known
         self._watched |= idle
-        if not idle or model is None or _is_compiled(model):  # A hook would compile it again.
+        if not idle or model is None or modules.is_compiled(model):
             return
         self._suspects = {
             name: module
@@ -126,10 +126,3 @@ def _leaves(tensor: Tensor) -> Iterator[Tensor]:
             waiting += [earlier for earlier, _ in node.next_functions]
             if hasattr(node, "variable"):
                 yield node.variable
-
-
-def _is_compiled(model: nn.Module) -> bool:
-    return any(
-        "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl")
-        for module in model.modules()
-    )

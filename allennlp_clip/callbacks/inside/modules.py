@@ -40,6 +40,14 @@ def is_training(module: nn.Module) -> bool:
     return module.training or torch.is_grad_enabled()
 
 
+def is_compiled(model: nn.Module) -> bool:
+    """Returns whether any part is under `torch.compile`, which a new hook would make run again."""
+    return any(
+        "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl")
+        for module in model.modules()
+    )
+
+
 def floats_in(value: Any) -> Iterator[Tensor]:
     """Yields the tensors of floats in a module's input or output, except for single numbers."""
     if isinstance(value, Tensor):

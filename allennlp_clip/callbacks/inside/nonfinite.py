@@ -106,7 +106,7 @@ class NanTracer(Callback):
         self._hooks, self._forward, self._backward = None, [], []
 
     def _start_search(self, step: int) -> None:
-        if any(map(_is_compiled, self._model.modules())):
+        if modules.is_compiled(self._model):
             return  # Hooks see nothing inside compiled code, and may make it compile again.
         gap = step - (self._last_bad_step or step)
         self._searches += 1
@@ -235,10 +235,6 @@ def _is_a_fault(record: StepRecord) -> bool:
     return is_nonfinite and (
         not is_overflow or record.nonfinite_in_a_row >= OVERFLOWS_OF_A_NEW_SCALER
     )
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
 def _value_range(tensor: Tensor) -> Tensor:
