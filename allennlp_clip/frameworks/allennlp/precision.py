@@ -1,4 +1,4 @@
-"""Mixed precision where AllenNLP has none: in bfloat16, and on the CPU."""
+"""Mixed precision under AllenNLP: in bfloat16, on the CPU, and with gradient accumulation."""
 
 from contextlib import ExitStack, contextmanager
 from typing import Any, Dict, Iterator, Optional
@@ -7,6 +7,8 @@ import torch
 
 from allennlp.common.checks import ConfigurationError
 from allennlp.common.util import int_to_device
+from allennlp.training.callbacks import TrainerCallback
+from allennlp.training.callbacks.backward import MixedPrecisionBackwardCallback
 from allennlp_clip.gradients.tensors.compat import TORCH
 
 
@@ -44,6 +46,42 @@ class Precision:
                 stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
                 torch._C._set_mkldnn_enabled(False)
             yield
+
+
+class ScaledBackward(TrainerCallback):
+    """
+    Makes accumulated gradients a mean, and not a sum, under a scaler.
+
+    Under a scaler, AllenNLP backpropagates each batch's whole loss, so N batches give N times the
+    gradient. This divides by N. Only a short group needs a correction afterwards.
+    """
+
+    _batches = 0
+    _divisor = 1
+
+    def on_backward(
+        self, trainer: Any, batch_outputs: Dict[str, torch.Tensor], backward_called: bool, **_: Any
+    ) -> bool:
+        """Backpropagates the scaled loss, unless another callback has. Returns whether it did."""
+        if trainer._scaler is None:
+            return False
+        if not backward_called:
+            self._divisor = trainer._num_gradient_accumulation_steps
+            trainer._scaler.scale(batch_outputs["loss"] / self._divisor).backward()
+            self._batches += 1
+            return True
+        stock = MixedPrecisionBackwardCallback.on_backward
+        if any(type(callback).on_backward is stock for callback in trainer._callbacks):
+            self._divisor = 1
+            self._batches += 1
+        return False  # Any other backward pass is the user's own, and keeps its own scale.
+
+    def take_correction(self) -> float:
+        """
+        Returns the factor that makes the gradients the mean over the group that has just ended.
+        """
+        batches, self._batches = self._batches, 0
+        return self._divisor / batches if batches else 1.0
 
 
 def _device_type(cuda_device: Any) -> str:

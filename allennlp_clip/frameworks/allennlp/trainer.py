@@ -12,13 +12,13 @@ from allennlp.training import GradientDescentTrainer, Trainer
 from allennlp.training.trainer import TrainerCheckpoint
 from allennlp_clip.callbacks.guard.guard import DivergenceError
 from allennlp_clip.frameworks.allennlp import batch_text, checkpoint, config, run_folder
-from allennlp_clip.frameworks.allennlp.accumulation import LockstepLoader, ScaledBackward
 from allennlp_clip.frameworks.allennlp.callback import MetricsCallback
+from allennlp_clip.frameworks.allennlp.lockstep import LockstepLoader
 from allennlp_clip.frameworks.allennlp.patches.schedulers import (
     forget_saved_methods,
     stepping_before_clipping,
 )
-from allennlp_clip.frameworks.allennlp.precision import Precision
+from allennlp_clip.frameworks.allennlp.precision import Precision, ScaledBackward
 from allennlp_clip.gradients.losses import BatchLosses
 from allennlp_clip.gradients.optim import amp
 from allennlp_clip.gradients.optim.rates import RateSetting
