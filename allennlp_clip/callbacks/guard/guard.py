@@ -83,17 +83,20 @@ class Guard(Callback):
             self._spare.before_step(record, ranks)
 
     def after_optimizer_step(self, record: StepRecord) -> None:
-        state = self._state
         record.metric = self.judged.take_metric(self._pipeline.ranks)
         self._ceiling.after_step(record)
-        if state.recovery.trial is not None:
+        if self._state.recovery.trial is not None:
             self._probation.look(record, record.result.loss)
             self._log_move(record, self._recovery.go_on_with_trial(record))
-            return
-        if record.result.reason == SKIPPED_BY_CALLBACK:
-            return
+        elif record.result.reason != SKIPPED_BY_CALLBACK:
+            self._judge(record)
+
+    def _judge(self, record: StepRecord) -> None:
+        """Looks for trouble in a step that is no part of a roll-back's trial, and acts on it."""
+        state = self._state
+        has_probation = record.is_on_probation or state.probation.until > 0  # As under `auto`.
         trouble = None if self._action == "ignore" else self._look(record)
-        harm = self._harm_of_long_steps(record, trouble)
+        harm = self._harm_of_long_steps(record, trouble) if has_probation else None
         if self._action == "rollback":
             self._recover(record, harm or trouble)
             self._advance_snapshots(record)
@@ -103,7 +106,7 @@ class Guard(Callback):
             self._recovery.after_step(record)
             if trouble is not None and trouble.has_failed:
                 self._warn_or_stop(record, trouble)
-        if self._spare is not None and state.recovery.trial is None:
+        if has_probation and self._spare is not None and state.recovery.trial is None:
             self._spare.after_step(record, self._pipeline.ranks)
 
     def on_finish(self, error: Optional[BaseException]) -> None:
@@ -170,15 +173,22 @@ class Guard(Callback):
             found = self._recovery.unfinished_trouble()
             if not self.checkpoints.is_in_doubt:
                 self._warn_once.topics.discard("trouble")  # It has passed, so the next is news.
-        if not (count and self._can_act):
-            return found
+        return self._judge_nonfinite_step(record, found) if count and self._can_act else found
+
+    def _judge_nonfinite_step(
+        self, record: StepRecord, found: Optional[Diagnosis]
+    ) -> Optional[Diagnosis]:
+        """Returns a failure if a weight is not finite, or the skips are about to end the run."""
+        count = record.nonfinite_in_a_row
         is_overflow = record.is_scaled and record.result.reason == NONFINITE_GRADIENT
         if count == 1 and not is_overflow and not self._has_finite_weights():
             evidence = "A weight is no longer finite."
-        elif count >= max(1, self._settings.max_consecutive_skips):  # Before that ends the run.
+        elif count >= max(1, self._settings.max_consecutive_skips):
             evidence = f"The last {count} steps have not been finite."
+        elif self._action == "stop" and found is not None and found.is_nonfinite:
+            return None  # The weights are finite, so the run goes on if the bad batches pass.
         else:
-            return None if self._action == "stop" and found and found.is_nonfinite else found
+            return found
         return Diagnosis("diverged", evidence, record.step - count + 1, is_nonfinite=True)
 
     def _harm_of_long_steps(
@@ -209,6 +219,7 @@ class Guard(Callback):
         self._recovery.advance(record.step, healthy, watch.is_calm)
 
     def _recover(self, record: StepRecord, trouble: Optional[Diagnosis]) -> None:
+        """Carries out `'rollback'`. If the run cannot go back, it warns or stops the run."""
         recovery = self._recovery
         if trouble is None or not recovery.wants(trouble, record.step):
             recovery.after_step(record)
@@ -229,6 +240,7 @@ class Guard(Callback):
         recovery.after_step(record)
 
     def _log_move(self, record: StepRecord, rollback: Optional[Rollback]) -> None:
+        """Puts a roll-back in the step's result, and forgets the checkpoints that it outdates."""
         if rollback is not None:
             record.result = replace(record.result, rollback=rollback)
             self.checkpoints.forget_since(rollback.to_step + 1)
