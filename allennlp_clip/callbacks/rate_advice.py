@@ -16,16 +16,17 @@ class RateAdvice:
     """Follows the peak of the schedule in force, and puts it in the log for the report."""
 
     def __init__(self) -> None:
-        self._logged: Optional[float] = None
+        self.logged_rate: Optional[float] = None
+        """The peak in force as the log last gave it, or `None` if the rate is not lowered."""
         self._key = object()
 
     def note(self, record: StepRecord, optimizer: str, own_ceiling: Optional[float]) -> None:
         """Takes in a step that was taken. The user's `own_ceiling` calls for no advice."""
         factor, peak = record.result.learning_rate_factor, record.peak_rate
         rate = float(f"{peak * factor:.2g}") if factor < 1 and peak else None
-        if rate == self._logged:
+        if rate == self.logged_rate:
             return
-        self._logged = record.log["peak_rate_in_force"] = rate
+        self.logged_rate = record.log["peak_rate_in_force"] = rate
         _unsaid.pop(self._key, None)
         if rate is not None and (own_ceiling is None or rate < float(f"{own_ceiling:.2g}")):
             _unsaid[self._key] = (
@@ -35,7 +36,7 @@ class RateAdvice:
 
     def say(self) -> None:
         """Gives the advice, if there is any."""
-        self._logged = None
+        self.logged_rate = None
         if self._key in _unsaid:
             logger.warning(_unsaid.pop(self._key))
 

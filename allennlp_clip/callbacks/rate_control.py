@@ -81,7 +81,7 @@ class RateControl(Callback):
             lowered_rate=record.rate_in_force if factor < 1 else None,
             update_ratio=record.update.ratio if record.update else None,
         )
-        if is_taken:
+        if is_taken and (factor < 1 or self._advice.logged_rate is not None):
             own_ceiling = self._pipeline.clipper.run_settings.max_learning_rate
             self._advice.note(record, self.rate.name, own_ceiling)
 

@@ -37,11 +37,9 @@ class StepLogger(Callback):
     def before_clipping(self, record: StepRecord) -> None:
         if self.recorder.is_open:
             return
-        if record.is_measured:
-            self._describe_the_run(record)
-        if any(rule.limits_elements for rule in every_rule(self._pipeline.clipper)):
-            record.log["limits_elements"] = True
         self.open()
+        if self.recorder.is_open:
+            self._describe_the_run(record)
 
     def before_optimizer_step(self, record: StepRecord) -> None:
         ratio, record.is_spike = self.recorder.compare_with_usual(record.result)
@@ -92,6 +90,10 @@ class StepLogger(Callback):
 
     def _describe_the_run(self, record: StepRecord) -> None:
         """Adds to the log's first line what the report's advice depends on."""
+        if any(rule.limits_elements for rule in every_rule(self._pipeline.clipper)):
+            record.log["limits_elements"] = True
+        if not record.is_measured:
+            return
         optimizers = self._pipeline.require_training().optimizers
         record.log.update(optimizer_kind=optimizers.kind(), framework=self._pipeline.framework)
         if any(finds_its_own_rate(group) for _, group in optimizers.groups()):
