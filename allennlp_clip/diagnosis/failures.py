@@ -6,9 +6,9 @@ from typing import Optional
 
 from allennlp_clip.diagnosis import proofs
 from allennlp_clip.diagnosis import thresholds as limits
+from allennlp_clip.diagnosis.curve import OVERFLOW, ZERO_GRADIENT
 from allennlp_clip.diagnosis.facts import Trend
 from allennlp_clip.diagnosis.observations import Diagnosis, Observations
-from allennlp_clip.diagnosis.steps import OVERFLOW, ZERO_GRADIENT
 
 _NONFINITE_ERROR = re.compile(r"\b(nan|nans|inf|infinite|non-?finite)\b|NonFinite", re.IGNORECASE)
 

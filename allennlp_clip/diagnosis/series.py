@@ -5,8 +5,7 @@ from typing import Any, Callable, Dict, NamedTuple, Sequence
 
 import numpy as np
 
-from allennlp_clip.diagnosis import steps as step_faults
-from allennlp_clip.diagnosis.curve import Curve, Point
+from allennlp_clip.diagnosis.curve import ZERO_GRADIENT, ZERO_RATE, Curve, Point
 from allennlp_clip.diagnosis.thresholds import LASTING_WINDOWS, WINDOW_STEPS
 
 _FEWEST_WINDOWS, _MOST_WINDOWS = 30, 100
@@ -99,7 +98,7 @@ def _curve(curve: Curve, series: Series, rate: Series, norm: Series) -> Curve:
     curve.points = points  # type: ignore[assignment]
 
     idle = None
-    for values, fault in ((norm, step_faults.ZERO_GRADIENT), (rate, step_faults.ZERO_RATE)):
+    for values, fault in ((norm, ZERO_GRADIENT), (rate, ZERO_RATE)):
         idle = fault if values and not values.values.any() else idle
     last_finite = int(np.flatnonzero(is_finite)[-1]) if finite else -1
     for index in range(0 if idle else last_finite + 1, len(series.steps)):

@@ -5,9 +5,9 @@ from typing import Any, Collection, Dict, List, NamedTuple, Optional
 
 import numpy as np
 
+from allennlp_clip.diagnosis.curve import WHAT_TO_LOOK_AT
 from allennlp_clip.diagnosis.observations import Diagnosis
 from allennlp_clip.diagnosis.series import lower_median
-from allennlp_clip.diagnosis.steps import WHAT_TO_LOOK_AT
 from allennlp_clip.diagnosis.thresholds import EXPLOSION, RATE_CHANGE_FACTOR
 from allennlp_clip.reporting import recipes
 from allennlp_clip.reporting.layer_findings import LARGE_LOGIT

@@ -14,10 +14,9 @@ from allennlp_clip.callbacks.guard.recovery import MAX_ROLLBACKS, Phase, Recover
 from allennlp_clip.callbacks.guard.snapshots import Member
 from allennlp_clip.callbacks.guard.spare_copy import SpareCopy
 from allennlp_clip.callbacks.guard.watch import Watch
-from allennlp_clip.diagnosis.curve import Curve
+from allennlp_clip.diagnosis.curve import WHAT_TO_LOOK_AT, Curve
 from allennlp_clip.diagnosis.observations import Diagnosis
 from allennlp_clip.diagnosis.proofs import RATE, Cause
-from allennlp_clip.diagnosis.steps import WHAT_TO_LOOK_AT
 from allennlp_clip.diagnosis.thresholds import NONFINITE_STEPS
 from allennlp_clip.results import (
     NONFINITE_GRADIENT,

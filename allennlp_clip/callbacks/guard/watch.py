@@ -3,9 +3,9 @@
 import math
 from typing import Optional
 
-from allennlp_clip.diagnosis import proofs, steps
+from allennlp_clip.diagnosis import proofs
 from allennlp_clip.diagnosis import thresholds as limits
-from allennlp_clip.diagnosis.curve import Curve
+from allennlp_clip.diagnosis.curve import Curve, Step, add_step
 from allennlp_clip.diagnosis.facts import Trend
 from allennlp_clip.diagnosis.observations import Diagnosis, Observations
 from allennlp_clip.diagnosis.verdicts import diagnose
@@ -31,7 +31,7 @@ class Watch:
         curve, result = self.curve, record.result
         rate = record.rate_in_force if record.is_measured else record.learning_rate
         has_a_gradient = result.largest is not None or result.skipped
-        step = steps.Step(
+        step = Step(
             number=record.step,
             loss=result.loss,
             rate=record.learning_rate if rate is None else rate,
@@ -42,7 +42,7 @@ class Watch:
             reason=result.reason,
             is_scaled=record.is_scaled,
         )
-        has_closed_a_window = steps.add_step(curve, step, value)
+        has_closed_a_window = add_step(curve, step, value)
         if not (has_closed_a_window or curve.nonfinite or curve.idle):
             return None
         run = self._observations()

@@ -5,10 +5,9 @@ from typing import Any, List, Optional
 
 import numpy as np
 
-from allennlp_clip.diagnosis.curve import Curve, Point
+from allennlp_clip.diagnosis.curve import Curve, Point, Step, add_step, point_of
 from allennlp_clip.diagnosis.observations import Observations
 from allennlp_clip.diagnosis.series import LazyPoints, lower_median
-from allennlp_clip.diagnosis.steps import Step, add_step, point_of
 from allennlp_clip.diagnosis.thresholds import EXPLOSION
 from allennlp_clip.diagnosis.verdicts import diagnose
 from allennlp_clip.results import NONFINITE_GRADIENT, NONFINITE_LOSS, SKIPPED_BY_CALLBACK
