@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, NoReturn, Optional, Tuple
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.guard.ceiling import Ceiling
 from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints, PathName
-from allennlp_clip.callbacks.guard.judged_metric import JudgedMetric
 from allennlp_clip.callbacks.guard.probation import Probation
 from allennlp_clip.callbacks.guard.recovery import MAX_ROLLBACKS, Phase, Recovery
 from allennlp_clip.callbacks.guard.snapshots import Member
 from allennlp_clip.callbacks.guard.spare_copy import SpareCopy
-from allennlp_clip.callbacks.guard.watch import Watch
+from allennlp_clip.callbacks.guard.watch import JudgedMetric, Watch
 from allennlp_clip.diagnosis.curve import WHAT_TO_LOOK_AT, Curve
 from allennlp_clip.diagnosis.observations import Diagnosis
 from allennlp_clip.diagnosis.proofs import RATE, Cause
