@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Callable, Dict, List, Optional
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from allennlp_clip.callbacks.batches import Describe
 from allennlp_clip.frameworks import deepspeed, token_text
@@ -70,6 +70,8 @@ def attach(
 
 
 class _Clipping(TrainerCallback):
+    """Calls the pipeline from the trainer's hooks, and from wrappers where it has none."""
+
     def __init__(self, pipeline: Pipeline, trainer: Any, averages: Any) -> None:
         self._pipeline, self._trainer, self._averages = pipeline, trainer, averages
         self._log_dir = pipeline.log_dir
@@ -116,7 +118,9 @@ class _Clipping(TrainerCallback):
         finally:
             self._during_training.remove()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
         """Starts the pipeline, and resumes it if the trainer has loaded a checkpoint."""
         trainer, pipeline = self._trainer, self._pipeline
         if not self._only_watches:
@@ -135,12 +139,14 @@ class _Clipping(TrainerCallback):
                 pipeline, engine, self._during_training, folder, self._line_in_log, self._averages
             )
         else:
-            where: Any = {
-                "process_group": _processes(),
-                "log_dir": folder,
-                "averages": self._averages,
-            }
-            pipeline.start(trainer.model, trainer.optimizer, trainer.accelerator.scaler, **where)
+            pipeline.start(
+                trainer.model,
+                trainer.optimizer,
+                trainer.accelerator.scaler,
+                process_group=_processes(),
+                log_dir=folder,
+                averages=self._averages,
+            )
             self._step_has_begun = False
             if self._only_watches and hasattr(trainer, "_clip_grad_norm"):
                 self._during_training.add(trainer, "_clip_grad_norm", self.around_own_limit)
@@ -162,10 +168,12 @@ class _Clipping(TrainerCallback):
         load(checkpoint, *args, **kwargs)
         self._pipeline.checks.note_load(given, RateSetting.of(optimizer))
 
-    def around_batch(self, stock: Callable, model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
+    def around_batch(
+        self, stock: Callable, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """Keeps the batch. The last call wins, since a subclass may turn it into another."""
         self._batch = copy.copy(inputs)  # Computing the loss takes the labels out.
-        return stock(model, inputs, *args, **kw)
+        return stock(model, inputs, *args, **kwargs)
 
     def around_backward(self, backward: Callable, loss: Any, **kwargs: Any) -> Any:
         """Shows the pipeline the batch and its unscaled loss."""
@@ -221,7 +229,14 @@ class _Clipping(TrainerCallback):
             logs.update(metrics, grad_norm=self._pipeline.last_result.norm)
         log(logs, *args, **kwargs)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Any = None,
+        **_: Any,
+    ) -> None:
         """Shows the guard the logs, to which a subclass may have added a reward."""
         self._pipeline.observe_figures(logs or {}, are_all="eval_runtime" in (logs or {}))
 
@@ -256,7 +271,9 @@ class _Clipping(TrainerCallback):
                 )
         return push(*args, **kwargs)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
         """Writes the run's settings and its last score for the report."""
         metric = (args.metric_for_best_model or "loss").replace("eval_", "", 1)
         scores = [

@@ -93,8 +93,11 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         require_hooks("Lightning", plugin, "pre_backward", "_clip_gradients", "optimizer_step")
         if not self.clipper.only_watches():
             self._patches.add(plugin, "clip_gradients", _refusing_a_limit)
-        self._patches.add(plugin, "pre_backward", self._before_backward)
-        self._patches.add(plugin, "_clip_gradients", self._around_own_clipping)
+        if _uses_deepspeed(trainer):
+            self._patches.add(plugin, "pre_backward", self._before_deepspeeds_backward)
+        else:
+            self._patches.add(plugin, "pre_backward", self._before_backward)
+            self._patches.add(plugin, "_clip_gradients", self._around_own_clipping)
         self._patches.add(plugin, "optimizer_step", partial(self._around_step, trainer))
         if self.clipper.run_settings.on_divergence != "ignore":
             SparedCheckpoints(self.pipelines).patch(trainer, self._patches)
@@ -127,8 +130,14 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
                 engine, line = trainer.strategy.model, partial(_line_in_log, trainer)
                 deepspeed.connect(pipeline, engine, pipeline.patches, log_dir, line, averages)
             else:
-                where: Any = {"process_group": _processes(trainer), "log_dir": log_dir}
-                pipeline.start(pl_module, optimizer, _scaler(trainer), averages=averages, **where)
+                pipeline.start(
+                    pl_module,
+                    optimizer,
+                    _scaler(trainer),
+                    process_group=_processes(trainer),
+                    log_dir=log_dir,
+                    averages=averages,
+                )
             if i < len(self._saved):
                 pipeline.resume(self._saved[i])
             elif is_new or not trains_longer:
@@ -147,10 +156,6 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
 
     def _before_backward(self, stock: Callable, loss: Any, module: "LightningModule") -> Any:
         """Keeps the unscaled loss. A callback's own hook sees it only once it is scaled."""
-        if _uses_deepspeed(module.trainer):  # The engine shows the pipeline each loss.
-            for pipeline in self.pipelines:
-                pipeline.observe(batch=self._batch)
-            return stock(loss, module)
         if self._has_stepped:
             self._forget_batches()
             self._has_stepped = False
@@ -158,6 +163,16 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if not (self._batches and self._batches[-1] is self._batch):
             self._batches.append(self._batch)
         self._batch_has_loss = True
+        return stock(loss, module)
+
+    def _before_deepspeeds_backward(
+        self, stock: Callable, loss: Any, module: "LightningModule"
+    ) -> Any:
+        """Shows the pipeline the batch. The engine itself shows it the loss, and takes the step."""
+        if self not in module.trainer.callbacks:
+            refuse("Lightning", "Tuner under DeepSpeed", "it sets this callback aside")
+        for pipeline in self.pipelines:
+            pipeline.observe(batch=self._batch)
         return stock(loss, module)
 
     def _around_own_clipping(
@@ -169,12 +184,10 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             stock(module, optimizer, *args, **kwargs)
 
     def _begin_step(self, module: "LightningModule", optimizer: Any) -> Optional[ClipResult]:
+        """Clips the gradients. Returns `None` where Lightning will not take the step."""
         trainer = module.trainer
-        if _uses_deepspeed(trainer):
-            if self not in trainer.callbacks:
-                refuse("Lightning", "Tuner under DeepSpeed", "it sets this callback aside")
-            return None
-        scaler, had_stepped, self._has_stepped = _scaler(trainer), self._has_stepped, True
+        scaler = _scaler(trainer)
+        had_stepped, self._has_stepped = self._has_stepped, True
         returned_none = module.automatic_optimization and not self._batch_has_loss
         # Lightning then steps only without a scaler, on what earlier batches have accumulated.
         if returned_none and (scaler or all(p.grad is None for p in owned([optimizer]))):
@@ -182,17 +195,19 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
         if had_stepped and not self._batch_has_loss:
             self._forget_batches()
         index = [id(other) for other in trainer.optimizers].index(id(optimizer))
-        where: Any = {"process_group": _processes(trainer), "log": _line_in_log(trainer)}
-        if self not in trainer.callbacks:  # The tuner has put every callback aside.
+        if self in trainer.callbacks:
+            pipeline = self.pipelines[index]
+            for batch in self._batches:
+                pipeline.observe(batch=batch)
+            for loss in self._losses:
+                pipeline.observe(loss)
+        else:  # The tuner has put every callback aside, to search for a rate.
             if index not in self._searches:
                 self._searches[index] = Pipeline.without_callbacks(unused_copy(self.clipper))
-            return self._searches[index].before_step(module, optimizer, scaler, **where)
-        pipeline = self.pipelines[index]
-        for batch in self._batches:
-            pipeline.observe(batch=batch)
-        for loss in self._losses:
-            pipeline.observe(loss)
-        return pipeline.before_step(module, optimizer, scaler, **where)
+            pipeline = self._searches[index]
+        return pipeline.before_step(
+            module, optimizer, scaler, process_group=_processes(trainer), log=_line_in_log(trainer)
+        )
 
     def _around_step(self, trainer: "Trainer", stock: Callable, *args: Any, **kwargs: Any) -> Any:
         """Ends the step before any callback sees the weights, such as one that averages them."""
