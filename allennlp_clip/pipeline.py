@@ -313,6 +313,11 @@ class Pipeline:
         self._guard.note_checkpoint(path, keep_a_copy)
 
     @property
+    def name_prefix(self) -> str:
+        """What the names in `module` begin with in the whole model. Only `Stages` can add one."""
+        return "" if self.setup is None else self.setup.name_prefix
+
+    @property
     def good_checkpoints(self) -> GoodCheckpoints:
         """Says which checkpoint of `note_checkpoint` must not be removed or overwritten yet."""
         return self._guard.checkpoints

@@ -46,6 +46,8 @@ class Setup:
         self._own = found = collect(self.parameters, self.optimizers.given)
         self._own_sharding: Optional[Sharding] = None
         self._groups_of_stages: Optional[List[OptimizerGroup]] = None
+        self.name_prefix = ""
+        """What the names of this rank's parameters and modules begin with, under `Stages`."""
         self.shares_loss = False
         """Whether the gradients are DDP's, so that only the loss has to be exchanged."""
         if is_distributed():
@@ -73,6 +75,7 @@ class Setup:
         stage, rates = Stage.of(own, self._own_sharding, groups), [group.rate for group in groups]
         if directory.update(declared, stage, rates, self.ranks.device) or self.found is own:
             self._take(directory.parameters(own), directory.sharding(self._own_sharding))
+            self.name_prefix = directory.own_prefix
         self._groups_of_stages = directory.groups()
         self.optimizers.highest_rate_elsewhere = directory.highest_rate_elsewhere()
 

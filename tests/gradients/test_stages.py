@@ -1,5 +1,6 @@
 """A model that is cut into stages is clipped as it is in one piece."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -93,6 +94,31 @@ def beside_another_job(rank, expected, folder):
 def test_stages_with_replicas_that_leave_a_rank_out(tmp_path):
     pytest.importorskip("torch.distributed.pipelining")
     on_ranks(beside_another_job, tmp_path, 5, train("auto", "SGD", None), tmp_path)
+
+
+def stages_with_the_same_names(rank, folder):
+    """Each has one layer named "0". The second's output is ten times as large, and then NaN."""
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
+    torch.nn.init.ones_(model[0].weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    block = {"type": "monitor", "log_activations_every": 100}
+    clipping = attach(block, model, optimizer, None, folder, process_group=Stages(dist.group.WORLD))
+    for step in range(3):
+        model[0].weight.data.fill_(math.nan if rank and step else 1)
+        optimizer.zero_grad()
+        output = model(torch.full((1, 1), 10.0**rank))
+        clipping.observe(output.sum() if rank else None)
+        output.sum().backward()
+        optimizer.step()
+    clipping.close()
+
+
+def test_what_is_seen_inside_the_model_is_named_by_its_stage(tmp_path):
+    on_ranks(stages_with_the_same_names, tmp_path, 2, tmp_path)
+    first, _, last = steps(tmp_path)
+    seen = {name: (layer["activation"], layer["norm"]) for name, layer in first["layers"].items()}
+    assert seen == {"stage0.0": (1, 1), "stage1.0": (10, 10)}
+    assert (last["nonfinite_module"], last["nonfinite_cause"]) == ("stage1.0", "weight")
 
 
 def bare_calls(rank):

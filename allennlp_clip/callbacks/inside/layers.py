@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Terms = Dict[Tuple[str, str], Tensor]
 """Vectors by kind and layer. The squares of their terms add up, over ranks too."""
 
+_WHOLE = "whole gradient"  # The one kind that is of no layer.
 _SAMPLE = 4096  # Elements of each weight, for the update.
 
 
@@ -61,7 +62,7 @@ class LayerStatistics(Callback):
             return
         gradients = ((p, p.grad) for p in self._model.parameters() if p.grad is not None)
         norms = {id(parameter): _norm(gradient) for parameter, gradient in gradients}
-        self._add("whole gradient", "", list(norms.values()))
+        self._add(_WHOLE, "", list(norms.values()))
         for name, layer in self._layers.items():
             own = [parameter for parameter in layer.parameters() if id(parameter) in norms]
             self._add("gradient", name, [norms[id(parameter)] for parameter in own])
@@ -70,12 +71,18 @@ class LayerStatistics(Callback):
     def after_optimizer_step(self, record: StepRecord) -> None:
         if (record.step - 1) % self._every != 0:
             return
-        record.device_values.update(self._take_terms())
+        own, prefix = self._take_terms(), self._pipeline.name_prefix
         if self._logits is not None:
-            record.device_values.update(self._logits.take())
-        log_largest_logits(record, self._pipeline.ranks)
-        values, norm = gather(record, self._pipeline.ranks), record.result.norm
-        record.log["layers"] = {name: as_logged(name, values, norm) for name in self._layers}
+            own.update(self._logits.take())
+        for (kind, name), terms in own.items():
+            record.device_values[kind, name if kind == _WHOLE else prefix + name] = terms
+        ranks = self._pipeline.ranks
+        log_largest_logits(record, ranks)
+        names = [prefix + name for name in self._layers]
+        if ranks.stages > 1:
+            names = [name for of_a_rank in ranks.from_each(names) for name in of_a_rank]
+        values, norm = gather(record, ranks), record.result.norm
+        record.log["layers"] = {name: as_logged(name, values, norm) for name in names}
 
     def _is_due(self) -> bool:
         """
@@ -134,7 +141,7 @@ def as_logged(
     found = {
         "activation": float(np.max(sizes)) if sizes else math.nan,
         "attention_logit": float(np.max(logits)) if logits else math.nan,
-        "norm": norm * ratio("gradient", ("whole gradient", "")),
+        "norm": norm * ratio("gradient", (_WHOLE, "")),
         "update_ratio": ratio("update", ("weights", name)),
     }
     return {key: float(f"{value:.3g}") for key, value in found.items() if math.isfinite(value)}

@@ -87,7 +87,7 @@ class NanTracer(Callback):
         is_bad = _is_a_fault(record)
         if self._hooks is not None:
             if is_bad:
-                _log_origin(record, self._origin(record), self._pipeline.ranks)
+                self._log_origin(record)
             if is_bad or record.step >= self._search_ends_at:
                 self._end_search()
             self._forward, self._backward, self._running = [], [], {}
@@ -178,7 +178,17 @@ class NanTracer(Callback):
             with suppress(RuntimeError):
                 self._backward.append(observation._replace(value_range=_value_range(tensor)))
 
+    def _log_origin(self, record: StepRecord) -> None:
+        own = self._origin(record)
+        if own is not None:
+            own = own._replace(module=f"{self._pipeline.name_prefix}{own.module}".rstrip("."))
+        origin = _likeliest(own, self._pipeline.ranks)
+        if origin is not None:
+            record.log.update(origin.as_logged())
+            logger.warning("Step %d: %s", record.step, origin)
+
     def _origin(self, record: StepRecord) -> Optional[Origin]:
+        """Returns where this rank first saw a value that was not finite, if it saw one."""
         if not self._forward:
             return None
         self._forward.sort(key=lambda observation: observation.order)
@@ -194,13 +204,14 @@ class NanTracer(Callback):
         if not math.isfinite(record.result.loss or 0):
             return Origin("", "forward", "loss")
         bad = [
-            s
-            for s, value_range in zip(self._backward, backward)
+            observation
+            for observation, value_range in zip(self._backward, backward)
             if not all(map(math.isfinite, value_range))
         ]
         if not bad:  # Only a weight's own gradient is bad.
-            owner = (record.result.largest or "").rpartition(".")[0]
-            is_known = owner in modules.named(self._model)
+            prefix, largest = self._pipeline.name_prefix, record.result.largest or ""
+            owner = largest[len(prefix) :].rpartition(".")[0]
+            is_known = largest.startswith(prefix) and owner in modules.named(self._model)
             return Origin(owner, "backward", "weight_gradient") if is_known else None
         same = next(
             (i for i, observation in enumerate(bad) if observation.tensor != bad[0].tensor),
@@ -255,16 +266,13 @@ def _first_bad(
     return first
 
 
-def _log_origin(record: StepRecord, own: Optional[Origin], ranks: Ranks) -> None:
-    """Logs the origin. A rank that made the NaN says more than one that was handed it."""
+def _likeliest(own: Optional[Origin], ranks: Ranks) -> Optional[Origin]:
+    """Picks one of the ranks' origins. One that made the NaN outranks one that was handed it."""
     known = [candidate for candidate in ranks.from_each(own) if candidate is not None]
     if ranks.stages > 1:  # A stage's input is the output of the one before.
         forward = [candidate for candidate in known if candidate.way == "forward"]
         known = [maker for maker in forward if maker.cause not in ("input", "loss")] or known
-    if known:
-        order = list(CAUSES)
-        origin = min(
-            known, key=lambda candidate: (candidate.way != "forward", order.index(candidate.cause))
-        )
-        record.log.update(origin.as_logged())
-        logger.warning("Step %d: %s", record.step, origin)
+    order = list(CAUSES)
+    return min(
+        known, key=lambda origin: (origin.way != "forward", order.index(origin.cause)), default=None
+    )

@@ -6,7 +6,6 @@ that it does not hold. From there on they are like shards of which only one stag
 """
 
 import math
-from collections import Counter
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, Iterator, List, NamedTuple, Optional, Sequence, Tuple
@@ -99,13 +98,11 @@ class StageDirectory:
 
     def parameters(self, own: Parameters) -> Parameters:
         """Returns the whole model's parameters, given this stage's."""
-        counts = Counter(name for stage in self._stages for name in stage.all_names)
-        are_distinct = max(counts.values()) == 1
         names: List[str] = []
         all_names: List[str] = []
         tensors: List[Tensor] = []
         for index, stage in enumerate(self._stages):
-            prefix = "" if are_distinct else f"stage{index}."
+            prefix = self._prefix(index)
             names += [prefix + name for name in stage.names]
             all_names += [prefix + name for name in stage.all_names]
             tensors += own.tensors if index == self._own else self._stand_ins[index]
@@ -143,6 +140,16 @@ class StageDirectory:
         first, end = self._own_groups()
         others = self._rates[:first] + self._rates[end:]
         return max((rate for rate in others if rate is not None), default=None)
+
+    @property
+    def own_prefix(self) -> str:
+        """What this stage's names begin with in the whole model."""
+        return self._prefix(self._own)
+
+    def _prefix(self, index: int) -> str:
+        """Returns a prefix that keeps a stage's names apart, unless all stages' names differ."""
+        names = [name for stage in self._stages for name in stage.all_names]
+        return "" if len(set(names)) == len(names) else f"stage{index}."
 
     def _starts(self) -> List[int]:
         return [0, *accumulate(len(stage.names) for stage in self._stages)]
