@@ -4,11 +4,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Iterable, List, NamedTuple, Optional, Tuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from allennlp_clip.gradients.optim.rates import RateSetting
-from allennlp_clip.gradients.tensors import views
 from allennlp_clip.gradients.tensors.transfer import Transfer
 from allennlp_clip.results import StepRecord
 from allennlp_clip.storage.schema import ChecksState
@@ -18,7 +16,7 @@ if TYPE_CHECKING:
     from allennlp_clip.gradients.setup import ModelSetup
     from allennlp_clip.pipeline import Pipeline
 
-_NAMES_SHOWN, _SAMPLE_SIZE = 3, 256
+_NAMES_SHOWN = 3
 
 
 class Mistake(NamedTuple):
@@ -88,14 +86,3 @@ def listed(names: Iterable[str]) -> str:
     more = len(everything) - _NAMES_SHOWN
     shown = ", ".join(map(repr, everything[:_NAMES_SHOWN]))
     return f"{shown} and {more} more" if more > 0 else shown
-
-
-def sample_of(tensor: Optional[Tensor]) -> Optional[Tensor]:
-    """Returns a copy of a few of this rank's elements, always the same ones, if it has any."""
-    if tensor is None or torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
-        return None
-    values = views.stored_values(tensor.detach())
-    if not (views.has_address(values) and values.is_floating_point() and values.numel()):
-        return None
-    stride = values.numel() // _SAMPLE_SIZE | 1  # An odd one meets most columns of a matrix.
-    return values.reshape(-1)[::stride].clone()

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allennlp_clip.callbacks.checks.base import Check, Mistake, Probe, listed, sample_of
+from allennlp_clip.callbacks.checks.base import Check, Mistake, Probe, listed
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.optim.parameters import collect
 from allennlp_clip.gradients.tensors.compat import local_part
+from allennlp_clip.gradients.tensors.samples import sample_of
 
 _STEPS_TO_PROVE = 4
 

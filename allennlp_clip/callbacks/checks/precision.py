@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from allennlp_clip.callbacks.checks.base import Check, Mistake, Probe, listed, sample_of
+from allennlp_clip.callbacks.checks.base import Check, Mistake, Probe, listed
 from allennlp_clip.gradients.optim import optimizers
 from allennlp_clip.gradients.setup import ModelSetup
+from allennlp_clip.gradients.tensors.samples import sample_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 _STEPS_TO_PROVE = 4

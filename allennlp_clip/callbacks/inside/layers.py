@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Sequence,
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.inside import attention, modules
@@ -14,6 +13,7 @@ from allennlp_clip.callbacks.inside.forward_hooks import ForwardHooks
 from allennlp_clip.callbacks.inside.gathering import gather, log_largest_logits
 from allennlp_clip.callbacks.inside.logits import Logits
 from allennlp_clip.gradients.tensors.compat import local_part, outside_compile
+from allennlp_clip.gradients.tensors.samples import sample_of
 from allennlp_clip.results import StepRecord
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ Terms = Dict[Tuple[str, str], Tensor]
 """Vectors by kind and layer. The squares of their terms add up, over ranks too."""
 
 _WHOLE = "whole gradient"  # The one kind that is of no layer.
-_SAMPLE = 4096  # Elements of each weight, for the update.
 
 
 class LayerStatistics(Callback):
@@ -175,11 +174,9 @@ def _norm(tensor: Tensor) -> Tensor:
 
 def _samples(layer: nn.Module) -> List[Tensor]:
     """Samples a layer's weights evenly, scaled so that their squares add up as the whole would."""
-    trained = (p for p in layer.parameters() if p.requires_grad and not is_lazy(p))
-    flat = [
-        local_part(parameter.detach()).reshape(-1)
-        for parameter in trained
-        if parameter.is_floating_point()
+    pairs = ((p, sample_of(p)) for p in layer.parameters() if p.requires_grad)
+    return [
+        sample.float() * math.sqrt(local_part(parameter).numel() / len(sample))
+        for parameter, sample in pairs
+        if sample is not None
     ]
-    strides = [len(weights) // _SAMPLE | 1 for weights in flat]
-    return [weights[::stride].float() * math.sqrt(stride) for weights, stride in zip(flat, strides)]

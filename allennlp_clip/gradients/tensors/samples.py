@@ -36,6 +36,12 @@ def sample(tensors: Sequence[Tensor]) -> "Samples":
     return HostSamples(tensors, found) if is_on_host else DeviceSamples(tensors, found)
 
 
+def sample_of(tensor: Optional[Tensor]) -> Optional[Tensor]:
+    """Returns a copy of a few of this rank's elements, always the same ones, if it has any."""
+    flat = None if tensor is None else _flat(tensor)
+    return None if tensor is None or flat is None else _spaced(flat, tensor).clone()
+
+
 class Samples:
     """
     Reads the same elements of some tensors before and after a step.
@@ -76,8 +82,7 @@ class Samples:
         return list(map(Tensor.data_ptr, own))
 
     def _spaced(self, flat: List[Member]) -> List[Member]:
-        rows = (self.tensors[i].shape[-1] if self.tensors[i].dim() else 1 for i, _ in flat)
-        return [(i, view[:: _stride(len(view), row)]) for (i, view), row in zip(flat, rows)]
+        return [(i, _spaced(view, self.tensors[i])) for i, view in flat]
 
     def _recipe(self, member: Member, padding: List[Tensor]) -> _Recipe:
         tensor, view = self.tensors[member[0]], member[1]
@@ -186,14 +191,17 @@ def _flat(tensor: Tensor) -> Optional[Tensor]:
     return values.view(-1) if values.is_contiguous() else None
 
 
-def _stride(size: int, row: int) -> int:
+def _spaced(flat: Tensor, tensor: Tensor) -> Tensor:
     """
-    Picks a stride with no factor in common with a row's length, so that it meets every column.
+    Returns a view of evenly spaced elements, given a tensor and its flat view.
+
+    The stride has no factor in common with a row's length, so that it meets every column.
     """
+    size, row = len(flat), tensor.shape[-1] if tensor.dim() else 1
     stride = max(1, size // min(max(_MIN_SAMPLES, size // _ONE_IN), _MAX_SAMPLES))
     while math.gcd(stride, max(1, row)) > 1:
         stride += 1
-    return stride
+    return flat[::stride]
 
 
 def _padding(sample: Tensor) -> List[Tensor]:
