@@ -17,6 +17,7 @@ from allennlp_clip.gradients.ranks.sharding import is_distributed
 from allennlp_clip.patching import without_patches
 from allennlp_clip.pipeline import Pipeline
 from allennlp_clip.rules.running.resuming import warn_of_old_state
+from allennlp_clip.warn_once import WarnOnce
 
 logger = logging.getLogger(__name__)
 
@@ -92,15 +93,16 @@ class _Closed:
     """Warns if an optimizer is stepped after `close`. It refers to nothing of the run."""
 
     def __init__(self, optimizer: Any, text: str) -> None:
-        self.text, self._has_warned = text, False
+        self.text, self._warn_once = text, WarnOnce(logger)
         register = getattr(optimizer, "register_step_pre_hook", None)  # torch 2.0
         self.handle = register(self._warn) if register else None
 
     def _warn(self, optimizer: Any, *_: Any) -> None:
         hook = vars(optimizer).get(STEP_HOOK)
-        if not self._has_warned and not (hook and hook.is_attached):
-            logger.warning("This step is not clipped, because close() was called. Attach again.")
-        self._has_warned = True
+        if not (hook and hook.is_attached):
+            self._warn_once(
+                "closed", "This step is not clipped, because close() was called. Attach again."
+            )
 
 
 def _warn_of_a_copy(getstate: Callable) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 from allennlp_clip.gradients.optim.parameters import Parameters
 from allennlp_clip.gradients.ranks.sharding import refuse_deepspeed
 from allennlp_clip.gradients.tensors.versions import GradientVersions
+from allennlp_clip.warn_once import WarnOnce
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ class AbsenceWatch:
 
     def __init__(self) -> None:
         self._empty_steps = 0
-        self._has_warned = False
+        self._warn_once = WarnOnce(logger)
         self._dropped: Optional[GradientVersions] = None
         """The gradients that a skip dropped, until there are new ones."""
 
@@ -60,9 +61,9 @@ class AbsenceWatch:
 
     def warn_of_empty_steps(self) -> None:
         """Warns if such steps keep coming. A pipeline has the check `no_gradient` for that."""
-        if self._empty_steps == _PATIENCE and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
+        if self._empty_steps == _PATIENCE:
+            self._warn_once(
+                "empty",
                 "No parameter has had a gradient for %d steps, so nothing is being clipped. Call "
                 "the clipper after backward() and before zero_grad(). Under DeepSpeed's ZeRO, use "
                 "allennlp_clip.frameworks.deepspeed.attach. If the optimizer steps during the "

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Callable, Deque, Dict, Iterable, List, Optional
 
 from allennlp_clip.storage.log import files
+from allennlp_clip.warn_once import WarnOnce
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ class StepLog:
         self._kept = json.loads(self.backlog[0])["step"] - 1 if self.backlog else after
         self._earlier = earlier
         self._file: Optional[BinaryIO] = None
-        self._is_trimmed = self._has_warned = False
+        self._is_trimmed = False
+        self._warn_once = WarnOnce(logger)
 
     def write(self, record: Dict[str, Any]) -> None:
         """Appends one record."""
@@ -56,12 +58,11 @@ class StepLog:
                 _append_whole(self._file, f"{self.backlog[0]}\n".encode())
                 self.backlog.popleft()
         except OSError as error:
-            if not self._has_warned:
-                logger.warning(
-                    f"Cannot write {self.path} ({error}). Training goes on, and up to "
-                    f"{self.most_held_back} steps are held back until it can be written."
-                )
-            self._has_warned = True
+            self._warn_once(
+                "write",
+                f"Cannot write {self.path} ({error}). Training goes on, and up to "
+                f"{self.most_held_back} steps are held back until it can be written.",
+            )
             self.close()
 
     def _trim(self) -> None:
