@@ -1,7 +1,6 @@
 """Runs a clipper and its callbacks through a run. Each framework's adapter calls the hooks here."""
 
 import copy
-import os
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.batch_norm import BatchNormRepair
 from allennlp_clip.callbacks.batches import Describe
 from allennlp_clip.callbacks.checks.runner import Checks
-from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints, PathName
+from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
 from allennlp_clip.callbacks.guard.guard import Guard
 from allennlp_clip.callbacks.inside.layers import LayerStatistics
 from allennlp_clip.callbacks.inside.nonfinite import NanTracer
@@ -39,12 +38,13 @@ from allennlp_clip.rules.config import blocks
 from allennlp_clip.rules.running import refusals, resuming
 from allennlp_clip.rules.running.skips import NonFiniteGradientError
 from allennlp_clip.storage import schema
+from allennlp_clip.storage.log.files import PathName
 from allennlp_clip.storage.snapshots.averages import check_averages
 from allennlp_clip.storage.snapshots.snapshot import Snapshot
 from allennlp_clip.storage.snapshots.training_state import TrainingState
 
 Block = Union[Dict[str, Any], str, GradientClipper]
-Folder = Union[str, "os.PathLike[str]", None]
+Folder = Optional[PathName]
 
 
 class Pipeline:

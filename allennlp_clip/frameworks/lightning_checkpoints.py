@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, List
 
-from allennlp_clip.callbacks.guard.checkpoints import PathName
 from allennlp_clip.patching import Patches
 from allennlp_clip.pipeline import Pipeline
+from allennlp_clip.storage.log.files import PathName
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -1,12 +1,10 @@
 """Knows which of a framework's checkpoints is the last good one, so that it is not rotated away."""
 
-import os
 from pathlib import Path
-from typing import Optional, Union
+from typing import Optional
 
+from allennlp_clip.storage.log.files import PathName
 from allennlp_clip.storage.schema import CheckpointsState, SavedCheckpoint
-
-PathName = Union[str, "os.PathLike[str]"]
 
 
 class GoodCheckpoints:

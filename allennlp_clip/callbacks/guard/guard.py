@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, NoReturn, Optional, Tuple
 
 from allennlp_clip.callbacks.base import Callback
 from allennlp_clip.callbacks.guard.ceiling import Ceiling
-from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints, PathName
+from allennlp_clip.callbacks.guard.checkpoints import GoodCheckpoints
 from allennlp_clip.callbacks.guard.probation import Probation
 from allennlp_clip.callbacks.guard.recovery import MAX_ROLLBACKS, Phase, Recovery
 from allennlp_clip.callbacks.guard.snapshots import Member
@@ -24,6 +24,7 @@ from allennlp_clip.results import (
     StepRecord,
 )
 from allennlp_clip.storage import schema
+from allennlp_clip.storage.log.files import PathName
 from allennlp_clip.storage.schema import GuardState, WatchState
 from allennlp_clip.warn_once import WarnOnce
 

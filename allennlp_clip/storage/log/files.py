@@ -5,9 +5,11 @@ import json
 import os
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Dict, Iterable, Iterator, NamedTuple, Optional
+from typing import Any, BinaryIO, Dict, Iterable, Iterator, NamedTuple, Optional, Union
 
 from allennlp_clip.storage.log.decoding import ReportError, read_text
+
+PathName = Union[str, "os.PathLike[str]"]
 
 LOG_NAME = "gradient_clipping.jsonl"
 EXAMPLES_NAME = "_gradient_clipping_examples.jsonl"
