@@ -26,6 +26,8 @@ class Case(NamedTuple):
     save_at: Optional[int] = None
     kill_at: Optional[int] = None
     resume: bool = False
+    compared_from: int = 1
+    """Steps at a ruinous rate are chaotic, so float32 cannot follow float64 through them."""
 
     @property
     def data(self):

@@ -15,6 +15,8 @@ class Engine(NamedTuple):
     """Trains the same in one process, in float64."""
     can_resume: bool = True
     """The Trainer itself cannot, for a model that was split as it was loaded."""
+    can_be_ruined: bool = True
+    """Our toy DPO reaches a loss of 0 at any rate, and GRPO's loss is always 0."""
 
     @property
     def name(self):
@@ -56,6 +58,6 @@ ENGINES = [
         can_resume=False,
     ),
     Engine(in_huggingface.trl_sft, "trl", 2, in_huggingface.trl_sft),
-    Engine(in_huggingface.trl_dpo, "trl", 2, in_huggingface.trl_dpo),
-    Engine(in_huggingface.trl_grpo, "trl", 2, in_huggingface.trl_grpo),
+    Engine(in_huggingface.trl_dpo, "trl", 2, in_huggingface.trl_dpo, can_be_ruined=False),
+    Engine(in_huggingface.trl_grpo, "trl", 2, in_huggingface.trl_grpo, can_be_ruined=False),
 ]

@@ -19,10 +19,15 @@ ADAM = {"optimizer": "Adam", "rate": 0.01}
 CASES = {
     "a spike and a NaN": Case(oracle.AUTOCLIP, spike_at=4, nan_loss_at=2),
     "a lowered rate": Case({"type": "auto", "max_learning_rate": 0.02}, 3),
+    "a ruinous rate": Case("auto", 17, 3.0, "Adam", compared_from=12),
     "a roll-back": Case({**oracle.AUTOCLIP, "on_divergence": "rollback"}, nan_weights_at=2, **ADAM),
     "a resume": Case(oracle.AUTOCLIP, spike_at=5, save_at=3, **ADAM),
 }
-FIGURES = "step", "norm", "norm_after", "loss", "skipped", "threshold", "learning_rate_in_force"
+COMPARED = "step", "norm", "norm_after", "loss", "skipped", "threshold", "learning_rate_in_force"
+
+
+def steps_lost(line):
+    return line.get("rollback", {}).get("steps_lost")
 
 
 def train_the_reference(engine, folder):
@@ -40,9 +45,10 @@ def train_and_compare(engine, name, case, folder):
     logs = steps(folder / name), steps(folder / "reference" / name)
     assert len(logs[0]) == len(logs[1]) == case.steps
     for got, want in zip(*logs):
-        figures = [{key: line.get(key) for key in FIGURES} for line in (got, want)]
-        assert figures[0] == close(figures[1], 1e-3), (name, figures)
-        assert got.get("rollback") == want.get("rollback"), name
+        values = [{key: line.get(key) for key in COMPARED} for line in (got, want)]
+        if want["step"] >= case.compared_from:
+            assert values[0] == close(values[1], 1e-3), (name, values)
+        assert steps_lost(got) == steps_lost(want), name
     assert weights
     for key, values in weights.items():
         torch.testing.assert_close(values, expected[key], atol=1e-4, rtol=0)
@@ -50,8 +56,9 @@ def train_and_compare(engine, name, case, folder):
 
 def train_until_killed(rank, engine, folder):
     *whole, (name, killed) = CASES.items()
-    for each in whole:
-        train_and_compare(engine, *each, folder)
+    for other, case in whole:
+        if engine.can_be_ruined or other != "a ruinous rate":
+            train_and_compare(engine, other, case, folder)
     if engine.can_resume:
         engine.train(killed._replace(kill_at=killed.save_at + 2), folder / name)
 
@@ -72,6 +79,7 @@ def test_an_engine_trains_as_one_process_does(tmp_path, engine):
     assert [line["step"] for line in lines["a spike and a NaN"] if line["skipped"]] == [2]
     assert {line["learning_rate_in_force"] for line in lines["a lowered rate"]} == {0.02}
     assert any("rollback" in line for line in lines["a roll-back"])
+    assert any(map(steps_lost, lines["a ruinous rate"])) == engine.can_be_ruined
 
     if not engine.can_resume:
         on_ranks(train_until_killed, tmp_path, engine.ranks, engine, tmp_path)
