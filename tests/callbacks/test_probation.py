@@ -108,6 +108,20 @@ def test_a_wide_model_is_not_slowed_to_a_crawl_by_what_its_steps_predict():
     assert run.results[-1].update_ratio == approx(0.001, rel=0.1)
 
 
+@pytest.mark.parametrize("rate, goes_back", [(2e-5, False), (5e-4, True)])
+def test_a_large_models_usual_steps_raise_no_suspicion(rate, goes_back):
+    """Each step predicts three times the loss, and the first batch happens to be an easy one."""
+    weights = nn.Parameter(torch.full((100,), 0.02))
+    optimizer = torch.optim.Adam([weights], rate)
+    clipping, results = attach("auto", [weights], optimizer), []
+    for loss in [1.0, *[1.3] * 15]:
+        weights.grad = torch.full_like(weights, 3 / (rate * len(weights)))
+        clipping.observe(loss)
+        optimizer.step()
+        results.append(clipping.last_result)
+    assert any(result.rollback for result in results) == goes_back
+
+
 @pytest.mark.parametrize("later, goes_back", [(2.6, True), (1.6, False)])
 def test_a_gain_that_is_lost_within_ten_steps_is_evidence(later, goes_back):
     """A pretrained model can learn during its warm-up, and then collapse to about chance."""

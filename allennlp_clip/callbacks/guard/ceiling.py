@@ -10,7 +10,7 @@ import math
 from statistics import median
 from typing import Optional
 
-from allennlp_clip.callbacks.guard.probation import LONG_RATIO, PROBATION_STEPS
+from allennlp_clip.callbacks.guard.probation import HARMLESS_RATIO, LONG_RATIO, PROBATION_STEPS
 from allennlp_clip.diagnosis.thresholds import RATE_CHANGE_FACTOR
 from allennlp_clip.results import StepRecord
 from allennlp_clip.storage.schema import Adjustment, CeilingState, ProbationState
@@ -22,8 +22,6 @@ _CUT = 5.0  # A rate that is at fault is divided by at least this.
 _STEPS_TO_ADJUST = 5
 _SHORT_RATIO = 0.07  # An update ratio up to this is never a reason to halve the rate.
 _SHORT_DECREASE = 0.5  # The predicted decrease is kept under this share of the highest loss.
-# A large model predicts much from any step. So that is no reason to go below this update ratio.
-_HARMLESS_RATIO = 0.001
 _NO_EFFECT = 1000  # Steps that have grown so much for a unit of rate do not follow the rate.
 
 
@@ -120,7 +118,7 @@ class Ceiling:
         ratio, decrease = median(adjustment.ratios), median(adjustment.decreases)
         has_far_to_go = sum(slope >= 0 for slope in adjustment.slopes) <= 1
         adjustment.ratios, adjustment.decreases, adjustment.slopes = [], [], []
-        predicts_too_much = decrease > adjustment.most_decrease and ratio > _HARMLESS_RATIO
+        predicts_too_much = decrease > adjustment.most_decrease and ratio > HARMLESS_RATIO
         if predicts_too_much or (ratio > _SHORT_RATIO and not has_far_to_go):
             self.state.rate /= 2
         elif has_far_to_go and 2 * decrease < adjustment.most_decrease and loss < adjustment.start:
@@ -133,7 +131,7 @@ def _rate_of_short_steps(seen: ProbationState) -> float:
     if seen.suspicion is None or first is None:
         return math.inf
     excess = max(first.ratio / LONG_RATIO, first.decrease / (_SHORT_DECREASE * seen.highest_loss))
-    return first.rate / min(excess, first.ratio / _HARMLESS_RATIO)
+    return first.rate / min(excess, first.ratio / HARMLESS_RATIO)
 
 
 def _new_adjustment(step: int, highest_rate: float, seen: ProbationState) -> Optional[Adjustment]:

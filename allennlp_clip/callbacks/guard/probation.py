@@ -27,6 +27,8 @@ LONG_RATIO = 0.2
 """A step is very long if its update ratio is over this."""
 _LONG_DECREASE = 2.0
 """It is also very long if it predicts a decrease of this many times the run's highest loss."""
+HARMLESS_RATIO = 0.001
+"""A large model predicts much from any step. Up to this update ratio, that is no sign of harm."""
 
 # If a step with this update ratio would predict the whole loss away, the loss is near 0 by
 # accident, as a surrogate loss is, and says nothing of how long a step may be.
@@ -131,7 +133,8 @@ class Probation:
 
     def _is_long(self, length: StepLength) -> bool:
         too_much = _LONG_DECREASE * max(self.state.highest_loss, length.loss)
-        return length.ratio > LONG_RATIO or length.decrease > too_much
+        predicts_too_much = length.decrease > too_much and length.ratio > HARMLESS_RATIO
+        return length.ratio > LONG_RATIO or predicts_too_much
 
     def _weigh(self, suspicion: Suspicion, start: float) -> Optional[Diagnosis]:
         """Returns a diagnosis if the loss has risen beyond its noise, and has not recovered."""
