@@ -88,7 +88,9 @@ class History:
         self.__init__(self.size, kept, self._marked)  # type: ignore[misc]
 
     def _drop_band(self) -> None:
-        self._band, self._floor, self._ceiling = array("d"), -math.inf, math.nan
+        self._band = array("d")
+        self._floor = -math.inf
+        self._ceiling = math.nan
         self._below = self._longest = 0
 
     def _pick_band(self, share: float) -> None:
@@ -102,8 +104,10 @@ class History:
         self._asked = lowest, highest = min(self._asked[0], share), max(self._asked[1], share)
         numbers = np.asarray(self.values)  # A copy, which may be reordered.
         numbers[np.isnan(numbers)] = math.inf
-        last, margin = len(numbers) - 1, max(_MIN_MARGIN, 4 * math.isqrt(len(numbers)))
-        start, end = max(0, int(last * lowest) - margin), min(last, int(last * highest) + margin)
+        last = len(numbers) - 1
+        margin = max(_MIN_MARGIN, 4 * math.isqrt(len(numbers)))
+        start = max(0, int(last * lowest) - margin)
+        end = min(last, int(last * highest) + margin)
         numbers.partition([start, end])
         self._floor = float(numbers[start]) if start else -math.inf
         self._ceiling = float(numbers[end]) if end < last else math.inf

@@ -15,7 +15,8 @@ class Patch:
     def __init__(self, owner: Any, name: str, around: Callable) -> None:
         self._original = getattr(owner, name)
         functools.update_wrapper(self, self._original, updated=())
-        self._name, self._earlier = name, vars(owner).get(name)
+        self._name = name
+        self._earlier = vars(owner).get(name)
         self._around: Optional[Callable] = around
         # torch's schedulers take a step apart as they would a bound method, and mark it as theirs.
         self.__self__ = owner

@@ -77,10 +77,12 @@ class Pipeline:
         self.setup: Optional[ModelSetup] = None
         self.training: Optional[TrainingState] = None
         """The model, the optimizers and the scaler, between `start` and `finish`."""
-        self.ranks, self._stages = Ranks(), StageDirectory()
+        self.ranks = Ranks()
+        self._stages = StageDirectory()
         self.logger = StepLogger(self, describe_batch)
         self.checks = Checks(self)
-        self._metrics, self._unscale_order = Metrics(), UnscaleOrder()
+        self._metrics = Metrics()
+        self._unscale_order = UnscaleOrder()
         self._batch_norm = BatchNormRepair(self)
         self._rate, self._guard = RateControl(self), Guard(self)
         self.callbacks = self._list_callbacks()
@@ -201,7 +203,8 @@ class Pipeline:
         setup = self.bind(model, optimizer, process_group)
         self.module = model if isinstance(model, torch.nn.Module) else module
         self.training = TrainingState(self.module, setup.optimizers, scaler, engine, averages)
-        self._losses, self._is_running = BatchLosses(), True
+        self._losses = BatchLosses()
+        self._is_running = True
         self._start_callbacks(list(self.callbacks.values()))
 
     def resume(self, state: Optional[Dict[str, Any]], steps: Optional[int] = None) -> None:
@@ -356,7 +359,8 @@ class Pipeline:
         if clipper is self.clipper:
             return
         self.clipper, self.setup = clipper, None
-        guard_state, old = self._guard.state_dict(), list(self.callbacks.values())
+        guard_state = self._guard.state_dict()
+        old = list(self.callbacks.values())
         self._guard = Guard(self)
         self.callbacks = self._list_callbacks()
         for callback in old:
@@ -437,7 +441,8 @@ class Pipeline:
         loss_scale: float,
     ) -> ClipResult:
         """Goes through the clipper's `__call__`, which a subclass may have extended."""
-        observed, self._losses = self._losses, BatchLosses()
+        observed = self._losses
+        self._losses = BatchLosses()
         loss = observed if loss is None else loss
         parameters = PreparedParameters(StepGradients(setup, scaler, loss, loss_scale, record))
         result = self.clipper(
@@ -485,5 +490,7 @@ class Pipeline:
             self._is_running = False
             for callback in self.callbacks.values():
                 callback.on_finish(error)
-        self.module, self.setup, self.training = None, None, None
+        self.module = None
+        self.setup = None
+        self.training = None
         self.ranks = Ranks(is_first=self.ranks.is_first)

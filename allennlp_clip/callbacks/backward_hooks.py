@@ -24,7 +24,8 @@ class BackwardHooks:
     """Calls a method whenever one of some parameters gets a gradient."""
 
     def __init__(self, parameters: Sequence[Tensor], method: Callable[[], None]) -> None:
-        self._handles, hook = Patches(), partial(_on_backward, weakref.WeakMethod(method))
+        self._handles = Patches()
+        hook = partial(_on_backward, weakref.WeakMethod(method))
         for parameter in parameters:
             after = getattr(parameter, "register_post_accumulate_grad_hook", None)  # torch 2.1
             if parameter.is_leaf:

@@ -31,7 +31,8 @@ class BatchNormRepair(Callback):
     """
 
     def __init__(self, pipeline: "Pipeline") -> None:
-        self._pipeline, self._warn_once = pipeline, WarnOnce(logger)
+        self._pipeline = pipeline
+        self._warn_once = WarnOnce(logger)
         self._watch(None)
 
     def __reduce__(self) -> Any:

@@ -122,5 +122,6 @@ class Metrics(Callback):
 
     def take(self) -> Dict[str, float]:
         """Returns the metrics of those steps, and starts again."""
-        tally, self._tally = self._tally, Tally()
+        tally = self._tally
+        self._tally = Tally()
         return {f"gradient_clipping/{key}": value for key, value in tally.metrics().items()}

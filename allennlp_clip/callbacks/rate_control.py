@@ -29,11 +29,13 @@ class RateControl(Callback):
     """Applies a rule's `learning_rate_factor` and any ceiling, and measures each update."""
 
     def __init__(self, pipeline: "Pipeline") -> None:
-        self._pipeline, self._patches = pipeline, Patches()
+        self._pipeline = pipeline
+        self._patches = Patches()
         self.rate = RateFactor()
         self.meter = UpdateMeter(self.rate)
         self._weights_before: Optional[TensorsCopy] = None
-        self._reported_step, self._advice = 0, RateAdvice()
+        self._reported_step = 0
+        self._advice = RateAdvice()
         self._asked_rate: Optional[float] = None
 
     def on_start(self, pipeline: "Pipeline") -> None:
@@ -53,7 +55,8 @@ class RateControl(Callback):
         if not record.is_measured or record.result.skipped:
             self.meter.cancel()
             return
-        trained, factor = self._pipeline.require_training(), record.result.learning_rate_factor
+        trained = self._pipeline.require_training()
+        factor = record.result.learning_rate_factor
         assert record.rates is not None
         self.rate.plan(trained.optimizers.name, record.rates, factor, record.rate_ceiling)
         if self.meter.reviews:

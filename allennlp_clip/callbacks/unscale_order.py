@@ -44,7 +44,9 @@ class UnscaleOrder(Callback):
         if self._hooks is not None:
             self._hooks.remove()
         amp.forget(self._scaler)
-        self._hooks, self._scaler, self._chain = None, None, ()
+        self._hooks = None
+        self._scaler = None
+        self._chain = ()
 
     def _note_backward(self) -> None:
         self._was_unscaled_early |= amp.is_unscaled(self._scaler, self._chain)

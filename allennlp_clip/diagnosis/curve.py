@@ -160,7 +160,10 @@ class Curve:
         earlier = [point for point in self.first_points if point.step <= step]
         # The first value was of the first weights, and so still holds. What its step did does not.
         self.first_points = earlier or [Point(*first[:2]) for first in self.first_points[:1]]
-        self.points, self.open_points, self.nonfinite, self.idle = [], 0, None, None
+        self.points = []
+        self.open_points = 0
+        self.nonfinite = None
+        self.idle = None
 
 
 def add_step(curve: Curve, step: Step, value: Optional[float]) -> bool:
@@ -175,7 +178,8 @@ def add_step(curve: Curve, step: Step, value: Optional[float]) -> bool:
 
 def point_of(step: Step, cost: float) -> Point:
     """Returns a step's point on a curve."""
-    norm, share = _known(step.norm), 0.0
+    norm = _known(step.norm)
+    share = 0.0
     if norm and step.median_norm is not None and step.median_norm >= 0:
         share = max(step.median_norm / norm, sys.float_info.min)  # 0 would stand for unknown.
     return Point(step.number, cost, _known(step.rate), _known(step.update_ratio), norm, share)

@@ -24,7 +24,9 @@ class Trend:
     """
 
     def __init__(self, curve: Curve, windows: Sequence[Window], least_change: float) -> None:
-        self.curve, self.windows, self.least_change = curve, windows, least_change
+        self.curve = curve
+        self.windows = windows
+        self.least_change = least_change
         self.levels = [window.level for window in windows]
         self.noise, self.point_noise = _noise(windows, curve.is_positive)
         first = curve.first_points[0].cost
@@ -32,7 +34,8 @@ class Trend:
         is_apart = (
             not -limits.SURE_Z_SCORE < self.z_score(first, self.levels[0], self.point_noise) < 1
         )
-        self.start, self.now = first if is_apart else self.levels[0], self.levels[-1]
+        self.start = first if is_apart else self.levels[0]
+        self.now = self.levels[-1]
         self.best = min(self.start, *self.levels)
         self.best_index = self.levels.index(self.best) if self.best in self.levels else -1
         self.gain = self.start - self.best
@@ -120,7 +123,8 @@ class Trend:
     @property
     def is_flat(self) -> bool:
         """Whether it has not improved, and its noise could not hide more than a small gain."""
-        early, late = median(self.levels[: self._third]), self.late
+        early = median(self.levels[: self._third])
+        late = self.late
         hidden = 2 * self.noise * math.sqrt(2 / self._third)
         hidden *= abs(late) if self.curve.is_positive else 1
         is_small = max(early - late, 0) + hidden <= limits.SMALL_CHANGE * abs(late)

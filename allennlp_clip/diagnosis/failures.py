@@ -36,7 +36,8 @@ def not_finite(run: Observations) -> Optional[Diagnosis]:
     if run.trend is not None and run.trend.setback:
         lead_up = _setback_of(run, run.trend, code)
         if lead_up.since <= since:
-            since, cause = lead_up.since, lead_up.cause or cause
+            since = lead_up.since
+            cause = lead_up.cause or cause
             evidence = f"{lead_up.evidence} {evidence}"
     return Diagnosis(code, evidence, since, cause, is_nonfinite=True)
 
@@ -76,7 +77,8 @@ def never_made_up_for_it(run: Observations) -> Optional[Diagnosis]:
     if not 0 <= trend.best_index < worst:
         return None
     then = trend.until(worst + 1)
-    found, best_since = _lasting_failure(run, then), min(trend.levels[worst:])
+    found = _lasting_failure(run, then)
+    best_since = min(trend.levels[worst:])
     is_behind = best_since - then.best > limits.LARGE_CHANGE * then.gain
     if not (found and found.blames_the_rate and is_behind) or _validation_vouches(run, then):
         return None
@@ -150,7 +152,8 @@ def setback(run: Observations) -> Optional[Diagnosis]:
 
 def _setback_of(run: Observations, trend: Trend, code: str) -> Diagnosis:
     """Dates the training metric's setback, and looks for its cause."""
-    since, cause = proofs.first_bad_step(trend), None
+    since = proofs.first_bad_step(trend)
+    cause = None
     if any(trend.is_far_above_best(window.level) for window in trend.setback):
         calm = trend.windows[trend.calm_index].first_step - 1 if trend.calm_index > 0 else 0
         cause = proofs.too_high_a_rate(trend, min(calm, since - 1))

@@ -16,12 +16,15 @@ def unread(run: Observations) -> Optional[Diagnosis]:
 
 def not_learning(run: Observations) -> Optional[Diagnosis]:
     """Finds a run that surely is no better than at its start."""
-    trend, score, validation = run.trend, run.score_trend, run.validation
+    trend = run.trend
+    score = run.score_trend
+    validation = run.validation
     if trend is None or not _shows_the_start(trend) or (score and score.has_improved):
         return None
     if trend.setback and (run.sees_every_step or trend.has_a_large_gain):
         return None
-    shown, count = trend.curve.shown, sum(window.size for window in trend.windows)
+    shown = trend.curve.shown
+    count = sum(window.size for window in trend.windows)
     course = f"The {trend.curve.name} began at {shown(trend.start)}, and is {shown(trend.late)}"
     for classes in (2, 3):
         ratios = (level / math.log(classes) for level in (trend.start, trend.late))
@@ -71,7 +74,8 @@ def worse_on_validation(run: Observations) -> Optional[Diagnosis]:
         worse = loss if has_risen and not is_outranked else None
     if worse is None:
         return None
-    step, trend = worse.windows[max(0, worse.best_index)].last_step, run.trend
+    step = worse.windows[max(0, worse.best_index)].last_step
+    trend = run.trend
     evidence = f"Validation {worse.describe_rise()}"
     is_a_loss = trend is not None and trend.curve.name == "loss"
     if (
@@ -159,7 +163,8 @@ def _what_speaks_against_it(run: Observations) -> Optional[str]:
         and (score.now == 0 or score.is_a_low_accuracy)
     ):
         is_rising = score.has_a_large_gain and not score.has_stalled
-        name, value = score.curve.name, score.curve.shown(score.now)
+        name = score.curve.name
+        value = score.curve.shown(score.now)
         return None if is_rising else f"But validation {name} is only {value}."
     return None
 
@@ -183,6 +188,7 @@ def _progress(run: Observations) -> str:
     sentences = []
     for prefix, trend in (("The", run.trend), ("Validation", run.validation)):
         if trend is not None and len(trend.windows) > 1:
-            start, now = trend.curve.shown(trend.start), trend.curve.shown(trend.now)
+            start = trend.curve.shown(trend.start)
+            now = trend.curve.shown(trend.now)
             sentences.append(f"{prefix} {trend.curve.name} went from {start} to {now}.")
     return " ".join(sentences)

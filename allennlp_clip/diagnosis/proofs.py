@@ -48,7 +48,8 @@ def explosion_before(curve: Curve, step: int) -> Tuple[int, Optional[Cause]]:
             too_long or points[index].cost > limits.EXPLOSION * abs(curve.first_points[0].cost) > 0
         ):
             break
-        step, cause = points[index - 1].step + 1 if index else points[0].step, too_long or cause
+        step = points[index - 1].step + 1 if index else points[0].step
+        cause = too_long or cause
     return step, cause
 
 
@@ -77,7 +78,8 @@ def too_high_a_rate(trend: Trend, last_good_step: int) -> Optional[Cause]:
 def too_high_from_the_start(trend: Trend) -> Optional[Cause]:
     """Returns the proof that the first steps harmed a run: the loss leapt, or they were long."""
     points = trend.early_points
-    fatal, longest = max(p.rate for p in points), max(p.update_ratio for p in points)
+    fatal = max(p.rate for p in points)
+    longest = max(p.update_ratio for p in points)
     if longest > limits.LONG_UPDATE:
         evidence = f"Its first steps moved the weights by {longest:.0%} of their size."
     elif trend.early_peak is not None and trend.early_peak > limits.HALF * trend.now:
@@ -112,7 +114,8 @@ def bad_data(trend: Trend) -> Optional[Cause]:
     The weights barely change in one ordinary step at a steady rate. So if the loss leaps from one
     batch to the next, it is the batches that have changed.
     """
-    first, points = _first_bad_point(trend), trend.curve.points
+    first = _first_bad_point(trend)
+    points = trend.curve.points
     if not first or not is_a_leap(trend) or has_a_new_scale(trend) or _did_damage(trend, first - 1):
         return None
     before, after = points[first - 1], points[first]
@@ -133,7 +136,8 @@ def passed_setbacks(trend: Trend) -> Iterator[Trend]:
             continue
         if length > 1 and (then := trend.until(index)).setback:
             yield then
-        lowest, length = min(lowest, level), 0
+        lowest = min(lowest, level)
+        length = 0
 
 
 def last_bad_step(trend: Trend) -> Optional[int]:
@@ -156,7 +160,8 @@ def _first_bad_point(trend: Trend) -> Optional[int]:
     """Returns the index of the point from which the curve stayed high. A slow slide has none."""
     if len(trend.windows) - len(trend.setback) > trend.calm_index + 2:
         return None
-    calm, following = trend.windows[max(0, trend.calm_index)], trend.windows[trend.calm_index + 1]
+    calm = trend.windows[max(0, trend.calm_index)]
+    following = trend.windows[trend.calm_index + 1]
     near = _points_between(trend, calm.first_step, following.last_step)
     usual = trend.above(trend.best, limits.SURE_Z_SCORE)
     # Where the rise is far beyond the noise, a point must be well on its way up.
@@ -169,14 +174,16 @@ def _first_bad_point(trend: Trend) -> Optional[int]:
 
 def _did_damage(trend: Trend, index: int) -> bool:
     """Returns whether the step of a point was unusual, and came just before the next point."""
-    points, usual_norm = trend.curve.points, trend.windows[max(0, trend.calm_index)].norm
+    points = trend.curve.points
+    usual_norm = trend.windows[max(0, trend.calm_index)].norm
     is_unusual = _too_long(points, index) or points[index].norm > limits.EXPLOSION * usual_norm > 0
     return bool(is_unusual) and points[index + 1].step == points[index].step + 1
 
 
 def _too_long(points: Sequence[Point], index: int) -> Optional[Cause]:
     """Returns the proof that one step was too long: its rate leapt, or it moved the weights far."""
-    point, healthy = points[index], points[max(0, index - 1)].rate
+    point = points[index]
+    healthy = points[max(0, index - 1)].rate
     if point.rate > limits.RATE_CHANGE_FACTOR * healthy > 0:
         evidence = f"The learning rate had risen from {healthy:.3g} to {point.rate:.3g}."
         return Cause(RATE, evidence, healthy, point.rate)
@@ -193,7 +200,9 @@ def _points_between(trend: Trend, first_step: int, last_step: int) -> range:
 
 def _start_of_ending(flags: Sequence[bool]) -> int:
     """Returns the index from which true values most outnumber false ones."""
-    surplus, best, start = 0, -math.inf, len(flags) - 1
+    surplus = 0
+    best = -math.inf
+    start = len(flags) - 1
     for index in reversed(range(len(flags))):
         surplus += 1 if flags[index] else -1
         if surplus > best:

@@ -47,7 +47,8 @@ class LazyPoints(Sequence[Point]):
     """All the points of a long log, each of which is made only when it is asked for."""
 
     def __init__(self, count: int, point_at: Callable[[int], Point]) -> None:
-        self._indices, self._point_at = range(count), point_at
+        self._indices = range(count)
+        self._point_at = point_at
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -60,7 +61,8 @@ def training_curve(
     metric: str, series: Series, rate: Series, norm: Series, counts_steps: bool
 ) -> Curve:
     """Returns the curve of another tool's training metric, in windows that suit its length."""
-    count, size = len(series.steps), 1
+    count = len(series.steps)
+    size = 1
     if count > 2 * WINDOW_STEPS:
         size = min(max(count // _FEWEST_WINDOWS, LASTING_WINDOWS), 2 * WINDOW_STEPS)
     return _curve(
@@ -85,7 +87,8 @@ def _curve(curve: Curve, series: Series, rate: Series, norm: Series) -> Curve:
     rates, norms = (np.nan_to_num(s.at(finite.steps), posinf=0).clip(min=0) for s in (rate, norm))
 
     def point_at(index: int) -> Point:
-        step, cost = int(finite.steps[index]), curve.cost_of(float(finite.values[index]))
+        step = int(finite.steps[index])
+        cost = curve.cost_of(float(finite.values[index]))
         return Point(step, cost, rate=float(rates[index]), norm=float(norms[index]))
 
     points = LazyPoints(len(finite.steps), point_at)

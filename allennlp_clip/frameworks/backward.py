@@ -100,7 +100,8 @@ class BackwardClipping(Pipeline):
         return record.result
 
     def _whole_step(self, results: Dict[str, ClipResult], loss: Any) -> ClipResult:
-        clipper, loss = self.clipper, None if loss is None else float(*as_scalars(loss))
+        clipper = self.clipper
+        loss = None if loss is None else float(*as_scalars(loss))
         clipper.completed_steps += 1
         result = replace(_merged(results, clipper.norm_type), loss=loss)
         skips, settings = clipper.runner.skips, clipper.run_settings
@@ -126,7 +127,8 @@ def _merged(results: Dict[str, ClipResult], norm_type: float) -> ClipResult:
             math.hypot(earlier.norm, part.norm), part.threshold, earlier.clipped or part.clipped
         )
     largest = max(results, key=lambda name: (results[name].skipped, results[name].norm))
-    worst, everything = results[largest], results.values()
+    worst = results[largest]
+    everything = results.values()
     after = combine([result.norm_after or 0.0 for result in everything], norm_type)
     return replace(
         worst,

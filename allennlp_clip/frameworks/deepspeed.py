@@ -155,7 +155,8 @@ def connect(
 
 def _show_lowered_rate(engine: Any, result: Optional[ClipResult]) -> None:
     """Prints the rate in force after each of the engine's own lines on its rate."""
-    every, step = engine.steps_per_print(), engine.global_steps
+    every = engine.steps_per_print()
+    step = engine.global_steps
     if every and step % every == 0 and result is not None and result.lowered_rate is not None:
         from deepspeed.utils import log_dist
 

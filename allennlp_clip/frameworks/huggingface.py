@@ -73,12 +73,15 @@ class _Clipping(TrainerCallback):
     """Calls the pipeline from the trainer's hooks, and from wrappers where it has none."""
 
     def __init__(self, pipeline: Pipeline, trainer: Any, averages: Any) -> None:
-        self._pipeline, self._trainer, self._averages = pipeline, trainer, averages
+        self._pipeline = pipeline
+        self._trainer = trainer
+        self._averages = averages
         self._log_dir = pipeline.log_dir
         self._during_training = Patches()
         self._batch: Any = None
         # Another trainer may share the arguments, and have no block.
-        self._given, self._as_given = trainer.args, dict(vars(trainer.args))
+        self._given = trainer.args
+        self._as_given = dict(vars(trainer.args))
         trainer.args = copy.copy(trainer.args)
         self._only_watches = pipeline.clipper.only_watches()
         self._step_has_begun = False
@@ -106,7 +109,8 @@ class _Clipping(TrainerCallback):
         """Takes in any arguments that were changed after `attach`, and writes down any error."""
         if self not in self._trainer.callback_handler.callbacks:
             self._trainer.add_callback(self)
-        earlier, self._as_given = self._as_given, dict(vars(self._given))
+        earlier = self._as_given
+        self._as_given = dict(vars(self._given))
         for key, value in self._as_given.items():
             if value is not earlier.get(key):  # The user has changed it in the original.
                 setattr(self._trainer.args, key, value)

@@ -127,7 +127,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
             pipeline.framework = "lightning"
             log_dir = Path(folder, f"optimizer_{i}" if i else "") if folder else None
             if _uses_deepspeed(trainer):  # Its engine takes the steps, and calls us from there.
-                engine, line = trainer.strategy.model, partial(_line_in_log, trainer)
+                engine = trainer.strategy.model
+                line = partial(_line_in_log, trainer)
                 deepspeed.connect(pipeline, engine, pipeline.patches, log_dir, line, averages)
             else:
                 pipeline.start(
@@ -241,7 +242,8 @@ class GradientClipping(*_CALLBACKS):  # type: ignore[misc]
     def _observe_metrics(self, trainer: "Trainer", are_all: bool) -> None:
         """Shows the guard only the new metrics, since Lightning keeps each until it is replaced."""
         if self.clipper.run_settings.divergence_metric != "-loss":
-            shown, earlier = dict(trainer.callback_metrics), self._last_metrics
+            shown = dict(trainer.callback_metrics)
+            earlier = self._last_metrics
             new = {name: value for name, value in shown.items() if value is not earlier.get(name)}
             self._last_metrics = shown
             for pipeline in self.pipelines:

@@ -93,7 +93,8 @@ class _Closed:
     """Warns if an optimizer is stepped after `close`. It refers to nothing of the run."""
 
     def __init__(self, optimizer: Any, text: str) -> None:
-        self.text, self._warn_once = text, WarnOnce(logger)
+        self.text = text
+        self._warn_once = WarnOnce(logger)
         register = getattr(optimizer, "register_step_pre_hook", None)  # torch 2.0
         self.handle = register(self._warn) if register else None
 

@@ -63,7 +63,9 @@ class _Hooks:
     def __init__(
         self, pipeline: Pipeline, model: Model, optimizer: Any, scaler: Any, process_group: Any
     ) -> None:
-        self._pipeline, self._model, self._optimizer = pipeline, model, optimizer
+        self._pipeline = pipeline
+        self._model = model
+        self._optimizer = optimizer
         self._scaler, self._process_group = scaler, process_group
         self._scaler_is_stepping = False
         self._state = StateInOptimizer(pipeline, optimizer)

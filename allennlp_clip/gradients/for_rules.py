@@ -188,7 +188,9 @@ class Gradients:
 
     def parameter_groups(self) -> List[ParameterGroup]:
         """Splits these gradients by the optimizer's groups. Without an optimizer there are none."""
-        step, own, found = self._step, set(self._positions), []
+        step = self._step
+        own = set(self._positions)
+        found = []
         for group in step.setup.optimizer_groups(step.rates()):
             members = [i for i in group.positions if i in own]
             if members:
@@ -211,7 +213,9 @@ class Parts:
         self, step: StepGradients, positions: Sequence[int], names: Names, members: List[List[int]]
     ) -> None:
         self.names = names
-        self._step, self._positions, self._members = step, positions, members
+        self._step = step
+        self._positions = positions
+        self._members = members
         self._are_single = len(members) == len(positions)
 
     def norms(self, norm_type: float = 2) -> List[float]:

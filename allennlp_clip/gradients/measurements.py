@@ -49,7 +49,9 @@ class Measurements:
         if peaks and not self.is_local:
             reading = norms.Reading(self._source, self._everything, math.inf, transfer)
         agreed = self._read(self._everything, norm_types, step_values, transfer)
-        self.present, self.loss, self.overflow = agreed.present, agreed.loss, agreed.overflow
+        self.present = agreed.present
+        self.loss = agreed.loss
+        self.overflow = agreed.overflow
         if agreed.own_norms is not None:
             self.own_and_shared = agreed.own_norms, list(agreed.norms[0])
         if reading is not None:
@@ -161,7 +163,9 @@ class Measurements:
 
     def _up_to_date(self, positions: Sequence[int], norm_type: float) -> List[float]:
         if self.is_stale(positions):
-            stale, self._stale, self._peaks = sorted(self._stale), set(), None
+            stale = sorted(self._stale)
+            self._stale = set()
+            self._peaks = None
             self._read(stale, list(self._norms), StepValues(), Transfer())
         if norm_type not in self._norms:
             self._read(self._everything, [norm_type], StepValues(), Transfer())

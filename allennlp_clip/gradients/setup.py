@@ -72,7 +72,8 @@ class Setup:
         if not isinstance(declared, Stages):
             return
         groups = self.optimizers.describe_groups(self._position_of, self.optimizers.rates())
-        stage, rates = Stage.of(own, self._own_sharding, groups), [group.rate for group in groups]
+        stage = Stage.of(own, self._own_sharding, groups)
+        rates = [group.rate for group in groups]
         if directory.update(declared, stage, rates, self.ranks.device) or self.found is own:
             self._take(directory.parameters(own), directory.sharding(self._own_sharding))
             self.name_prefix = directory.own_prefix

@@ -63,7 +63,8 @@ class StepGradients:
         self._rates = record.rates if record else None
         self.loss_scale = None if loss_scale == 1 else loss_scale
         """What the loss was multiplied by, if anything. A scaler's is known after `measure`."""
-        self._losses, self._loss_scale = losses.as_scalars(loss), loss_scale
+        self._losses = losses.as_scalars(loss)
+        self._loss_scale = loss_scale
         self._factors = Factors(len(self.names))
         self._units: Optional[Units] = None
 
@@ -129,7 +130,8 @@ class StepGradients:
         found = norms.measure(Views(holders), self.everything, 2.0)
         if self.sharding is not None:
             exchange = Exchange(self.sharding.groups, self.views.device)
-            own, is_held = [(2.0, found)], [True] * len(found)
+            own = [(2.0, found)]
+            is_held = [True] * len(found)
             (found,) = whole_norms(exchange, self.sharding, own, is_held, Transfer()).norms
         return [found[i] for i in positions]
 
@@ -142,7 +144,8 @@ class StepGradients:
             factors[list(self.sharding.elsewhere)] = 0
         own = [i for i in positions if self.views.sizes[i] and factors[i]]
         found = [with_own_gradient(self.parameters[i]).to(self.views.device) for i in own]
-        transfer, products = Transfer(), torch.stack(found) if found else torch.zeros(0)
+        transfer = Transfer()
+        products = torch.stack(found) if found else torch.zeros(0)
         if self.sharding is not None:
             products = exchange.add_up((exchange.row(products) * exchange.row(factors[own])).sum())
         totals = transfer.fetch(products)
@@ -176,7 +179,8 @@ class StepGradients:
 
     def scale_units(self, positions: Sequence[int], factors: np.ndarray) -> None:
         """Multiplies each unit's gradient by its factor, at once."""
-        units, after = self._fresh_units(positions), self.unit_norms(positions) * factors
+        units = self._fresh_units(positions)
+        after = self.unit_norms(positions) * factors
         self.measured.settle()
         self.views.separate()
         written = np.repeat(self._factors.by_position(), units.counts)
@@ -199,7 +203,8 @@ class StepGradients:
         floor = limit / 1.02  # Views below this are cleared unread. The margin covers rounding.
         changed: List[int] = []
         for kind in self.views.kinds([i for i in bounds if bounds[i] > floor]):
-            suspects, dtype = list(kind), self.views.tensors[kind[0]].dtype
+            suspects = list(kind)
+            dtype = self.views.tensors[kind[0]].dtype
             exact = writes.representable(limit * self._loss_scale, dtype)
             if not self.measured.is_local:
                 suspects = [i for i in suspects if bounds[i] * self._loss_scale > exact]
@@ -209,7 +214,8 @@ class StepGradients:
         written = positions if any(map(views.is_traced, self.views.samples())) else sorted(changed)
         for kind in self.views.kinds(written):
             self.views.separate()
-            tensors, sizes = self.views.at(kind), list(map(self.views.sizes.__getitem__, kind))
+            tensors = self.views.at(kind)
+            sizes = list(map(self.views.sizes.__getitem__, kind))
             exact = writes.representable(limit * self._loss_scale, tensors[0].dtype)
             writes.clamp(tensors, sizes, exact)
         self._units = None

@@ -75,7 +75,8 @@ class UpdateMeter:
         Returns a transfer that has any values still on the device, for the caller to add to and
         run.
         """
-        waiting, self._waiting = self._waiting, Transfer()
+        waiting = self._waiting
+        self._waiting = Transfer()
         return waiting
 
     def read_now(self) -> None:
@@ -134,7 +135,8 @@ class UpdateMeter:
         self._samples = sample([])
 
     def _add_up(self, sharding: Sharding, before: _Before, rate: Optional[float]) -> None:
-        samples, exchange = self._samples, Exchange(sharding.groups, before.parameters[0].device)
+        samples = self._samples
+        exchange = Exchange(sharding.groups, before.parameters[0].device)
         rows: Sequence[Row]
         if isinstance(samples, HostSamples):
             rows = [np.concatenate([samples.sizes, *samples.compare(before.samples)], None)]

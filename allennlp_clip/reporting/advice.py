@@ -98,7 +98,8 @@ def healthy_checkpoints(run: Run, diagnosis: Diagnosis) -> List[Checkpoint]:
 
 def block_for(run: Run, diagnosis: Diagnosis) -> Optional[Block]:
     """Returns a block under which the run should not fail again, or `None` if it had that."""
-    has_auto, cause = _has_auto(run), diagnosis.cause if diagnosis.blames_the_rate else None
+    has_auto = _has_auto(run)
+    cause = diagnosis.cause if diagnosis.blames_the_rate else None
     own = {key: run.block[key] for key in RUN_KEYS if key in run.block}
     block: Block = {**(run.block if has_auto and "max_update" in run.block else _AUTO), **own}
     is_sgd = run.optimizer_kind == "sgd"  # The limits of 'auto' then hold the rate by themselves.
@@ -167,7 +168,8 @@ def _for_a_cause(
 
 
 def _go_back(run: Run, diagnosis: Diagnosis) -> Recommendation:
-    block, healthy = block_for(run, diagnosis), healthy_checkpoints(run, diagnosis)
+    block = block_for(run, diagnosis)
+    healthy = healthy_checkpoints(run, diagnosis)
     if run.log is not None and diagnosis.is_nonfinite and not _has_risen(run, diagnosis.since):
         name = run.log.words[run.log.largest[-1]]
         text = (
@@ -188,7 +190,8 @@ def _go_back(run: Run, diagnosis: Diagnosis) -> Recommendation:
         how = at_the_rate or "at a tenth of the learning rate"
     else:
         how = "with the gradients clipped and a lower learning rate"
-    since, was_never_well = run.when(diagnosis.since), run.is_at_the_start(diagnosis.since)
+    since = run.when(diagnosis.since)
+    was_never_well = run.is_at_the_start(diagnosis.since)
     if healthy:
         text = f"Continue from the checkpoint at {run.when(healthy[0].step)}, {how}."
     elif was_never_well:
@@ -256,7 +259,8 @@ def _as_setting(run: Run, peak: float) -> Optional[float]:
 
 def _looks_like_noise(run: Run, diagnosis: Diagnosis) -> bool:
     """Returns whether the loss leapt to about its first level, at a rate that had not risen."""
-    before, after = run.rate.between(0, diagnosis.since - 1), run.rate.between(diagnosis.since)
+    before = run.rate.between(0, diagnosis.since - 1)
+    after = run.rate.between(diagnosis.since)
     if not (diagnosis.is_sudden and before and after and run.loss):
         return False
     is_steady = after.values.max() < RATE_CHANGE_FACTOR * np.median(before.values)
@@ -265,7 +269,8 @@ def _looks_like_noise(run: Run, diagnosis: Diagnosis) -> bool:
 
 def _has_risen(run: Run, step: int) -> bool:
     """Returns whether the loss, from a step on, is unknown or higher than it had ever been."""
-    before, after = run.loss.between(0, step - 1).values, run.loss.between(step).values
+    before = run.loss.between(0, step - 1).values
+    after = run.loss.between(step).values
     return not len(after) or after.max() > before.max(initial=after[0] if step <= 1 else -np.inf)
 
 

@@ -90,7 +90,8 @@ def _collapse(log: LoggedSteps, is_healthy: np.ndarray) -> Iterator[Finding]:
     if not limits_norm(log) or len(both) < 3:
         return
     recent = both[-max(3, len(both) // 10) :]
-    limit, usual = lower_median(log.threshold[recent]), lower_median(log.norm[recent])
+    limit = lower_median(log.threshold[recent])
+    usual = lower_median(log.norm[recent])
     if limit * COLLAPSE_FACTOR >= usual:
         return
     numbers = f"{limit:.3g}, against a usual norm of {usual:.3g}"

@@ -95,9 +95,11 @@ def _cause(run: Run, diagnosis: Diagnosis) -> Iterator[Finding]:
 def _resume_that_lost_the_weights(log: LoggedSteps, loss: Series) -> Optional[int]:
     """Returns the first step of a resume at which the loss went back to where it had begun."""
     for step in sorted(log.blocks, reverse=True):
-        before, after = loss.between(0, step - 1).values, loss.between(step).values[:3]
+        before = loss.between(0, step - 1).values
+        after = loss.between(step).values[:3]
         if len(before) > WINDOW_STEPS and len(after) and after.max() < np.inf:
-            then, now = before[-WINDOW_STEPS:], lower_median(after)
+            then = before[-WINDOW_STEPS:]
+            now = lower_median(after)
             is_back = (now - lower_median(then)) / 2 > abs(now - lower_median(before[:3]))
             if is_back and after.min() > then.max():
                 return step

@@ -75,7 +75,8 @@ def draw(runs: Sequence[Run]) -> Any:
 
 def _draw_run(figure: Any, run: Run) -> None:
     panels = [panel for panel in _PANELS if panel.is_in(run)] or _PANELS[:1]
-    heights, diagnosis = [panel.height for panel in panels], diagnose_run(run)
+    heights = [panel.height for panel in panels]
+    diagnosis = diagnose_run(run)
     figure.set_size_inches(7, 1.1 + 1.1 * sum(heights))
     column = figure.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
     legend: Dict[str, Any] = {}
@@ -95,11 +96,13 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
     Overlays the runs' curves and, where their rates differ, draws the result against the rate.
     """
     summaries = summarise_all(runs)
-    found, advice = sweep.results(summaries), sweep.advise(summaries)
+    found = sweep.results(summaries)
+    advice = sweep.advise(summaries)
     figure.set_size_inches(9.5 if advice else 7, 4)
     curves, *rest = figure.subplots(1, 2 if advice else 1, squeeze=False)[0]
     names = [printable(name)[-24:] for name in short_names([run.name for run in runs])]
-    lines, smooth = [], [_smoothed(*_judged(run)) for run in runs]
+    lines = []
+    smooth = [_smoothed(*_judged(run)) for run in runs]
     for i, (curve, summary) in enumerate(zip(smooth, summaries)):
         style = {"color": f"C{i}", "ls": "-" if summary["trouble_step"] is None else "--"}
         lines += curves.plot(*curve, lw=1.2, **style)
@@ -115,7 +118,8 @@ def _draw_sweep(figure: Any, runs: Sequence[Run]) -> None:
         text.set_parse_math(False)
     for axes in rest:
         for i, (summary, value) in enumerate(zip(summaries, found.values)):
-            rate, style = summary["learning_rate_in_force"] or math.nan, {"color": f"C{i}"}
+            rate = summary["learning_rate_in_force"] or math.nan
+            style = {"color": f"C{i}"}
             if value is None or has_failed(summary):
                 worst = 0.03 if found.higher_is_better else 0.97
                 axes.plot(rate, worst, "x", transform=axes.get_xaxis_transform(), **style)
@@ -266,7 +270,8 @@ def _heat_map_panel(label: str, rows_of: Callable[[LoggedSteps], Dict[str, Serie
 def _heat_map(axes: "Axes", run: Run, rows: Dict[str, Series]) -> None:
     from matplotlib.colors import LogNorm
 
-    names, every = list(rows), np.concatenate([row.values for row in rows.values()])
+    names = list(rows)
+    every = np.concatenate([row.values for row in rows.values()])
     low = max(every.min(), 1e-100)
     colours = LogNorm(low, max(2 * low, min(every.max(), 1e4 * np.median(every), 1e100)))
     for row, name in enumerate(names):

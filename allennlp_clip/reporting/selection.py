@@ -182,9 +182,12 @@ def _with_our_log(run: Run, wanted_metric: Optional[str]) -> Run:
     """Puts the series of our own step log in the place of the framework's, which are sparser."""
     log = run.log
     assert log is not None
-    run.unit, run.names, run.reading.points = "step", {}, len(log.step)
+    run.unit = "step"
+    run.names = {}
+    run.reading.points = len(log.step)
     run.loss = log.series(log.loss) or run.loss
-    run.norm, run.rate = log.series(log.norm), log.series(log.learning_rate) or run.rate
+    run.norm = log.series(log.norm)
+    run.rate = log.series(log.learning_rate) or run.rate
     observed = log.noted("metric")
     watched = str(log.block.get("divergence_metric", "-metric"))
     is_validation = run.score is not None and run.score.name == names.short_name(watched)

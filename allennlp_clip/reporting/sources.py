@@ -38,9 +38,11 @@ class Source:
         part: Optional[str] = None,
         content: Any = None,
     ) -> None:
-        self._path, self._name = Path(given), part or given
+        self._path = Path(given)
+        self._name = part or given
         self._part, self._content = part, content
-        self._names, self._reader = names or Names(), LogReader(given)
+        self._names = names or Names()
+        self._reader = LogReader(given)
 
     def read(self) -> List[Run]:
         """Returns its runs as they now are. There are several if a file holds several jobs."""
@@ -72,7 +74,8 @@ class Source:
         return [job for run in runs for job in select(run, self._names)]
 
     def _read_file(self, run: Run) -> None:
-        path, suffix = self._path, self._path.suffix.lower()
+        path = self._path
+        suffix = self._path.suffix.lower()
         if tensorboard.MARK in path.name:
             _read_checkpoints(run)
             tensorboard.read([path], run)
@@ -144,7 +147,8 @@ class Source:
             return
         _read_checkpoints(run)
         tables = [folder / name for name in table.USUAL_FILES if (folder / name).is_file()]
-        tracked, printed = wandb.find(folder), folder / "files" / "output.log"
+        tracked = wandb.find(folder)
+        printed = folder / "files" / "output.log"
         if tables:
             table.read(tables[0], run, self._names.step)
         elif mlflow.is_a_run(folder):
@@ -174,7 +178,8 @@ def _read_our_ending(run: Run) -> dict:
 
 def _take_last_score(run: Run, summary: dict) -> None:
     """Takes the one score in our summary, for a run whose framework has logged none."""
-    name, value = str(summary.get("metric")), summary.get("score")
+    name = str(summary.get("metric"))
+    value = summary.get("score")
     if isinstance(value, (int, float)):
         is_higher = summary.get("higher_is_better", is_higher_better(name))
         last = Series.of({run.last_step: value if abs(value) < 1e300 else float("inf")})

@@ -28,7 +28,8 @@ _BLOCK = "gradient_clipper"
 
 def summarise(run: Run) -> Summary:
     """Returns the report on one run."""
-    log, diagnosis = run.log, diagnose_run(run)
+    log = run.log
+    diagnosis = diagnose_run(run)
     found = list(findings(run, diagnosis))
     records = _spike_records(log, diagnosis) if log else []
     suspected = _suspects(log, diagnosis, records) if log else suspects.Suspects([], None)
@@ -89,7 +90,8 @@ def _key_in_block(key: str) -> str:
 
 def _is_default_in_some(key: str, runs: Sequence[Run]) -> bool:
     """Returns whether some runs of one rule set a key of the block, and others leave it out."""
-    own, blocks = _key_in_block(key), [run.block for run in runs]
+    own = _key_in_block(key)
+    blocks = [run.block for run in runs]
     with_key = [block.get("type") for block in blocks if own in block]
     return any(block.get("type") in with_key and own not in block for block in blocks)
 
@@ -216,11 +218,13 @@ def _spike_records(log: LoggedSteps, diagnosis: Diagnosis) -> List[Dict[str, Any
     except OSError as error:
         raise files.ReportError(f"Cannot read {path}: {error.strerror}.") from None
     if diagnosis.blames_the_data:
-        first, last = diagnosis.since, diagnosis.until or log.step[-1]
+        first = diagnosis.since
+        last = diagnosis.until or log.step[-1]
     elif diagnosis.blames_the_rate:
         return []
     else:  # Once the weights have blown up every batch spikes, through no fault of its own.
-        first, last = 0, diagnosis.since if diagnosis.has_failed else log.step[-1]
+        first = 0
+        last = diagnosis.since if diagnosis.has_failed else log.step[-1]
     return [record for record in records if first <= record["step"] <= last]
 
 

@@ -106,7 +106,8 @@ def ranked(records: Sequence[Record]) -> List[Dict[str, Any]]:
     in_order = sorted(
         steps_of, key=lambda text: (len(steps_of[text]) < 2, -evidence(steps_of[text]))
     )
-    candidates, unexplained = in_order[: 40 * MAX_SUSPECTS], set(severities)
+    candidates = in_order[: 40 * MAX_SUSPECTS]
+    unexplained = set(severities)
     leaders: List[str] = []
     while len(leaders) < MAX_SUSPECTS:
         recurring = [text for text in candidates if len(steps_of[text] & unexplained) > 1]
@@ -132,7 +133,8 @@ def _common_word(batches: List[List[str]], least_surprise: float) -> Optional[st
         words = list(map(_words, batch))
         examples.update(word for example_words in words for word in example_words)
         spikes.update(set().union(*words))
-    slots, count = sum(map(len, batches)), len(batches)
+    slots = sum(map(len, batches))
+    count = len(batches)
     sizes = Counter(map(len, batches))
 
     def surprise(word: str) -> float:

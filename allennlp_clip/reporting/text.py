@@ -51,7 +51,8 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
     if advice is not None:
         summaries = sorted(summaries, key=lambda summary: summary["learning_rate"] or 0)
     keys = sorted(summaries[0]["settings"], key=_precedence)
-    shown, found = keys[:_MAX_SETTINGS], sweep.results(summaries)
+    shown = keys[:_MAX_SETTINGS]
+    found = sweep.results(summaries)
     columns = [
         *(
             [_cut(_label(key), _WIDEST_SETTING)]

@@ -43,7 +43,8 @@ class AdaGCClipper(GradientClipper):
         return Needs(separate_parameters=True)
 
     def clip(self, gradients: Gradients) -> Decision:
-        tensors, gammas = gradients.parts("parameter"), self.state.setdefault("gammas", {})
+        tensors = gradients.parts("parameter")
+        gammas = self.state.setdefault("gammas", {})
         self.state["steps"] = self.state.get("steps", 0) + (gradients.norm() > 0)
         if self.state["steps"] <= self.warmup_steps:
             clipped = gradients.clip_to(self.max_norm)

@@ -62,7 +62,8 @@ class AdaptiveStepClipper(GradientClipper):
         self.state.update(norms=History(_RECENT_NORMS), losses=History(_RECENT_LOSSES))
 
     def clip(self, gradients: Gradients) -> Decision:
-        norm, groups = gradients.norm(), gradients.parameter_groups()
+        norm = gradients.norm()
+        groups = gradients.parameter_groups()
         if any(map(_is_quasi_newton, groups)):
             self._announce_quasi_newton(groups)
             return Decision()

@@ -81,7 +81,8 @@ class AutoClipper(ThresholdClipper):
     def after_load(self) -> None:
         for state in filter(None, self.state.get("parts", {}).values()):
             if "norms" in state:  # Format 1.
-                norms, added = list(map(float, state.pop("norms").tolist())), state.pop("recorded")
+                norms = list(map(float, state.pop("norms").tolist()))
+                added = state.pop("recorded")
             else:
                 norms, added = state["history"].values, state["history"].added
             if not norms or not 0 < np.min(norms) <= np.max(norms) < math.inf:

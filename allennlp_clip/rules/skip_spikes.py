@@ -43,7 +43,8 @@ class SkipSpikesClipper(GradientClipper):
         self.start_from([])
 
     def clip(self, gradients: Gradients) -> Decision:
-        norm, history = gradients.norm(), self.state["history"]
+        norm = gradients.norm()
+        history = self.state["history"]
         is_warm = history.added >= max(self.warmup_steps, 1)
         limit = self.factor * history.percentile(50) if is_warm else math.inf
         if norm > 0:

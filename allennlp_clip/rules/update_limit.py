@@ -24,7 +24,9 @@ class UpdateLimit:
     """Works out the factor on one step's rate, from a dict that is checkpointed."""
 
     def __init__(self, state: LimitState, limit: float, gradients: Gradients) -> None:
-        self._state, self._limit, self._gradients = state, limit, gradients
+        self._state = state
+        self._limit = limit
+        self._gradients = gradients
 
     def factor(self) -> float:
         """Returns the factor. The first step is taken in full, and shortened afterwards."""

@@ -71,7 +71,8 @@ class ZClipper(ThresholdClipper):
                 _start(state, state.pop("warmup"))
             return self.max_norm
 
-        mean, deviation = state["mean"], math.sqrt(state["variance"])
+        mean = state["mean"]
+        deviation = math.sqrt(state["variance"])
         spread = deviation + (_EPSILON if self.as_published else min(_EPSILON, 2e-5 * mean))
         z = (norm - mean) / spread
         is_spike = z > self.z_threshold

@@ -34,7 +34,8 @@ def epoch_from_format_1(saved: Dict[str, Any]) -> Dict[str, Any]:
     """Returns AllenNLP's metrics for the epoch so far."""
     norms = saved["norms"].tolist()
     kept = {key: saved[key] for key in ("clipped", "skipped", "threshold")}
-    steps, highest = len(norms) + saved["skipped"], max(norms, default=None)
+    steps = len(norms) + saved["skipped"]
+    highest = max(norms, default=None)
     return {**kept, "steps": steps, "norm_max": highest, "norms": History(None, norms)}
 
 
@@ -67,7 +68,9 @@ def _run_from_format_2(saved: Dict[str, Any]) -> Dict[str, Any]:
 
     Format 1 has none of these keys, and the release cb47054 only the log's.
     """
-    rate, guard, block = saved.get("stepping", {}), saved.get("guard"), saved.get("block")
+    rate = saved.get("stepping", {})
+    guard = saved.get("guard")
+    block = saved.get("block")
     was_lowered = guard is not None and guard["recovery"]["ceiling"] < math.inf
     if not (was_lowered or "max_learning_rate=" in (block or "")):
         rate.pop("highest_rate", None)
@@ -129,7 +132,8 @@ def _run_from_format_3(saved: Dict[str, Any]) -> Dict[str, Any]:
 
 def _run_from_format_4(callbacks: Dict[str, Any], rules: Iterable[Dict[str, Any]]) -> None:
     """Upgrades the callbacks' states in place. A rate that `auto` lowered becomes the ceiling."""
-    rate, guard = callbacks["rate"], callbacks.setdefault("guard", {})
+    rate = callbacks["rate"]
+    guard = callbacks.setdefault("guard", {})
     recovery = guard.get("recovery", {})
     ceiling = guard["ceiling"] = {
         "rate": recovery.pop("ceiling", math.inf),

@@ -281,7 +281,8 @@ def read_rule(state_dict: Any) -> RuleState:
         counts = int(state_dict["steps"]), int(state_dict["consecutive_skips"])
         if version == 1:
             return RuleState(*counts, *migrations.rule_from_format_1(state_dict["rule"]))
-        rule, inner = encoding.loads(state_dict["rule"]), dict(state_dict.get("inner_rules", {}))
+        rule = encoding.loads(state_dict["rule"])
+        inner = dict(state_dict.get("inner_rules", {}))
         return RuleState(*counts, rule["type"], rule["identity"], rule["state"], inner)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(error) from error

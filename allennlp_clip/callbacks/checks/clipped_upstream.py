@@ -35,7 +35,8 @@ class ClippedUpstream(Check):
             self._is_still_scaled = not amp.is_unscaled(training.scaler, chain)
 
     def find(self, probe: Probe) -> Optional[Mistake]:
-        result, factor = probe.record.result, _common_factor(probe)
+        result = probe.record.result
+        factor = _common_factor(probe)
         if "norm_before_grad_norm" in probe.record.log:  # AllenNLP's own key, which is announced.
             return None
         if factor is None or not 0 < result.norm < math.inf:

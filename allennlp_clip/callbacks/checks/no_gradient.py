@@ -83,7 +83,9 @@ class NoGradient(Check):
             if not idle.isdisjoint(map(id, module.parameters(recurse=False)))
         }
         self._hooks = ForwardHooks(self._suspects, self._after_forward)
-        self._steps_watched, self._is_cut_off, probe.is_followed_up = 0, {}, True
+        self._steps_watched = 0
+        self._is_cut_off = {}
+        probe.is_followed_up = True
 
     def _after_forward(self, name: str, keywords: Mapping[str, Any], output: Any) -> None:
         if self._is_cut_off.get(name, True):

@@ -37,8 +37,10 @@ class NotInOptimizer(Check):
 
     def before_clipping(self, probe: Probe) -> None:
         if not self._suspects:
-            self._suspects, self._due = self._outside(probe), probe.record.step + _STEPS_TO_PROVE
-            self._first, self._last = self._look(probe), {}
+            self._suspects = self._outside(probe)
+            self._due = probe.record.step + _STEPS_TO_PROVE
+            self._first = self._look(probe)
+            self._last = {}
         elif probe.record.step >= self._due:
             self._last = self._look(probe)
         probe.is_followed_up |= bool(self._suspects) and probe.record.step < self._due
@@ -66,7 +68,9 @@ class NotInOptimizer(Check):
 
     def _outside(self, probe: Probe) -> Dict[str, Tensor]:
         """Returns the model's parameters that have a gradient, and are not the optimizer's."""
-        module, found, training = probe.pipeline.module, probe.setup.found, probe.pipeline.training
+        module = probe.pipeline.module
+        found = probe.setup.found
+        training = probe.pipeline.training
         engine = training.engine if training is not None else None
         known = self._cleared | set(map(id, getattr(engine, "trained", found.tensors)))
         model = probe.setup.parameters if module is None else module
@@ -75,7 +79,8 @@ class NotInOptimizer(Check):
         if not ids:
             return {}
         # The optimizer may hold a float32 copy under a parameter's name.
-        unowned, own_names = set(map(id, found.unowned)), set(found.names)
+        unowned = set(map(id, found.unowned))
+        own_names = set(found.names)
         everything = collect(model)
         pairs = [pair for pair in zip(everything.names, everything.tensors) if id(pair[1]) in ids]
         self._cleared.update(id(p) for name, p in pairs if name in own_names and id(p) in unowned)
@@ -84,7 +89,8 @@ class NotInOptimizer(Check):
     def _look(self, probe: Probe) -> Dict[str, _Sighting]:
         found = {}
         for name, parameter in self._suspects.items():
-            weights, gradient = sample_of(parameter), parameter.grad
+            weights = sample_of(parameter)
+            gradient = parameter.grad
             if weights is not None:
                 size = weights[:0] if gradient is None else local_part(gradient).detach()
                 size = size.coalesce().values() if size.is_sparse else size

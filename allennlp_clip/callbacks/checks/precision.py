@@ -89,7 +89,8 @@ class UpdatesRoundedAway(Check):
     def _look(self, probe: Probe) -> Dict[str, _Sample]:
         found = {}
         for name, parameter in self._suspects.items():
-            weights, gradients = sample_of(parameter), sample_of(parameter.grad)
+            weights = sample_of(parameter)
+            gradients = sample_of(parameter.grad)
             if weights is not None and gradients is not None and weights.shape == gradients.shape:
                 found[name] = _Sample(probe.read(weights), probe.read(gradients))
         return found
@@ -121,7 +122,8 @@ class EpsilonUnderflows(Check):
         if not halves:
             return None
         for stepping, group in probe.setup.optimizers.groups():
-            epsilon, own = group.get("eps"), set(map(id, group["params"]))
+            epsilon = group.get("eps")
+            own = set(map(id, group["params"]))
             names = [name for name, p in halves.items() if id(p) in own]
             is_lost = isinstance(epsilon, float) and 0 < epsilon <= _LEAST_FLOAT16 / 2
             if names and is_lost and not group.get("fused"):  # A fused step works in float32.

@@ -114,8 +114,12 @@ class Checks(Callback):
             if check is not None:
                 check.close()
         self._checks = [check() for check in CHECKS]
-        self._histories, self._probe, self._steps_unseen = [], None, None
-        self._steps, self._next_probe, self._followed = 0, 1, (None, [])
+        self._histories = []
+        self._probe = None
+        self._steps_unseen = None
+        self._steps = 0
+        self._next_probe = 1
+        self._followed = (None, [])
 
     def state_dict(self) -> Dict[str, Any]:
         return schema.to_dict(self._state)

@@ -31,7 +31,8 @@ class StepsUnseen:
     code = "steps_unseen"
 
     def __init__(self, parameters: Sequence[Tensor], fail: Callable[[str, Mistake], Any]) -> None:
-        self._fail, self._watched = fail, spread_over(parameters)
+        self._fail = fail
+        self._watched = spread_over(parameters)
         self._hooks = BackwardHooks(self._watched[:1], self._note_backward)
         self._passes = self._losses = self._usual_passes = 0
         self._steps = self._changes = self._steps_of_others = 0

@@ -34,12 +34,15 @@ class Ceiling:
 
     def before_step(self, record: StepRecord) -> None:
         """Applies the ceiling, unless the rate has come back down to one that was healthy."""
-        state, asked = self.state, record.learning_rate or 0.0
+        state = self.state
+        asked = record.learning_rate or 0.0
         has_dropped = asked * RATE_CHANGE_FACTOR < state.last_asked
         healthy = state.healthy_rate
         if has_dropped and healthy / RATE_CHANGE_FACTOR < asked < healthy * RATE_CHANGE_FACTOR:
             self.lift()
-        state.last_asked, self.asked, self._highest = asked, asked, max(record.highest_rate, asked)
+        state.last_asked = asked
+        self.asked = asked
+        self._highest = max(record.highest_rate, asked)
         record.rate_ceiling = min(record.rate_ceiling, state.rate)
         record.needs_slope = state.adjustment is not None
 
@@ -70,7 +73,8 @@ class Ceiling:
         if not self.asked or rate >= self._in_force:
             return
         state, to_peak = self.state, self._highest / self.asked  # The schedule keeps its decay.
-        state.rate, state.healthy_rate = rate * to_peak, healthy_rate if has_risen else 0.0
+        state.rate = rate * to_peak
+        state.healthy_rate = healthy_rate if has_risen else 0.0
         state.adjustment = _new_adjustment(step, max(rate, self._in_force / _CUT) * to_peak, seen)
         state.is_for_long_steps |= seen.suspicion is not None
         self._in_force = rate
@@ -89,7 +93,9 @@ class Ceiling:
 
     def put_back(self, rate: float, healthy_rate: float) -> None:
         """Returns to an earlier ceiling."""
-        self.state.rate, self.state.healthy_rate, self.state.adjustment = rate, healthy_rate, None
+        self.state.rate = rate
+        self.state.healthy_rate = healthy_rate
+        self.state.adjustment = None
         self.state.is_for_long_steps &= rate < math.inf
 
     def _adjust(self, adjustment: Adjustment, record: StepRecord) -> None:
@@ -99,7 +105,9 @@ class Ceiling:
         If the loss would fall were all weights larger, they still have far to go, and long steps
         are right. If it would not, the noise of long steps has inflated them.
         """
-        update, slope, loss = record.update, record.slope_along_weights, record.result.loss
+        update = record.update
+        slope = record.slope_along_weights
+        loss = record.result.loss
         if update is None or not update.learning_rate or slope is None or loss is None:
             return
         to_ceiling = self.state.rate / update.learning_rate
@@ -115,9 +123,12 @@ class Ceiling:
         adjustment.slopes.append(slope)
         if len(adjustment.slopes) < _STEPS_TO_ADJUST:
             return
-        ratio, decrease = median(adjustment.ratios), median(adjustment.decreases)
+        ratio = median(adjustment.ratios)
+        decrease = median(adjustment.decreases)
         has_far_to_go = sum(slope >= 0 for slope in adjustment.slopes) <= 1
-        adjustment.ratios, adjustment.decreases, adjustment.slopes = [], [], []
+        adjustment.ratios = []
+        adjustment.decreases = []
+        adjustment.slopes = []
         predicts_too_much = decrease > adjustment.most_decrease and ratio > HARMLESS_RATIO
         if predicts_too_much or (ratio > _SHORT_RATIO and not has_far_to_go):
             self.state.rate /= 2

@@ -127,8 +127,10 @@ class Guard(Callback):
     def _begin_with(self, state: GuardState) -> None:
         if state.watch.curve.metric != self._settings.divergence_metric:
             state.watch = WatchState(Curve(self._settings.divergence_metric))
-        self._state, self._watch = state, Watch(state.watch)
-        self._ceiling, self._probation = Ceiling(state.ceiling), Probation(state.probation)
+        self._state = state
+        self._watch = Watch(state.watch)
+        self._ceiling = Ceiling(state.ceiling)
+        self._probation = Probation(state.probation)
         self._recovery = Recovery(state.recovery, self._watch, self._ceiling, self._probation)
         self.checkpoints = GoodCheckpoints(state.checkpoints, always_spares=self._can_act)
         self._warn_once = WarnOnce(logger)
@@ -280,7 +282,9 @@ class Guard(Callback):
         self.checkpoints.forget_since(since)
         checkpoint, where = self._last_good(since)
         error = DivergenceError(f"{message}{where}\nFor the cause and a way back, run clip-report.")
-        error.step, error.checkpoint, record.diverged_since = since, checkpoint, since
+        error.step = since
+        error.checkpoint = checkpoint
+        record.diverged_since = since
         record.alarm = f"Step {record.step}: {message}{where}"
         raise error
 

@@ -53,7 +53,8 @@ class Probation:
         """
         state = self.state
         if record.is_on_probation and (record.rate_in_force or 0) > state.peak_rate:
-            state.peak_rate, state.until = record.rate_in_force or 0, record.step + PROBATION_STEPS
+            state.peak_rate = record.rate_in_force or 0
+            state.until = record.step + PROBATION_STEPS
         if record.step > state.until:
             self._forget_steps()
             return None
@@ -138,7 +139,8 @@ class Probation:
 
     def _weigh(self, suspicion: Suspicion, start: float) -> Optional[Diagnosis]:
         """Returns a diagnosis if the loss has risen beyond its noise, and has not recovered."""
-        level, now = self._mean_loss(), self._latest_loss()
+        level = self._mean_loss()
+        now = self._latest_loss()
         margin = _margin(suspicion, start, self._finite_losses())
         best = min(start, suspicion.lowest)
         halfway = (start + best) / 2  # Above this, half of any gain has been lost.
@@ -174,7 +176,8 @@ def _margin(suspicion: Suspicion, start: float, losses: List[float]) -> float:
         # longer they have been.
         long_enough = WINDOW * _LONG_DECREASE * abs(start)
         share = long_enough / suspicion.reach if suspicion.reach > long_enough else 1.0
-        suspicion.noise, most = noise, share * _MOST_FIRST_RISE * abs(start)
+        suspicion.noise = noise
+        most = share * _MOST_FIRST_RISE * abs(start)
     else:
         suspicion.noise, most = suspicion.noise + (noise - suspicion.noise) / WINDOW, math.inf
     spread = suspicion.noise * math.sqrt(1 + 1 / len(suspicion.losses_before))

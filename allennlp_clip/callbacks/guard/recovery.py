@@ -53,7 +53,10 @@ class Recovery:
     def __init__(
         self, state: RecoveryState, watch: Watch, ceiling: Ceiling, probation: Probation
     ) -> None:
-        self.state, self._watch, self._ceiling, self._probation = state, watch, ceiling, probation
+        self.state = state
+        self._watch = watch
+        self._ceiling = ceiling
+        self._probation = probation
         self._member: Optional[Member] = None
         self._has_stale_gradients = self._has_explained = False
 
@@ -125,7 +128,8 @@ class Recovery:
     def go_back(self, record: StepRecord, trouble: Diagnosis) -> Rollback:
         """Restores the snapshot, lowers the rate if that is at fault, and starts the trial."""
         step, to_step = record.step, self._snapshots.healthy.step
-        can_be_undone, is_waiting = trouble.limit < math.inf, self.state.phase == Phase.WAITING
+        can_be_undone = trouble.limit < math.inf
+        is_waiting = self.state.phase == Phase.WAITING
         self._snapshots.go_back(keeps_the_present=can_be_undone)
         message = (
             f"Step {step}: {trouble.announcement} It goes back to its state of step {to_step}."
@@ -167,7 +171,9 @@ class Recovery:
 
     def go_on_with_trial(self, record: StepRecord) -> Optional[Rollback]:
         """Keeps the roll-back if the loss is low again. Returns the move that undoes it, if any."""
-        trial, step, result = self.state.trial, record.step, record.result
+        trial = self.state.trial
+        step = record.step
+        result = record.result
         assert trial is not None
         self._forget_skips()  # The batches that set it off may not have passed yet.
         steps_tried = step - trial.from_step
@@ -193,7 +199,9 @@ class Recovery:
 
     def after_step(self, record: StepRecord) -> None:
         """Ends a phase that is over. It is for a step that led to no roll-back."""
-        state, step, watch = self.state, record.step, self._watch
+        state = self.state
+        step = record.step
+        watch = self._watch
         if state.phase == Phase.WAITING:
             has_just_looked = watch.curve.open_points == 0
             has_learnt = state.undone_at > 0 and has_just_looked and not self.unfinished_trouble()
@@ -214,7 +222,8 @@ class Recovery:
         """Lets the roll-back stand, because its trial has shown that the run was broken."""
         if self._any_snapshots is not None:
             self._any_snapshots.forget_the_present()
-        was_waiting, attempts = self.state.phase == Phase.WAITING, self.state.attempts + 1
+        was_waiting = self.state.phase == Phase.WAITING
+        attempts = self.state.attempts + 1
         if was_waiting and trial.limit != math.inf:
             logger.warning(
                 f"Step {step}: the bad data has passed, so the run goes on from its state of step "
@@ -240,7 +249,8 @@ class Recovery:
             if before is not None:
                 recovery._ceiling.put_back(before.ceiling, before.healthy_rate)
             recovery._probation.give_up()
-            own.trial, own.undone_at = None, step if recovery is self else 0
+            own.trial = None
+            own.undone_at = step if recovery is self else 0
             recovery._enter(Phase.WAITING, until)
         if not has_returned:
             self._explain(step, _NO_BETTER)
@@ -283,7 +293,8 @@ class Recovery:
             )
 
     def _lower_rate(self, step: int, to_step: int, is_at_fault: bool) -> None:
-        healthy_rate, seen = self._watch.rate_at(to_step), self._probation.state
+        healthy_rate = self._watch.rate_at(to_step)
+        seen = self._probation.state
         self._ceiling.lower(step, self._optimizer, healthy_rate, is_at_fault, seen)
         self._probation.start_again()
 

@@ -135,7 +135,8 @@ class Snapshots:
         """Makes the present state the healthy snapshot."""
         self._next = None
         self._take_next(step)
-        self.healthy, self._next = self._next or self.healthy, None
+        self.healthy = self._next or self.healthy
+        self._next = None
 
     def _take_next(self, step: int) -> None:
         with suppress(MemoryError):  # Memory that has since been taken must not cost the run.

@@ -68,7 +68,8 @@ def layout_of(module: Any) -> Optional[Attention]:
 
 
 def _rows(layer: Any, span: slice = slice(None)) -> List[Rows]:
-    axis, bias = int(type(layer).__name__ == "Conv1D"), getattr(layer, "bias", None)
+    axis = int(type(layer).__name__ == "Conv1D")
+    bias = getattr(layer, "bias", None)
     return [Rows(layer.weight, span, axis), *([] if bias is None else [Rows(bias, span)])]
 
 
@@ -83,6 +84,7 @@ def _of_torch(module: Any) -> Attention:
         for i in (0, 1)
     )
     if module.q_proj_weight is not None:
-        first, second = [*first, Rows(module.q_proj_weight)], [*second, Rows(module.k_proj_weight)]
+        first = [*first, Rows(module.q_proj_weight)]
+        second = [*second, Rows(module.k_proj_weight)]
     extra = [] if module.bias_k is None else [Rows(module.bias_k, axis=2)]
     return Attention(module, first, second + extra)

@@ -30,10 +30,13 @@ class ForwardHooks:
         after: Callable[[str, Mapping[str, Any], Any], None],
         before: Optional[Callable[[str, nn.Module, Any], None]] = None,
     ) -> None:
-        self._modules, self.before, self.after = modules, before, after
+        self._modules = modules
+        self.before = before
+        self.after = after
         # DataParallel's replicas share this dict with their original, and a copy has its own.
         self.names = {id(module._forward_hooks): name for name, module in modules.items()}
-        handles, reference = Patches(), weakref.ref(self)
+        handles = Patches()
+        reference = weakref.ref(self)
         options = {key: True for key in ("with_kwargs", "always_call") if key in _OPTIONS}
         handles.on_removal(
             register_module_forward_hook(partial(_after, reference), **options).remove

@@ -54,7 +54,9 @@ class LayerStatistics(Callback):
             self._hooks.remove()
         if self._logits is not None:
             self._logits.close()
-        self._layers, self._hooks, self._logits = {}, None, None
+        self._layers = {}
+        self._hooks = None
+        self._logits = None
 
     def before_clipping(self, record: StepRecord) -> None:
         if not self._is_due():
@@ -70,7 +72,8 @@ class LayerStatistics(Callback):
     def after_optimizer_step(self, record: StepRecord) -> None:
         if (record.step - 1) % self._every != 0:
             return
-        own, prefix = self._take_terms(), self._pipeline.name_prefix
+        own = self._take_terms()
+        prefix = self._pipeline.name_prefix
         if self._logits is not None:
             own.update(self._logits.take())
         for (kind, name), terms in own.items():
@@ -80,7 +83,8 @@ class LayerStatistics(Callback):
         names = [prefix + name for name in self._layers]
         if ranks.stages > 1:
             names = [name for of_a_rank in ranks.from_each(names) for name in of_a_rank]
-        values, norm = gather(record, ranks), record.result.norm
+        values = gather(record, ranks)
+        norm = record.result.norm
         record.log["layers"] = {name: as_logged(name, values, norm) for name in names}
 
     def _is_due(self) -> bool:
@@ -99,7 +103,9 @@ class LayerStatistics(Callback):
                 together = torch.stack([size.to(sizes[0].device) for size in sizes])
                 self._terms["activation", name] = together.amax().reshape(1)
                 sizes.clear()
-        found, self._terms, self._before = self._terms, {}, {}
+        found = self._terms
+        self._terms = {}
+        self._before = {}
         return found
 
     @outside_compile

@@ -79,13 +79,16 @@ class _LogitReader(overrides.TorchFunctionMode):
     """Sees each torch function that one pass of a layer calls, in that thread alone."""
 
     def __init__(self, module: Any, largest: List[Tensor], check: Optional[ScalingCheck]) -> None:
-        self._module, self._largest, self._check = module, largest, check
+        self._module = module
+        self._largest = largest
+        self._check = check
 
     @outside_compile
     def __torch_function__(
         self, function: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
         if name == "softmax":
             self._read_softmax(args[0] if args else kwargs["input"])
         elif name == "scaled_dot_product_attention":

@@ -90,7 +90,9 @@ class NanTracer(Callback):
                 self._log_origin(record)
             if is_bad or record.step >= self._search_ends_at:
                 self._end_search()
-            self._forward, self._backward, self._running = [], [], {}
+            self._forward = []
+            self._backward = []
+            self._running = {}
         elif is_bad and self._searches < _MAX_SEARCHES:
             self._start_search(record.step)
         if is_bad:
@@ -103,7 +105,9 @@ class NanTracer(Callback):
     def _end_search(self) -> None:
         if self._hooks is not None:
             self._hooks.remove()
-        self._hooks, self._forward, self._backward = None, [], []
+        self._hooks = None
+        self._forward = []
+        self._backward = []
 
     def _start_search(self, step: int) -> None:
         if modules.is_compiled(self._model):
@@ -122,7 +126,8 @@ class NanTracer(Callback):
 
     def _leave(self, name: str, kwargs: Any, output: Any) -> None:
         if not is_compiling():
-            call, now = self._inside().pop(name, _Call(0, 0)), next(self._clock)
+            call = self._inside().pop(name, _Call(0, 0))
+            now = next(self._clock)
             outer = self._around(name)
             # Only now does torch show the keyword arguments.
             self._see(kwargs, name, outer, call.began, is_input=True, start=call.tensors)
@@ -209,7 +214,8 @@ class NanTracer(Callback):
             if not all(map(math.isfinite, value_range))
         ]
         if not bad:  # Only a weight's own gradient is bad.
-            prefix, largest = self._pipeline.name_prefix, record.result.largest or ""
+            prefix = self._pipeline.name_prefix
+            largest = record.result.largest or ""
             owner = largest[len(prefix) :].rpartition(".")[0]
             is_known = largest.startswith(prefix) and owner in modules.named(self._model)
             return Origin(owner, "backward", "weight_gradient") if is_known else None

@@ -29,7 +29,9 @@ class QkClip(Callback):
     """Carries out `max_attention_logit`."""
 
     def __init__(self, pipeline: "Pipeline", limit: float) -> None:
-        self._pipeline, self._limit, self._steps = pipeline, limit, 0
+        self._pipeline = pipeline
+        self._limit = limit
+        self._steps = 0
         self.layers: Dict[str, Attention] = {}
         self._logits: Optional[Logits] = None
 
@@ -54,7 +56,9 @@ class QkClip(Callback):
         if self._logits is not None:
             self._logits.close()
         _taken.difference_update(layer.module for layer in self.layers.values())
-        self.layers, self._logits, self._steps = {}, None, 0
+        self.layers = {}
+        self._logits = None
+        self._steps = 0
 
     def _apply(self, largest: Mapping[str, np.ndarray]) -> None:
         """Scales down each head whose largest logit in this step was over the limit."""

@@ -67,7 +67,8 @@ class ScalingCheck:
         def size_by_head(values: Tensor) -> Tensor:
             return values.masked_fill(~is_visible, 0).square().sum((0, 2, 3)).sqrt()
 
-        size, effect = size_by_head(logits), size_by_head(logits - constant)
+        size = size_by_head(logits)
+        effect = size_by_head(logits - constant)
         if not (size.isfinite().all() and size.any()):
             return  # Nothing can be told yet, as from weights that start at 0.
         if not logits.amax(-1).any():

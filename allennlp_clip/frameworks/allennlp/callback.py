@@ -39,7 +39,8 @@ class MetricsCallback(TrainerCallback):
         # AllenNLP reuses one dict, where an absent key would go stale.
         for key in (*EPOCH_KEYS, "rollbacks", "steps_lost"):
             self._run_metrics.pop(f"training_{key}", None)
-        finished, self.epoch = self.epoch, EpochTally()
+        finished = self.epoch
+        self.epoch = EpochTally()
         return finished.metrics()
 
     def write_to(self, callbacks: Sequence[TrainerCallback]) -> None:
@@ -53,7 +54,8 @@ class MetricsCallback(TrainerCallback):
         """Sends each writer the steps since it last got any."""
         for i, writer in enumerate(self._writers):
             if self._intervals[i].steps and (not only_due or writer._should_log_this_batch()):
-                interval, self._intervals[i] = self._intervals[i], Tally()
+                interval = self._intervals[i]
+                self._intervals[i] = Tally()
                 writer.log_scalars(interval.metrics(), log_prefix="gradient_clipping")
 
     def explain_failure(self) -> None:

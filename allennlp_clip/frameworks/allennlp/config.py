@@ -98,7 +98,8 @@ def check_engine(distributed: Any) -> None:
     """Refuses fairscale's FSDP on the CPU."""
     if not isinstance(distributed, Mapping):
         return
-    engine, devices = distributed.get("ddp_accelerator"), distributed.get("cuda_devices")
+    engine = distributed.get("ddp_accelerator")
+    devices = distributed.get("cuda_devices")
     name = engine.get("type") if isinstance(engine, Mapping) else engine
     if name == "fairscale_fsdp" and isinstance(devices, list) and -1 in devices:
         checks.refuse("cuda_devices", devices, "a list of GPUs: 'fairscale_fsdp' needs CUDA")

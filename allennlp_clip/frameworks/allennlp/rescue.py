@@ -229,7 +229,8 @@ def _copy_run(run: Run, draft: Path, target: Path, checkpoint: Position, block: 
     epochs = epochs_in(source)
     for name in (f"metrics_epoch_{number}.json" for number in epochs if number < checkpoint.epochs):
         shutil.copyfile(source / name, draft / name)
-    log, spikes = files.find(source / files.LOG_NAME), files.find_examples(source)
+    log = files.find(source / files.LOG_NAME)
+    spikes = files.find_examples(source)
     if run.log is not None and log is not None:
         keep_until(checkpoint.steps(run.log), draft / files.LOG_NAME, partial(files.records, log))
     if run.log is not None and spikes is not None:

@@ -85,7 +85,9 @@ class Scaling:
                 "unscales one optimizer's gradients."
             )
         self.active = is_enabled(scaler)
-        self._scaler, self._optimizers, self._found = scaler, optimizers.given, found
+        self._scaler = scaler
+        self._optimizers = optimizers.given
+        self._found = found
         self._records = list(map(self._record, optimizers.chains)) if has_scaled(scaler) else []
 
     def check_order(self, caller: Any) -> None:
@@ -179,7 +181,8 @@ class Scaling:
         """
         Returns one record for a wrapper and what it wraps, since either may reach `scaler.step`.
         """
-        records, keys = self._scaler._per_optimizer_states, list(map(id, chain))
+        records = self._scaler._per_optimizer_states
+        keys = list(map(id, chain))
         begun = [key for key in keys if key in records and _stage(records[key]) != "READY"]
         record = records[(begun or keys)[0]]
         records.update(dict.fromkeys(keys, record))

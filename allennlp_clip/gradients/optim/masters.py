@@ -25,7 +25,8 @@ def find_masters(unowned: Sequence[Tensor], spare: Sequence[Tensor]) -> Dict[int
     for parameter in unowned:
         if parameter.dtype not in _HALVES or not parameter.requires_grad:
             continue
-        candidates, known = by_shape.get(parameter.shape, []), _master_of.get(id(parameter))
+        candidates = by_shape.get(parameter.shape, [])
+        known = _master_of.get(id(parameter))
         remembered = [i for i, candidate in enumerate(candidates) if candidate is known]
         equal = (i for i, candidate in enumerate(candidates) if _rounds_to(candidate, parameter))
         position = remembered[0] if remembered else next(equal, None)

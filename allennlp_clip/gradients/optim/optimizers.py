@@ -76,7 +76,8 @@ class Optimizers:
             members = position_of.keys() & map(id, group["params"])
             positions = sorted(map(position_of.__getitem__, members))
             settings = {key: group[key] for key in group if key not in ("params", "lr")}
-            own_kind, rate = kind(stepping, group), rates.of(group)
+            own_kind = kind(stepping, group)
+            rate = rates.of(group)
             described.append(OptimizerGroup(positions, stepping.__name__, own_kind, rate, settings))
         return described
 

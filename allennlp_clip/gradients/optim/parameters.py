@@ -56,7 +56,8 @@ def collect(parameters: Any, optimizers: Sequence[Any] = ()) -> Parameters:
     if not optimizers:
         return Parameters(names, tensors, names, named, (), (), False)
     listed = reading.owned(optimizers)
-    given, owned = set(map(id, tensors)), set(map(id, listed))
+    given = set(map(id, tensors))
+    owned = set(map(id, listed))
     repeated = len(owned) < len(listed)
     if given == owned:
         return Parameters(names, tensors, names, named, (), (), repeated)

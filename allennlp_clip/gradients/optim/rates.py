@@ -129,8 +129,12 @@ class RateFactor:
 
     def plan(self, name: str, rates: Rates, wanted: float, ceiling: float) -> None:
         """Works out the factor for the next step, from a rule's `wanted` one and a `ceiling`."""
-        self.name, self._rates, asked = name, rates, rates.highest
-        self._wanted, self._ceiling, self.in_force = wanted, ceiling, None
+        self.name = name
+        self._rates = rates
+        asked = rates.highest
+        self._wanted = wanted
+        self._ceiling = ceiling
+        self.in_force = None
         self._note(asked or 0.0)
         if asked is None and (wanted < 1 or ceiling < math.inf):
             self.cannot_scale("has no learning rate that its steps follow")
@@ -138,7 +142,8 @@ class RateFactor:
     def resume(self, highest: float, peak: float, asked: Optional[float]) -> None:
         """Restores the schedule's peaks. `asked` is the optimizer's rate when the run was saved."""
         self.highest, self.peak = highest, peak
-        self._asked, self._new_schedule = asked or 0.0, _NEW_SCHEDULE_ON_A_RESUME
+        self._asked = asked or 0.0
+        self._new_schedule = _NEW_SCHEDULE_ON_A_RESUME
 
     def apply(self, optimizer: Any) -> None:
         """Lowers the rates. Call it as late as can be, since a wrapper may set them as it steps."""

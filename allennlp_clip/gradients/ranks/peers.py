@@ -50,7 +50,8 @@ class Ranks(NamedTuple):
         """
         Returns the mean of all ranks' values, or `None` if there are none or some are out of reach.
         """
-        count, total = float(len(values)), sum(values)
+        count = float(len(values))
+        total = sum(values)
         if self.sharding is not None:
             exchange = Exchange(self.sharding.groups, self.device)
             count, total = exchange.add_up([count, total]).tolist()

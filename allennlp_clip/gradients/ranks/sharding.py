@@ -155,7 +155,8 @@ def find_sharding(
             )
         # ShardedDDP reduces each gradient only on the rank that steps it.
         here = set(map(id, owned([optimizer.optim for optimizer in oss])))
-        group, theirs = oss[0].group, set(map(id, owned(oss))) - here
+        group = oss[0].group
+        theirs = set(map(id, owned(oss))) - here
         elsewhere = [i for i, parameter in enumerate(parameters) if id(parameter) in theirs]
         return Sharding((group,), [1] * len(parameters), elsewhere=elsewhere, has_all_replicas=True)
 
@@ -240,7 +241,8 @@ def _fairscale_spread(name: str, parameter: Tensor, group: Any) -> _Spread:
 
     fairscale's parameters do not name their group, but their padded size tells its size.
     """
-    ranks, padded = dist.get_world_size(group), vars(parameter).get("_full_param_padded")
+    ranks = dist.get_world_size(group)
+    padded = vars(parameter).get("_full_param_padded")
     if padded is not None and padded.numel() != ranks * parameter.numel():
         raise ConfigurationError(
             f"fairscale's FSDP shards {name!r} over {padded.numel() // parameter.numel()} ranks, "

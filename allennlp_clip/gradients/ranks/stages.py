@@ -114,7 +114,8 @@ class StageDirectory:
     def sharding(self, within: Optional[Sharding]) -> Sharding:
         """Returns how the whole model is spread, given how this stage is."""
         groups = (*(within.groups if within else ()), *self._group)
-        shardings, count = [stage.sharding for stage in self._stages], len(self._stages)
+        shardings = [stage.sharding for stage in self._stages]
+        count = len(self._stages)
         engines = sorted({sharding.engine for sharding in shardings if sharding.engine})
         return Sharding(
             groups=(None,) if size_of(groups) == dist.get_world_size() else groups,
@@ -195,7 +196,8 @@ def check_groups(declared: Stages, within: Optional[Sharding]) -> None:
     """Refuses a stage that is spread over ranks of other stages."""
     if within is None:
         return
-    stages, own = Span.of(declared.group), Span.of(*within.groups)
+    stages = Span.of(declared.group)
+    own = Span.of(*within.groups)
     if not stages.crosses(own):
         raise ConfigurationError(
             f"Stages has the ranks {sorted(stages.ranks)}, but {sorted(stages.ranks & own.ranks)} "

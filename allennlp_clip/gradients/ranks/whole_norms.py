@@ -48,7 +48,8 @@ def whole_norms(
     ]
     transfer.run()
 
-    count, pieces = len(is_held), np.array(sharding.pieces)
+    count = len(is_held)
+    pieces = np.array(sharding.pieces)
     holders, *sums, rest = np.split(summed, [count * (k + 1) for k in range(len(rows) + 1)])
     copies = np.where(pieces == 1, np.maximum(holders, 1), exchange.ranks / pieces)
     found = []

@@ -98,7 +98,9 @@ def _plan(sizes: Tuple[int, ...], only_extremes: bool, is_half: bool) -> List[_B
             batches.append(
                 _Batch(slice(i + 1 - len(lengths), i + 1), Segments(lengths), row_widths)
             )
-            lengths, row_widths, total = [], [], 0
+            lengths = []
+            row_widths = []
+            total = 0
     return batches
 
 

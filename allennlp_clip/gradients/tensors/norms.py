@@ -39,7 +39,9 @@ class Reading:
         """Positions and their norms, for a caller that does not wait for `transfer`."""
         self.needs_transfer = norm_type != 2 and bool(source.complex)
         """Whether some norms are only right once the host has checked them."""
-        self._source, self._positions, self.norm_type = source, positions, norm_type
+        self._source = source
+        self._positions = positions
+        self.norm_type = norm_type
         for kind in source.kinds(positions):
             if views.is_host(source.tensors[kind[0]]):
                 self._read_on_host(kind)
@@ -65,7 +67,8 @@ class Reading:
         self.underflowed = set()
 
     def _read_on_host(self, kind: Sequence[int]) -> None:
-        tensors, is_everything = self._source.at(kind), len(kind) == len(self.norms)
+        tensors = self._source.at(kind)
+        is_everything = len(kind) == len(self.norms)
         all_sizes = self._source.sizes
         sizes = tuple(all_sizes if is_everything else map(all_sizes.__getitem__, kind))
         found = host.norms(tensors, sizes, self.norm_type)
@@ -181,12 +184,14 @@ def _device_norms(tensors: List[Tensor], norm_type: float) -> Tensor:
 def with_own_gradient(parameter: Tensor) -> Tensor:
     """Returns the inner product of this rank's part of a parameter with its gradient."""
     assert parameter.grad is not None
-    gradient, weights = local_part(parameter.grad), local_part(parameter.detach())
+    gradient = local_part(parameter.grad)
+    weights = local_part(parameter.detach())
     if gradient.is_sparse and weights.layout == torch.strided:
         gradient = gradient.coalesce()
         gradient, weights = gradient.values(), weights[tuple(gradient.indices())]
     elif gradient.layout != torch.strided:
-        gradient, weights = gradient.to_dense(), weights.to_dense()
+        gradient = gradient.to_dense()
+        weights = weights.to_dense()
     wide = torch.promote_types(gradient.dtype, torch.float32)
     both = (tensor.to(gradient.device, wide).reshape(-1) for tensor in (weights, gradient))
     return torch.vdot(*both).real

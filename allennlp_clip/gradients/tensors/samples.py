@@ -101,7 +101,8 @@ class HostSamples(Samples):
         self._slots = np.concatenate([np.arange(len(view)) % SKETCH for _, view in members])
         counts = np.zeros(len(tensors), int)
         counts[[i for i, _ in members]] = [len(view) for _, view in members]
-        self._starts, self._shares = counts.cumsum() - counts, self.sizes / np.maximum(counts, 1)
+        self._starts = counts.cumsum() - counts
+        self._shares = self.sizes / np.maximum(counts, 1)
         is_wide = any(view.dtype == torch.float64 for _, view in members)
         # The one number more is where a last tensor without samples starts.
         self._both = np.zeros((2, counts.sum() + 1), np.float64 if is_wide else np.float32)
@@ -197,7 +198,8 @@ def _spaced(flat: Tensor, tensor: Tensor) -> Tensor:
 
     The stride has no factor in common with a row's length, so that it meets every column.
     """
-    size, row = len(flat), tensor.shape[-1] if tensor.dim() else 1
+    size = len(flat)
+    row = tensor.shape[-1] if tensor.dim() else 1
     stride = max(1, size // min(max(_MIN_SAMPLES, size // _ONE_IN), _MAX_SAMPLES))
     while math.gcd(stride, max(1, row)) > 1:
         stride += 1

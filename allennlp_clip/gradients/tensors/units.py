@@ -36,7 +36,8 @@ class Units:
         self.counts = list(map(unit_count, parameters))
         ends = list(accumulate(self.counts))
         self._slices = [slice(end - count, end) for end, count in zip(ends, self.counts)]
-        self.gradients, self.weights = np.zeros(ends[-1]), np.zeros(ends[-1])
+        self.gradients = np.zeros(ends[-1])
+        self.weights = np.zeros(ends[-1])
         self.fresh: Set[int] = set()
         self.agreed: Set[int] = set()
         """The fresh positions whose norms the ranks have compared."""
@@ -103,7 +104,8 @@ class Units:
             _multiply_rows(values, own)
 
     def _read(self, values: Tensor, into: np.ndarray, transfer: Transfer) -> None:
-        rows, is_host = _real(values), views.is_host(values)
+        rows = _real(values)
+        is_host = views.is_host(values)
         if not rows.numel():
             into[:] = 0
         elif is_host and rows.numel() > _LONG * len(into):

@@ -101,7 +101,8 @@ class Views:
         is_one_kind = len(self._kinds) == 1 and len(self._kinds[0]) == count
         if self._bystanders or not (is_one_kind and has_address(self.tensors[0])):
             return False
-        addresses, width = map(Tensor.data_ptr, self.tensors), self.tensors[0].element_size()
+        addresses = map(Tensor.data_ptr, self.tensors)
+        width = self.tensors[0].element_size()
         if count <= _FEW:
             spans = sorted(zip(addresses, self.sizes))
             return all(a + width * size <= b for (a, size), (b, _) in zip(spans, spans[1:]))
@@ -119,7 +120,8 @@ class Views:
             if not has_address(first):
                 repeats += self._repeats(kind)
                 continue
-            width, addresses = first.element_size(), list(map(Tensor.data_ptr, self.at(kind)))
+            width = first.element_size()
+            addresses = list(map(Tensor.data_ptr, self.at(kind)))
             owners += kind
             starts += addresses
             ends += [start + width * self.sizes[i] for start, i in zip(addresses, kind)]

@@ -99,7 +99,9 @@ def read_folder(run: Run) -> None:
 def read_console(text: str, run: Run) -> bool:
     """Reads the config and the epochs' tables in a console. Returns whether an epoch ended."""
     epochs: Epochs = {}
-    settings, number, end = {}, -1, 0
+    settings = {}
+    number = -1
+    end = 0
     for found in _MESSAGE.finditer(text):
         message = found[1].rstrip()
         key, is_a_setting, value = message.partition(" = ")

@@ -61,7 +61,8 @@ class Job:
             return EMPTY_SERIES
         # Another metric's row stands between two of the driver's, at its own count if it has one.
         index = np.searchsorted(self.rows, own.steps, "right")
-        earliest, latest = np.append(0, self.steps)[index], np.append(self.steps, math.inf)[index]
+        earliest = np.append(0, self.steps)[index]
+        latest = np.append(self.steps, math.inf)[index]
         stated = self.counter.column.at(own.steps) + np.append(self.offsets[0], self.offsets)[index]
         is_its_own = np.isin(own.steps, self.counter.column.steps) & (stated <= latest)
         steps = np.where(is_its_own & (stated > earliest), stated, earliest)
@@ -83,10 +84,13 @@ def split_into_jobs(rows: Rows, driver: Series, step_name: Optional[str]) -> Lis
     counter = _counter(rows, driver.steps, step_name, epoch_column)
     counts = _known(counter.column.at(driver.steps)).astype(np.int64).tolist()
     epochs = _known(epoch_column.at(driver.steps)).tolist()
-    places, values = driver.steps.tolist(), driver.values.tolist()
+    places = driver.steps.tolist()
+    values = driver.values.tolist()
     first_offset = 1 - rows.first_step if counter.unit == "step" else 0
 
-    jobs, first, offset = [Job(counter, 0, rows.count + 1)], 0, first_offset
+    jobs = [Job(counter, 0, rows.count + 1)]
+    first = 0
+    offset = first_offset
     offset_by_epoch: Dict[float, int] = {}
     for i, (count, epoch) in enumerate(zip(counts, epochs)):
         job = jobs[-1]
@@ -109,7 +113,9 @@ def split_into_jobs(rows: Rows, driver: Series, step_name: Optional[str]) -> Lis
                 job.end_row = places[i - 1] + 1 + _rows_that_trail(rows, places[i - 1], places[i])
                 job = Job(counter, job.end_row, rows.count + 1)
                 jobs.append(job)
-                first, offset, offset_by_epoch = i, first_offset, {}
+                first = i
+                offset = first_offset
+                offset_by_epoch = {}
             elif is_next_pass or (is_same_epoch and is_at_start):
                 offset = job.steps[-1] + (count == 0)
             elif goes_on and (is_stated or not rows.is_console):
@@ -147,7 +153,8 @@ def _counter(rows: Rows, places: np.ndarray, step_name: Optional[str], epochs: S
 
 def _main_bar(rows: Rows, places: np.ndarray) -> Series:
     """Returns the counts of the bar that most often comes just before the driver's rows."""
-    counts, totals = rows.column(BAR), rows.column(BAR_TOTAL)
+    counts = rows.column(BAR)
+    totals = rows.column(BAR_TOTAL)
     found, times = np.unique(_known(totals.at(places)), return_counts=True)
     return counts.where(totals.values == found[times.argmax()])
 

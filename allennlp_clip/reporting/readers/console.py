@@ -18,7 +18,9 @@ _METRICS = "loss", "metric"
 
 def read(text: str, run: Run, wanted: Names) -> None:
     """Adds a console's lines to a run's rows. Only numbers that could matter are kept."""
-    rows, has_begun, loss_name = run.rows, False, None
+    rows = run.rows
+    has_begun = False
+    loss_name = None
     rows.is_console = True
     shown: Dict[str, Tuple[float, object]] = {}
     epoch = None
@@ -71,7 +73,8 @@ def _row(
     if "/" in line and not is_validation and ("loss" in roles.values() or "%|" in line):
         for count in _COUNT.finditer(line):
             if "epoch" not in line[: count.start()][-8:].lower():
-                row[BAR], row[BAR_TOTAL] = float(count[1]), float(count[2])
+                row[BAR] = float(count[1])
+                row[BAR_TOTAL] = float(count[2])
     return row, roles
 
 

@@ -62,7 +62,8 @@ def is_a_state(found: Any) -> bool:
 def _read(state: State, saved: Dict[Path, State], run: Run) -> None:
     history = [row for row in state["log_history"] if isinstance(row, dict)]
     table.add_rows(history, run)
-    run.framework, run.monitor = "huggingface", run.monitor or _monitor(state, history)
+    run.framework = "huggingface"
+    run.monitor = run.monitor or _monitor(state, history)
     has_ended = bool(_step(state)) and _step(state) == state.get("max_steps")
     run.finished = run.finished or (has_ended and run.log is None)
     run.checkpoints = sorted(

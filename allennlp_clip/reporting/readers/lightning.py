@@ -72,7 +72,8 @@ def as_number(value: Any) -> Any:
 def _read(path: Path, written: float) -> Optional[_Saved]:
     saved = pickles.read(path)
     try:
-        loop, callbacks = saved["loops"]["fit_loop"], saved.get("callbacks", {})
+        loop = saved["loops"]["fit_loop"]
+        callbacks = saved.get("callbacks", {})
         batches = loop["epoch_loop.batch_progress"]["total"]
         # One that is saved at the end of a batch comes before that batch has been counted.
         is_behind = batches["ready"] > batches["completed"]

@@ -56,7 +56,8 @@ def read(text: str) -> Iterator[Line]:
     is_source_code = False
     for found in _LINE.finditer(text):
         line = _COLOUR.sub("", found[0]) if "\x1b" in found[0] else found[0]
-        is_frame, is_source_code = is_source_code and line[0] == " ", '  File "' in line
+        is_frame = is_source_code and line[0] == " "
+        is_source_code = '  File "' in line
         if is_frame:
             continue
         if _TRACEBACK in line:
@@ -72,7 +73,8 @@ def read(text: str) -> Iterator[Line]:
             is_interleaved = not named and ("loss" in line.lower() or "%|" in line)
             error = None
             if not is_interleaved:  # This line ends the traceback.
-                error, prefix = named[0] if named else own.strip(), None
+                error = named[0] if named else own.strip()
+                prefix = None
         row = _row(header, line) if header else []
         pairs = row or _pairs(line)
         if not pairs and "loss" in line.lower() and len(_cells(line)) > 1:

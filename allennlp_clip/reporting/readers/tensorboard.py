@@ -64,10 +64,14 @@ def _events(path: Path, unreadable: List[str]) -> Iterator[Tuple[Tuple[float, in
             if numbers.size == 1 and numbers.dtype.kind == "f":
                 yield numbers.item()
 
-    size, done, largest = path.stat().st_size, 0, 0
+    size = path.stat().st_size
+    done = 0
+    largest = 0
     for record in RawEventFileLoader(str(path)).Load():
-        done, largest = done + len(record) + _FRAME, max(largest, len(record) + _FRAME)
-        event, row = Event.FromString(record), {}
+        done = done + len(record) + _FRAME
+        largest = max(largest, len(record) + _FRAME)
+        event = Event.FromString(record)
+        row = {}
         for value in event.summary.value:
             is_apart = path.parent.name == "validation" and not is_validation(value.tag)
             tag = value.tag.replace("epoch_", "", 1) if value.tag[:6] == "epoch_" else value.tag

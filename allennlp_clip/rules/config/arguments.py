@@ -17,7 +17,8 @@ def convert(
     def inner(item: Any, kind: Any) -> Any:
         return convert(name, item, kind, extras, as_rule)
 
-    origin, kinds = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    kinds = get_args(annotation)
     if isinstance(value, registry.Params):
         value = value.params
     if hasattr(annotation, "from_config"):

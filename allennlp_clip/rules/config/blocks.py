@@ -118,7 +118,8 @@ def _construct(
     """Calls the constructor that `type` names. The caller sets any `other_keys` itself."""
     extras = _extras.get() or {}
     cls, constructor = _resolve(base, requested, settings.pop("type", None))
-    keys, name = _keys(cls, constructor), type_name(base, cls)
+    keys = _keys(cls, constructor)
+    name = type_name(base, cls)
     for key, value in settings.items():
         if key not in keys:
             allowed = [*keys, *other_keys]

@@ -59,7 +59,9 @@ class CollapseWatch:
         if self._calls < _WINDOW or step - self._first_step < _WINDOW - 1:
             return None
         deep_cuts, calls = self._deep_cuts, self._calls
-        self._calls, self._first_step, self._deep_cuts = 0, 0, Counter()
+        self._calls = 0
+        self._first_step = 0
+        self._deep_cuts = Counter()
         for name, count in deep_cuts.most_common():
             if count >= (_MIN_DEEP_CUTS if name else calls * _MIN_DEEP_CUTS / _WINDOW):
                 return f"the gradient of {name!r}" if name else "the gradient"

@@ -22,7 +22,8 @@ def clipper_for_new_run(block: Any) -> GradientClipper:
             type(clipper).__name__,
         )
         return unused_copy(clipper)
-    own.initial_state, own.is_in_use = clipper.state_dict(), True
+    own.initial_state = clipper.state_dict()
+    own.is_in_use = True
     callbacks = clipper.run_settings.callbacks
     own.initial_callback_states = [copy.deepcopy(callback.state_dict()) for callback in callbacks]
     return clipper

@@ -87,7 +87,8 @@ def _adopt(clipper: GradientClipper, state_dict: Dict[str, Any]) -> ResumedRules
         kept = [rule.type_name for rule in rules if saving.has_history(rule.state)]
         return ResumedRules(True, kept, [])
 
-    earlier, current = list(_leaves(state_dict)), list(_leaves(clipper.state_dict()))
+    earlier = list(_leaves(state_dict))
+    current = list(_leaves(clipper.state_dict()))
     adopted = ResumedRules(False, [], [])
     for rule, (place, _) in zip(rules, current):
         for i, (earlier_place, own) in enumerate(earlier):

@@ -53,7 +53,8 @@ class RuleRunner:
         """Whether its history is now that of an adapter's run."""
         self.stages = StageDirectory()
         """The other stages of a pipelined model, under a bare call."""
-        self._absence, self._collapse = AbsenceWatch(), CollapseWatch()
+        self._absence = AbsenceWatch()
+        self._collapse = CollapseWatch()
         self._warn_once = WarnOnce(logger)
         self._checked_layout: Optional[Layout] = None
         self._reads = needs.Needs()
@@ -109,9 +110,11 @@ class RuleRunner:
 
     def decide(self, step: StepGradients) -> ClipResult:
         """Asks the rule about the measured gradients. The caller writes or drops them."""
-        gradients, measured = Gradients(step, step.everything), step.measured
+        gradients = Gradients(step, step.everything)
+        measured = step.measured
         norm_type = float(self._rule.norm_type)
-        norm, position = gradients.norm(norm_type), measured.largest(norm_type)
+        norm = gradients.norm(norm_type)
+        position = measured.largest(norm_type)
         largest = None if position is None else step.names[position]
         if measured.overflow and math.isfinite(norm):  # Only the scaler saw it.
             norm, largest = math.inf, None

@@ -87,7 +87,8 @@ def lines(path: Path, source: Iterable[str], first_line: int = 1) -> Iterator[En
     """Parses lines of JSON. A torn last line is left out, and any other damage is an error."""
     for number, line in enumerate(source, first_line):
         if "\0" in line:  # Whatever touches the hole is torn, unless it is a whole record.
-            before, after = line.partition("\0")[0], line.rpartition("\0")[2]
+            before = line.partition("\0")[0]
+            after = line.rpartition("\0")[2]
             if is_record(before):
                 yield Entry(number, json.loads(before))
             yield Entry(number, HOLE)

@@ -89,10 +89,13 @@ class LogLock:
         `earlier` is where the log was before a resume, when the order may have been another.
         """
         was_moved = earlier.parent == wanted.absolute() and _SUBFOLDER.fullmatch(earlier.name)
-        folder, numbers, other = wanted / earlier.name if was_moved else wanted, count(1), ""
+        folder = wanted / earlier.name if was_moved else wanted
+        numbers = count(1)
+        other = ""
         while True:
             if _last_written.get(str(folder.resolve()), 0) > self._made_at:
-                other, folder = "optimizer", wanted / f"optimizer_{next(numbers)}"
+                other = "optimizer"
+                folder = wanted / f"optimizer_{next(numbers)}"
             elif not self.reserve(folder):
                 name = f"rank_{rank}" if rank and not other else f"process_{next(numbers)}"
                 other, folder = "process", wanted / name

@@ -249,7 +249,9 @@ class LogReader:
         self._blocks: Dict[int, Dict[str, Any]] = {}
         self._holes: List[int] = []
         self._events: Dict[int, Dict[str, Any]] = {}
-        self._offset, self._lines, self._last_line = 0, 0, b""
+        self._offset = 0
+        self._lines = 0
+        self._last_line = b""
 
     def _new_lines(self, log: Path) -> Iterator[str]:
         with open(log, "rb") as file:
@@ -286,7 +288,8 @@ class LogReader:
                 raise ReportError(f"{log} is damaged at line {number}: {error}.") from None
 
     def _add_record(self, record: Dict[str, Any]) -> None:
-        columns, step = self._columns, _whole(record, "step")
+        columns = self._columns
+        step = _whole(record, "step")
         if columns["step"] and step <= columns["step"][-1]:
             raise ValueError(f"step {step} comes after step {columns['step'][-1]}")
         columns["step"].append(step)

@@ -61,12 +61,15 @@ class Recorder:
         """Returns where the files go, which is a subfolder if another run has the `wanted` one."""
         if self._log_lock.is_lost:  # The log that is there is no longer this run's.
             self._close_files()
-            self._log_lock, self._saved, self._marks = LogLock.for_a_copy(), LogState(), {}
+            self._log_lock = LogLock.for_a_copy()
+            self._saved = LogState()
+            self._marks = {}
         return self._log_lock.take(wanted, self._earlier_folder(wanted), rank)
 
     def open(self, folder: Path, after: int, block: Dict[str, Any]) -> None:
         """Carries on the files of a run that has done `after` steps."""
-        log, earlier = folder.absolute() / files.LOG_NAME, self._earlier_folder(folder)
+        log = folder.absolute() / files.LOG_NAME
+        earlier = self._earlier_folder(folder)
         elsewhere = identity.steps_elsewhere(log, earlier / files.LOG_NAME, self._marks)
         self._log = StepLog(log, after, elsewhere, self._saved.backlog)
         with suppress(OSError):
@@ -169,7 +172,8 @@ class Recorder:
         folder, backlog = self._saved.folder, self._saved.backlog
         if self._log is not None:
             self._log.flush()
-            folder, backlog = str(self._log.path.parent.absolute()), self._log.backlog
+            folder = str(self._log.path.parent.absolute())
+            backlog = self._log.backlog
         return LogState(
             self._recent, self._lister.overspent, folder, list(backlog), dict(self._marks)
         )

@@ -111,7 +111,8 @@ def _cut_after(step: int, path: Path) -> None:
             is_torn = not line.endswith(b"\n") and not files.is_record(line)
             if (steps and int(steps[-1]) > step) or is_torn:
                 break
-            kept, is_ended = kept + len(line), line.endswith(b"\n")
+            kept = kept + len(line)
+            is_ended = line.endswith(b"\n")
         file.seek(kept)
         if file.readline().endswith(b"\n"):
             file.seek(kept)

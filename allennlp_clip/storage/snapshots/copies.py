@@ -77,7 +77,8 @@ class OptimizerCopy:
     """
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._state = optimizer, _saved(state_of(optimizer))
+        self._optimizer = optimizer
+        self._state = _saved(state_of(optimizer))
         self._groups = [
             {key: _saved(value) for key, value in group.items() if key not in _SCHEDULED}
             for group in (optimizer.param_groups if "state" in self._state else ())
@@ -100,7 +101,9 @@ class AttributeCopy:
     """A copy of one attribute of an object."""
 
     def __init__(self, owner: Any, name: str) -> None:
-        self._owner, self._name, self._value = owner, name, getattr(owner, name)
+        self._owner = owner
+        self._name = name
+        self._value = getattr(owner, name)
 
     def restore(self) -> None:
         """Sets the attribute back."""
@@ -111,7 +114,8 @@ class StateDictCopy:
     """A copy of the `state_dict()` of a scaler or a clipper."""
 
     def __init__(self, owner: Any) -> None:
-        self._owner, self._saved = owner, copy.deepcopy(owner.state_dict())
+        self._owner = owner
+        self._saved = copy.deepcopy(owner.state_dict())
 
     def restore(self) -> None:
         """Loads the copy."""
@@ -124,7 +128,8 @@ class RuleCopy:
     """
 
     def __init__(self, rule: "GradientClipper") -> None:
-        self._rule, self._state = rule, _marked(rule.state) if type(rule.state) is dict else None
+        self._rule = rule
+        self._state = _marked(rule.state) if type(rule.state) is dict else None
 
     def restore(self) -> None:
         """Gives the rule its earlier state back."""

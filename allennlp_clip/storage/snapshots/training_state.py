@@ -112,7 +112,8 @@ def distinct(tensors: Named) -> Named:
         for i, values in enumerate(local)
         if has_address(values) and values.is_contiguous()
     )
-    inside, reach = set(), ("", 0)
+    inside = set()
+    reach = ("", 0)
     for device, start, minus_length, i in spans:
         if (device, start - minus_length) <= reach:
             inside.add(i)

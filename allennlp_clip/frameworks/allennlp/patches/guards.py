@@ -41,7 +41,8 @@ def call(command: Callable, *args: Any, **kwargs: Any) -> Any:
     if command.__name__ == "search_learning_rate":
         return find_lr.search_learning_rate(command, *args, **kwargs)
     given = inspect.signature(command).bind(*args, **kwargs).arguments
-    settings, folder = given["params"].as_dict(quiet=True), given["serialization_dir"]
+    settings = given["params"].as_dict(quiet=True)
+    folder = given["serialization_dir"]
     for package in given.get("include_package") or []:
         import_module_and_submodules(package)
     has_block = check_config(settings)

@@ -21,7 +21,8 @@ def accepting_another_block(folder: Any) -> Iterator[None]:
     block for the comparison, so no file is changed beforehand, and a kill leaves nothing to undo.
     """
     path = Path(folder, "config.json")
-    saved, stock = read_json(path), util.create_serialization_dir
+    saved = read_json(path)
+    stock = util.create_serialization_dir
     if not isinstance(saved, dict) or not isinstance(saved.get("trainer"), dict):
         yield
         return
