@@ -89,6 +89,7 @@ def never_made_up_for_it(run: Observations) -> Optional[Diagnosis]:
 
 
 def _lasting_failure(run: Observations, trend: Trend) -> Optional[Diagnosis]:
+    """Returns a failure if a large setback has lasted, and something shows that the run broke."""
     far = [window.level for window in trend.setback if trend.is_far_above_best(window.level)]
     lasting = limits.LASTING_WINDOWS if trend.windows[-1].size > 1 else 2
     if len(far) < lasting:
@@ -192,6 +193,7 @@ def _validation_vouches(run: Observations, trend: Trend) -> bool:
 
 
 def _score_of_a_dead_model(score: Trend, trend: Optional[Trend]) -> Optional[str]:
+    """Returns the evidence if a validation score stays at 0, at one value, or low."""
     last, stays = score.levels[-limits.LASTING_WINDOWS :], f"Validation {score.curve.name} stays at"
     if len(last) < limits.LASTING_WINDOWS or score.curve.metric[0] != "+":
         return None
@@ -209,6 +211,7 @@ def _score_of_a_dead_model(score: Trend, trend: Optional[Trend]) -> Optional[str
 
 
 def _loss_of_a_dead_model(run: Observations, trend: Trend) -> Optional[str]:
+    """Returns the evidence if the loss is stuck after a vanished gradient or an early blow-up."""
     if not trend.curve.is_positive or len(trend.windows) <= limits.LASTING_WINDOWS:
         return None
     course = f"The loss began at {trend.start:.3g}, and stays at {trend.now:.3g}."

@@ -118,6 +118,7 @@ def healthy(run: Observations) -> Diagnosis:
 
 
 def _why_it_may_not_have_learnt(run: Observations) -> Optional[str]:
+    """Returns why the log does not show a sure gain, or `None` if it does."""
     trend, score = run.trend, run.score_trend
     if score is not None and score.has_improved:
         return None
@@ -146,6 +147,7 @@ def _why_it_may_not_have_learnt(run: Observations) -> Optional[str]:
 
 
 def _what_speaks_against_it(run: Observations) -> Optional[str]:
+    """Returns anything that is at odds with calling the run healthy."""
     trend, score = run.trend, run.score_trend
     is_alone = trend is not None and run.validation is None and trend.now > 2 * trend.best > 0
     if trend is not None and is_alone and trend.has_lost(2 * limits.SMALL_CHANGE, trend.now):

@@ -164,6 +164,7 @@ def _show_lowered_rate(engine: Any, result: Optional[ClipResult]) -> None:
 
 
 def _check_supported(engine: Any) -> None:
+    """Refuses the features under which we could not clip rightly."""
     features = {
         "pipeline parallelism": getattr(engine, "pipeline_parallelism", False),
         "tensor and sequence parallelism": engine.mpu is not None or engine.mp_world_size > 1,

@@ -107,6 +107,7 @@ class _Hooks:
         return clipping
 
     def _clip(self, optimizer: Any, scaler: Any, loss: Any = None) -> None:
+        """Runs the first half of the pipeline's step."""
         self._state.check_age()
         # A scaler that we were not given leaves this on a fused optimizer, which then unscales.
         scale = getattr(self._optimizer, "grad_scale", None)

@@ -178,6 +178,9 @@ class Measurements:
         step_values: StepValues,
         transfer: Transfer,
     ) -> GlobalNorms:
+        """
+        Measures the gradients at `positions`, agrees with any other ranks, and keeps the norms.
+        """
         readings = [
             norms.Reading(self._source, positions, norm_type, transfer) for norm_type in norm_types
         ]
@@ -197,6 +200,7 @@ class Measurements:
     def _finish_alone(
         self, readings: Readings, step_values: StepValues, transfer: Transfer
     ) -> GlobalNorms:
+        """Runs the transfer and returns the step's values, where there are no other ranks."""
         own_losses, overflows = map(
             transfer.fetch_numbers, (step_values.losses, step_values.overflows)
         )

@@ -247,6 +247,9 @@ class StepGradients:
         self.measured = Measurements(self.views, self.sharding, self._factors, self._loss_scale)
 
     def _fresh_units(self, positions: Sequence[int]) -> Units:
+        """
+        Returns the units, after reading any of these parameters' norms that are not known yet.
+        """
         units = self._units = self._units or Units(self.parameters)
         missing = [i for i in positions if i not in units.fresh]
         for i in missing:

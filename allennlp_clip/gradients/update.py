@@ -135,6 +135,7 @@ class UpdateMeter:
         self._samples = sample([])
 
     def _add_up(self, sharding: Sharding, before: _Before, rate: Optional[float]) -> None:
+        """Sums the squares of the shards' samples over the ranks, and queues the result."""
         samples = self._samples
         exchange = Exchange(sharding.groups, before.parameters[0].device)
         rows: Sequence[Row]

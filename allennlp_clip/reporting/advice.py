@@ -168,6 +168,9 @@ def _for_a_cause(
 
 
 def _go_back(run: Run, diagnosis: Diagnosis) -> Recommendation:
+    """
+    Returns the advice for a run that broke: where to go on from, at what rate, with what block.
+    """
     block = block_for(run, diagnosis)
     healthy = healthy_checkpoints(run, diagnosis)
     if run.log is not None and diagnosis.is_nonfinite and not _has_risen(run, diagnosis.since):

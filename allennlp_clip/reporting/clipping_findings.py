@@ -83,6 +83,7 @@ def _upstream(log: LoggedSteps) -> Iterator[Finding]:
 
 
 def _collapse(log: LoggedSteps, is_healthy: np.ndarray) -> Iterator[Finding]:
+    """Finds a threshold that ends far below the norms, whether it is fixed or has sunk there."""
     for_rate = log.because("step_length", "loss")
     both = np.flatnonzero(
         is_healthy & (log.norm > 0) & (log.threshold >= 0) & ~for_rate & ~log.skipped

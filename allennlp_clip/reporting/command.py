@@ -97,6 +97,7 @@ def _read(readers: List[Source]) -> Tuple[List[Run], List[ReportError]]:
 
 
 def _watch(readers: List[Source], args: argparse.Namespace) -> List[ReportError]:
+    """Reports again whenever a run has changed, until all have ended."""
     shown: Any = None
     while True:
         runs, problems = _read(readers)

@@ -71,6 +71,7 @@ def _mistakes(log: LoggedSteps) -> Iterator[Finding]:
 
 
 def _cause(run: Run, diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Yields the proven cause of any trouble, and a rate that the block had to lower."""
     cause = diagnosis.cause
     jump = _resume_that_lost_the_weights(run.log, run.loss) if run.log else None
     excess = rate_excess(run.log) if run.log else 1.0
@@ -107,6 +108,7 @@ def _resume_that_lost_the_weights(log: LoggedSteps, loss: Series) -> Optional[in
 
 
 def _gaps(log: LoggedSteps) -> Iterator[Finding]:
+    """Finds steps that are missing from the log."""
     first = int(log.step[0])
     was_added_on_a_resume = first in log.blocks and not log.holes
     steps = np.append(first - 1 if was_added_on_a_resume else 0, log.step)

@@ -74,6 +74,7 @@ def draw(runs: Sequence[Run]) -> Any:
 
 
 def _draw_run(figure: Any, run: Run) -> None:
+    """Draws each panel for which the run has values, over one axis of steps."""
     panels = [panel for panel in _PANELS if panel.is_in(run)] or _PANELS[:1]
     heights = [panel.height for panel in panels]
     diagnosis = diagnose_run(run)
@@ -172,6 +173,7 @@ def _line(axes: "Axes", steps: np.ndarray, values: np.ndarray, **style: Any) -> 
 
 
 def _draw_loss(axes: "Axes", run: Run) -> None:
+    """Draws the training metric, raw and smoothed, with any validation loss."""
     steps, values = _judged(run)
     axes.set_ylabel(printable(run.stand_in.name) if run.stand_in else "Loss", parse_math=False)
     if len(values):
@@ -203,6 +205,7 @@ def _draw_norms(axes: "Axes", run: Run) -> None:
 
 
 def _draw_clipping(axes: "Axes", log: LoggedSteps) -> None:
+    """Draws the norms and the threshold, and marks the steps that were clipped or skipped."""
     threshold, label, dashes = _threshold(log)
     values = np.concatenate([log.norm, threshold])
     powers = np.log10(values[values > 0]).clip(-100, 100) if (values > 0).any() else np.zeros(1)
@@ -268,6 +271,7 @@ def _heat_map_panel(label: str, rows_of: Callable[[LoggedSteps], Dict[str, Serie
 
 
 def _heat_map(axes: "Axes", run: Run, rows: Dict[str, Series]) -> None:
+    """Draws each named series as a row of colours."""
     from matplotlib.colors import LogNorm
 
     names = list(rows)
@@ -301,6 +305,7 @@ def _mark_events(axes: "Axes", run: Run, diagnosis: Diagnosis) -> None:
 
 
 def _label(column: Sequence[Any], run: Run, diagnosis: Diagnosis) -> None:
+    """Adds the title, the axis of steps and the marks of the checkpoints."""
     from matplotlib.ticker import MaxNLocator
 
     top, bottom = column[0], column[-1]
@@ -333,6 +338,7 @@ def _threshold(log: LoggedSteps) -> Tuple[np.ndarray, str, str]:
 
 
 def _name_worst_spike(axes: "Axes", log: LoggedSteps) -> None:
+    """Writes beside the highest norm the name of the parameter that had most of it."""
     if not (log.norm > 0).any():
         return
     worst = np.nanargmax(log.norm)

@@ -241,6 +241,7 @@ def _listed(rows: Rows) -> str:
 
 
 def _nothing_to_judge(run: Run) -> ReportError:
+    """Returns the error for a log with no loss, which says why if that is known."""
     error = run.error or redact(next(reversed(run.rows.endings.values()), ""))
     if error:
         return ReportError(f"{run.name} stopped before it logged a loss. {error}")

@@ -74,6 +74,7 @@ class Source:
         return [job for run in runs for job in select(run, self._names)]
 
     def _read_file(self, run: Run) -> None:
+        """Reads another tool's file, with the reader that its name calls for."""
         path = self._path
         suffix = self._path.suffix.lower()
         if tensorboard.MARK in path.name:
@@ -92,6 +93,7 @@ class Source:
             self._read_console(read_text(path), run)
 
     def _read_json(self, text: str, run: Run) -> None:
+        """Reads a Trainer's state, a list of rows, a dict of columns, or one object a line."""
         try:
             found = json.loads(text)
         except (ValueError, RecursionError):  # It may have one object on each line.
@@ -113,6 +115,7 @@ class Source:
             run.error = redact(errors[-1]) if errors else None
 
     def _read_folder(self, run: Run) -> List[Run]:
+        """Reads our step log if there is one, and adds what a framework wrote beside it."""
         try:
             run.log = self._reader.read()
         except NoStepsError:
@@ -135,6 +138,7 @@ class Source:
         return [run]
 
     def _read_other_files(self, run: Run) -> None:
+        """Reads the files of the first framework or tracker that the folder has."""
         folder, ending = run.folder, (run.finished, run.error)
         if allennlp.is_its_folder(folder):
             allennlp.read_folder(run)

@@ -117,6 +117,7 @@ def _peak_rate(run: Run) -> Optional[float]:
 
 
 def _totals(log: LoggedSteps, run: Run) -> Summary:
+    """Returns the report's keys on clipping, from the step log."""
     thresholds = log.threshold[log.threshold >= 0]
     parts = {
         name: {
@@ -141,6 +142,7 @@ def _totals(log: LoggedSteps, run: Run) -> Summary:
 
 
 def _totals_without_a_block(run: Run) -> Summary:
+    """Returns the same keys as `_totals`, for a run that has no step log."""
     return {
         "type": None,
         "steps": 0 if run.unit == "epoch" else run.last_step,
@@ -196,6 +198,7 @@ def _validation(run: Run) -> Optional[Dict[str, Any]]:
 
 
 def _spikes(log: LoggedSteps) -> List[Dict[str, Any]]:
+    """Returns the steps with the highest norms, of those that are spikes."""
     norms = log.norm[log.norm > 0]
     high = np.flatnonzero(log.norm > SPIKE * lower_median(norms)) if len(norms) else norms
     return [

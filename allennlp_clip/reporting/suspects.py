@@ -152,6 +152,7 @@ def _common_word(batches: List[List[str]], least_surprise: float) -> Optional[st
 def _recurring(
     strong: Sequence[Record], records: Sequence[Record], steps: int, epochs: int
 ) -> Set[str]:
+    """Returns the examples that are in more strong spikes than chance explains."""
     counts = Counter(str(text) for record in strong for text in set(map(str, record["examples"])))
     everywhere = Counter(str(text) for record in records for text in record["examples"])
     named: Set[str] = set()

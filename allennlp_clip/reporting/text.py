@@ -111,6 +111,7 @@ def _details(summary: Summary) -> List[str]:
 
 
 def _what_was_read(summary: Summary) -> str:
+    """Says how much was read, what was guessed and what was left out."""
     read, names = summary["read"], summary["names"]
     if summary["type"] is None:
         taken = ", ".join(f"{name} as the {role}" for role, name in names.items() if name != role)
@@ -150,6 +151,7 @@ def _batches(summary: Summary) -> List[str]:
 
 
 def _suspects(summary: Summary) -> List[str]:
+    """Lists the examples that are likeliest to be bad."""
     suspects = summary["suspects"]
     if not suspects or not (suspects[0]["text"] or suspects[0]["stands_out"]):
         return []

@@ -78,6 +78,7 @@ def _depth(rule: GradientClipper) -> int:
 
 
 def _as_inner(rule: Any) -> GradientClipper:
+    """Builds an inner rule, and refuses any key that only the outermost block may have."""
     if isinstance(rule, GradientClipper):
         misplaced = rule.run_settings.changed()
     else:

@@ -30,6 +30,7 @@ def loads(text: str) -> Any:
 
 
 def _encoded(value: Any, place: str) -> Any:
+    """Returns a value as JSON can hold it, with a tag on each type that JSON lacks."""
     if isinstance(value, np.generic):
         value = value.item()
     if type(value) in _SIMPLE:
@@ -66,6 +67,7 @@ def _encoded_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _decoded(found: Any) -> Any:
+    """Turns a tagged JSON object back into the value that it stands for."""
     tag = found.get(_TAG)
     if tag is None:
         return found

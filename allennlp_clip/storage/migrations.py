@@ -84,6 +84,7 @@ def _run_from_format_2(saved: Dict[str, Any]) -> Dict[str, Any]:
 
 
 def _guard_from_format_2(watch: Any, recovery: Any, guard: Any) -> Dict[str, Any]:
+    """Returns the guard's state in format 3."""
     levels, unknown = watch["judge"], [0.0] * 4
     judge = {
         **{key: levels[key] for key in ("window", "windows", "is_positive")},

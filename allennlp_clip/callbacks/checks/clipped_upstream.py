@@ -52,6 +52,7 @@ class ClippedUpstream(Check):
         return None
 
     def _mistake(self, now: _Shrinking, is_on_scaled: bool) -> Mistake:
+        """Puts the proof in words. Clipping of scaled gradients gets a sentence more."""
         is_on_scaled = is_on_scaled and now.scale > 1
         evidence = (
             "Something clips the gradients before the block sees them. After the backward pass, "

@@ -48,6 +48,7 @@ class NoGradient(Check):
         self._hooks, self._suspects = None, {}
 
     def _count_empty_step(self, probe: Probe) -> Optional[Mistake]:
+        """Counts a step on which no parameter had a gradient. A few in a row are a mistake."""
         found = probe.setup.found
         # The batch may be for another optimizer's part of the model, or the step a skipped one.
         if probe.record.result.skipped or any(p.grad is not None for p in found.unowned):

@@ -29,6 +29,7 @@ def show(pipeline: "Pipeline", record: StepRecord) -> None:
 
 
 def _line(pipeline: "Pipeline", record: StepRecord) -> str:
+    """Returns the line: the weights, their precision, the optimizer, the block and the ranks."""
     setup, module = pipeline.setup, pipeline.module
     in_model: List[Tensor] = list(module.parameters()) if module is not None else []
     engine = pipeline.training.engine if pipeline.training is not None else None

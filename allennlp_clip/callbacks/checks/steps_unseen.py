@@ -63,6 +63,7 @@ class StepsUnseen:
             self._check(self._passes)
 
     def _check(self, passes: int) -> None:
+        """Fails if the watched weights have changed between backward passes more than once."""
         if is_capturing_a_graph():
             return
         try:

@@ -74,6 +74,7 @@ def _rows(layer: Any, span: slice = slice(None)) -> List[Rows]:
 
 
 def _of_torch(module: Any) -> Attention:
+    """Returns the layout of `nn.MultiheadAttention`, which may pack its three projections."""
     width, packed = module.embed_dim, (module.in_proj_weight, module.in_proj_bias)
     first, second = (
         [

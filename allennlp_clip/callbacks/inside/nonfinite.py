@@ -227,6 +227,7 @@ class NanTracer(Callback):
         return Origin("", "backward", "loss") if user is None else Origin(user, "backward", "code")
 
     def _in_forward(self, first: int, value_range: np.ndarray) -> Origin:
+        """Returns the origin, given the index of the first bad tensor of the forward pass."""
         observation = self._forward[first]
         # Where a hook sees no keyword arguments, data first shows further in.
         is_data = not SEES_KEYWORDS and observation.is_input and not observation.has_history

@@ -64,6 +64,7 @@ def _field_text(
 def _decoded(
     ids: Tensor, mask: Optional[Tensor], key: str, name: str, indexer: Any, vocab: Vocabulary
 ) -> Iterator[str]:
+    """Yields the text of each row of ids, through its tokenizer or the vocabulary."""
     tokenizer = getattr(indexer, "_tokenizer", None) if key == "token_ids" else None
     guess = name if name in vocab.get_namespaces() else key
     if key == "token_ids":  # AllenNLP's default for a pretrained transformer's vocabulary.

@@ -107,6 +107,7 @@ def _health(folder: Path) -> str:
 
 
 def _check_folders(source: Path, target: Path) -> None:
+    """Refuses a source that is no run, and a target that is inside it or not empty."""
     if not (source / "config.json").is_file():
         raise ReportError(f"{source} has no config.json. Give the folder that followed `train -s`.")
     if source.resolve() in (target.resolve(), *target.resolve().parents):
@@ -143,6 +144,7 @@ def _parse_block(given: str) -> Any:
 
 
 def _new_config(source: Path, block: Any, overrides: str) -> Dict[str, Any]:
+    """Returns the failed run's config with the new block and the overrides, checked."""
     config = files.read_json(source / "config.json")
     if not isinstance(config, dict) or not isinstance(config.get("trainer"), dict):
         raise ReportError(f"{source / 'config.json'} is not the config of an AllenNLP run.")

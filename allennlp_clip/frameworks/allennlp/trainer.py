@@ -100,6 +100,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return super().from_partial_objects(*args, **kwargs)
 
     def _attach(self, clipper: GradientClipper) -> None:
+        """Makes the pipeline, checks the block against the model, and adds our callbacks."""
         clipper.completed_steps = 0
         self.clipping_pipeline = Pipeline(clipper, self._serialization_dir, self._describe)
         self._process_group = self._declare_processes()
@@ -150,6 +151,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
     # One step
 
     def _watch_batch(self, stock: Callable, batch: Any, for_training: bool) -> Dict[str, Any]:
+        """Runs a batch under our autocast, and keeps its loss for the clipper."""
         with self._precision.autocast(self.model):
             outputs = stock(batch, for_training)
         if not for_training:
@@ -175,6 +177,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return self._rescale(self._scaled_backward.take_correction(), self._grad_norm)
 
     def _rescale(self, correction: float, grad_norm: Any) -> Optional[float]:
+        """Unscales the gradients, multiplies them by `correction`, and applies `grad_norm`."""
         scaler = self._scaler_in_use()
         setup = self.clipping_pipeline.bind(
             self._pytorch_model, self.optimizer, self._process_group
@@ -242,6 +245,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return super().train()
 
     def _try_train(self) -> Tuple[Dict[str, Any], int]:
+        """Starts the pipeline before the stock loop, and finishes it however that ends."""
         if self.gradient_clipper is None:
             return super()._try_train()
         self.clipping_pipeline.start(
@@ -266,6 +270,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return outcome
 
     def _train_epoch(self, epoch: int) -> Dict[str, float]:
+        """Runs the stock epoch, and adds the metrics of clipping to its own."""
         if self.gradient_clipper is None:
             return super()._train_epoch(epoch)
         with ExitStack() as stack:
@@ -309,6 +314,7 @@ class ClippingGradientDescentTrainer(GradientDescentTrainer):
         return state
 
     def _maybe_restore_checkpoint(self) -> None:
+        """Restores any checkpoint as the stock trainer does, and then our part of it."""
         given = RateSetting.of(self.optimizer)
         with checkpoint.watching(self._checkpointer) as loaded:
             super()._maybe_restore_checkpoint()

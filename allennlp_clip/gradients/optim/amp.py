@@ -189,6 +189,7 @@ class Scaling:
         return record
 
     def _check_previous_step(self) -> None:
+        """Raises if the last step's gradients were unscaled twice, through a wrapper."""
         current = self._scaler._per_optimizer_states
         previous = _previous_records.get(self._scaler, current)
         _previous_records[self._scaler] = current

@@ -107,6 +107,7 @@ def everything_trained(model: Model, optimizer: Any) -> NamedParameters:
 
 
 def _distinct(parameters: Any) -> Tuple[Names, Sequence[Tensor], bool]:
+    """Returns the names, the tensors without repeats, and whether the names were given."""
     given, tensors = _unpack(parameters)
     if len(set(map(id, tensors))) < len(tensors):
         first = {id(tensor): i for i, tensor in reversed(list(enumerate(tensors)))}
@@ -123,6 +124,7 @@ def _distinct(parameters: Any) -> Tuple[Names, Sequence[Tensor], bool]:
 
 
 def _unpack(parameters: Any) -> Tuple[Optional[Names], Sequence[Tensor]]:
+    """Returns the names, or `None` if the parameters are bare, and the tensors."""
     items = _as_list(parameters)
     if not items:
         raise ValueError(

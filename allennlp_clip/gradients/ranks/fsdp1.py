@@ -42,6 +42,7 @@ def _read_every_handle() -> None:
 
 
 def _read(handle: Any) -> None:
+    """Notes how one handle shards each of its parameters."""
     flat = handle.flat_param
     originals = flat._params  # None unless FSDP was built with use_orig_params.
     # A hybrid strategy has replicas of each shard, and the handle does not say on which ranks.

@@ -252,6 +252,7 @@ def _fairscale_spread(name: str, parameter: Tensor, group: Any) -> _Spread:
 
 
 def _fsdp1_spread(name: str, parameter: Tensor) -> _Spread:
+    """Describes a parameter of torch's first FSDP, or refuses one that cannot be clipped."""
     shard_info = fsdp1.shard_info(parameter)
     if shard_info is None:
         raise ConfigurationError(

@@ -173,6 +173,7 @@ class StageDirectory:
         return bool(changes)
 
     def _gather(self, declared: Stages, own: Stage, device: torch.device) -> None:
+        """Exchanges the stages' descriptions, and makes stand-ins for the others' parameters."""
         self._group = ()
         stages = from_each((declared.group,), own, device)
         for stage in stages:

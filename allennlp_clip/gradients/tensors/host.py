@@ -80,6 +80,7 @@ def norms(views: List[Tensor], sizes: Tuple[int, ...], norm_type: float) -> List
 
 @lru_cache(maxsize=256)
 def _plan(sizes: Tuple[int, ...], only_extremes: bool, is_half: bool) -> List[_Batch]:
+    """Splits views of these sizes into batches whose short vectors fit in the cache."""
     batches: List[_Batch] = []
     lengths: List[int] = []
     row_widths: List[Tuple[int, int]] = []

@@ -67,6 +67,7 @@ class Reading:
         self.underflowed = set()
 
     def _read_on_host(self, kind: Sequence[int]) -> None:
+        """Measures views of one kind at once, and notes any that may have underflowed."""
         tensors = self._source.at(kind)
         is_everything = len(kind) == len(self.norms)
         all_sizes = self._source.sizes
@@ -88,6 +89,7 @@ class Reading:
                 self.underflowed.add(i)
 
     def _read_on_device(self, kind: Sequence[int], transfer: Transfer) -> None:
+        """Queues the norms of views of one kind, with their peaks if the norms may be inexact."""
         tensors = self._source.at(kind)
         found = _device_norms(tensors, self.norm_type)
         is_wide = found.dtype == torch.float64

@@ -104,6 +104,7 @@ class Units:
             _multiply_rows(values, own)
 
     def _read(self, values: Tensor, into: np.ndarray, transfer: Transfer) -> None:
+        """Queues the norm of each unit of one tensor, to be written `into` an array."""
         rows = _real(values)
         is_host = views.is_host(values)
         if not rows.numel():

@@ -111,6 +111,9 @@ class Views:
         return bool((np.sort(starts)[1:] >= np.sort(ends)[:-1]).all())
 
     def _sharing(self) -> List[int]:
+        """
+        Returns the positions of the views that share memory with another, or with a bystander.
+        """
         owners: List[Optional[int]] = []
         starts: List[int] = []
         ends: List[int] = []

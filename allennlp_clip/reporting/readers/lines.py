@@ -93,6 +93,9 @@ def _fatal_nan(line: str) -> Optional[str]:
 
 
 def _pairs(line: str) -> Pairs:
+    """
+    Returns the names and numbers on a line. Those that follow a word for validation get `val`.
+    """
     found = list(_METRIC.finditer(line))
     if not found:
         # Some tools print a box, with one name and its value in each row.

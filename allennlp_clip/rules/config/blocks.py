@@ -160,6 +160,7 @@ def settings_of(clipper: Any) -> Dict[str, Any]:
 
 
 def _resolve(base: Any, requested: type, name: Any) -> Tuple[type, Any]:
+    """Returns the class that a block's `type` names, and its constructor."""
     known = base.list_available()
     if name is None and requested is not base:
         return requested, requested
@@ -205,6 +206,7 @@ def _keys(cls: type, constructor: Any) -> Dict[str, _Key]:
 
 
 def _argument(base: Any, key: _Key, value: Any, extras: Dict[str, Any]) -> Any:
+    """Converts a block's value to the type that a user's constructor declares for it."""
     name, annotation = key.parameter.name, key.parameter.annotation
     if key.is_built_in or value is None:
         return value

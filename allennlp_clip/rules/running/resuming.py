@@ -82,6 +82,7 @@ def start_from_norms(rules: List[GradientClipper], norms: List[float]) -> None:
 
 
 def _adopt(clipper: GradientClipper, state_dict: Dict[str, Any]) -> ResumedRules:
+    """Loads a saved state. If another block wrote it, each rule takes the history that fits it."""
     rules = [rule for rule in every_rule(clipper) if not rule.inner_rules()]
     if _loads(clipper, state_dict):
         kept = [rule.type_name for rule in rules if saving.has_history(rule.state)]

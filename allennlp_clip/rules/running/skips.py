@@ -45,6 +45,7 @@ class Skips:
                 )
 
     def _nonfinite(self, step: int, result: ClipResult, settings: RunSettings, amp: bool) -> None:
+        """Logs a step that was not finite, or raises if the block allows no more."""
         if result.reason == NONFINITE_LOSS:
             event = f"Step {step}: the loss is {result.loss}"
         else:

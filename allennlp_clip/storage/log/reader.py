@@ -254,6 +254,7 @@ class LogReader:
         self._last_line = b""
 
     def _new_lines(self, log: Path) -> Iterator[str]:
+        """Yields the whole lines that have been written since the last read."""
         with open(log, "rb") as file:
             file.seek(self._offset - len(self._last_line))
             if file.read(len(self._last_line)) != self._last_line:  # A resume has cut the file.
@@ -268,6 +269,7 @@ class LogReader:
                 yield line.decode("utf-8", "replace")
 
     def _add(self, log: Path, entries: Iterable[files.Entry]) -> None:
+        """Adds records to the columns, and names the line of any that is damaged."""
         for number, record in entries:
             if record is files.HOLE:
                 self._holes.append(number)
@@ -288,6 +290,7 @@ class LogReader:
                 raise ReportError(f"{log} is damaged at line {number}: {error}.") from None
 
     def _add_record(self, record: Dict[str, Any]) -> None:
+        """Checks one step's values, and appends them to the columns."""
         columns = self._columns
         step = _whole(record, "step")
         if columns["step"] and step <= columns["step"][-1]:
@@ -317,6 +320,7 @@ class LogReader:
         columns["part_threshold"].append(self._add_parts(step, parts) if parts else math.nan)
 
     def _add_parts(self, step: int, parts: Dict[str, Any]) -> float:
+        """Adds a step to the totals of its parts, and returns their highest threshold."""
         thresholds = []
         for name, values in parts.items():
             _typed(values, name, dict)
