@@ -53,7 +53,7 @@ def write_log(path: Path, steps: int) -> None:
 
 
 def main() -> None:
-    header("Start-up and reports", "Figure", "Result")
+    header("Start-up and reports", "What", "Result")
     root = str(Path(__file__).resolve().parents[1])
     seconds = statistics.median(python("-S", "-c", HOOK, root)[0] for _ in range(21))
     row("The start-up hook", f"{1000 * seconds:.1f} ms")

@@ -41,7 +41,7 @@ def exchange(few: int, many: int) -> Tuple[Dict[int, int], Any]:
 
 
 def skipped_step(layers: int) -> float:
-    """Our part of a step whose gradients are NaN, over that of a sound one."""
+    """Our part of a step whose gradients are NaN, over that of a finite one."""
     model = torch.nn.Sequential(*(torch.nn.BatchNorm1d(256) for _ in range(layers)))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     pipeline = Pipeline({"type": "norm", "max_norm": 1, "on_divergence": "ignore"})
@@ -55,7 +55,7 @@ def skipped_step(layers: int) -> float:
         pipeline.before_step(model, optimizer)
         pipeline.after_step()
 
-    return race({"sound": step, "skipped": step}, 51, backward).ratio("skipped", "sound")
+    return race({"finite": step, "skipped": step}, 51, backward).ratio("skipped", "finite")
 
 
 def long_history(parts: int, steps: int) -> Tuple[float, float]:
@@ -83,11 +83,11 @@ def long_history(parts: int, steps: int) -> Tuple[float, float]:
 
 
 def main() -> None:
-    header("Many ranks, skipped steps and long histories", "Figure", "Result")
+    header("Many ranks, skipped steps and long histories", "What", "Result")
     sizes, times = exchange(2, 512)
     row("1,000 shards: bytes exchanged on 2 ranks, and on 512", f"{sizes[2]} and {sizes[512]}")
     row("The host's time for that call, in ms", f"{times.ms('few')} and {times.ms('many')}")
-    row("A skipped step / a sound one, with 53 batch norms", f"{skipped_step(53):.2f}")
+    row("A skipped step / a finite one, with 53 batch norms", f"{skipped_step(53):.2f}")
     slowdown, memory = long_history(200, 10_000)
     row("200 histories of 10,000 norms: loading / saving", f"{slowdown:.2f}")
     row("The peak memory of loading / the checkpoint's size", f"{memory:.2f}")

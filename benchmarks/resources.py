@@ -63,7 +63,7 @@ def long_history() -> "tuple[float, float]":
 
 
 def main() -> None:
-    header("Accuracy, memory and history", "Figure", "Result")
+    header("Accuracy, memory and history", "What", "Result")
     for dtype in (torch.float32, torch.bfloat16):
         errors = " and ".join(f"{error:.1g}" for error in norm_errors(dtype))
         row(f"BERT-base, {dtype}: our norm's error against float64, and torch's", errors)
