@@ -18,17 +18,17 @@ import shutil
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Iterator
-
-from allennlp_clip.storage.log.files import PathName
+from typing import Iterator, Union
 
 logger = logging.getLogger(__name__)
+
+Folder = Union[str, "os.PathLike[str]"]
 
 _WRITTEN_BEFORE_TRAINING = ("config.json", "meta.json", "vocabulary", "out*.log", "log")
 
 
 @contextmanager
-def protected(given: PathName, will_replace: bool) -> Iterator[None]:
+def protected(given: Folder, will_replace: bool) -> Iterator[None]:
     """Hides the run that `--force` will replace, and puts it back if training never starts."""
     folder = Path(os.path.realpath(given))
     will_replace = will_replace and _can_move(given, folder)
@@ -55,7 +55,7 @@ def protected(given: PathName, will_replace: bool) -> Iterator[None]:
     discard_replaced(folder)
 
 
-def discard_replaced(given: PathName) -> None:
+def discard_replaced(given: Folder) -> None:
     """Deletes the hidden run. The trainer calls this once it is built, on each node."""
     folder = Path(os.path.realpath(given))
     trash = _unique(folder.parent / f".{folder.name}.deleted")
@@ -77,7 +77,7 @@ def _put_back(folder: Path) -> None:
     logger.warning("The run that --force was to replace is kept, in %s.", kept_in)
 
 
-def _can_move(given: PathName, folder: Path) -> bool:
+def _can_move(given: Folder, folder: Path) -> bool:
     """
     Returns whether the folder can be hidden. It cannot if `--force` would fail, or if we are inside
     it.
