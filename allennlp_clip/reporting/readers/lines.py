@@ -9,7 +9,7 @@ import re
 from functools import lru_cache
 from typing import Iterator, List, NamedTuple, Optional, Tuple
 
-from allennlp_clip.reporting.readers.names import is_validation
+from allennlp_clip.reporting.readers.names import VALIDATION_WORDS, is_validation
 
 Pairs = List[Tuple[str, float]]
 
@@ -27,9 +27,9 @@ _METRIC = re.compile(
 )
 _CELL = re.compile(rf"({_NUMBER})(?:/\d+|%)?", re.IGNORECASE)
 _BETWEEN_CELLS = re.compile(r"[\t|│]|  ")
-_PHASE = re.compile(r"\b(?:(train(?:ing)?)|val|valid\w*|eval(?:uat\w+)?|test(?:ing)?)\b", re.I)
+_PHASE = re.compile(rf"\b(?:(train(?:ing)?)|{VALIDATION_WORDS})\b", re.IGNORECASE)
 _QUALIFIERS = re.compile(
-    r"((train(ing)?|val\w*|eval|test|lm|total|avg|mean|grad\w*|learning|best"
+    rf"((train(ing)?|{VALIDATION_WORDS}|lm|total|avg|mean|grad\w*|learning|best"
     r"|d|g|discriminator|generator|actor|critic|policy) )+$"
 )
 _TRACEBACK = "Traceback (most recent call last)"

@@ -37,10 +37,11 @@ SCORES = tuple(
 )
 VALIDATION_LOSS = ("loss_epoch", "loss", *LOSS, "ppl|perplexity|r?mse|mae", *LOSS_OF_A_PART)
 
+VALIDATION_WORDS = "val|valid(?:ate|ation|ating)?|eval(?:uate|uation|uating)?|dev|test(?:ing)?"
+
 _TRAINING = re.compile(r"^((train_samples|train|training)_)+|_train(ing)?$")
 _VALIDATION = re.compile(
-    r"^(avg_|mean_|epoch_)?((eval(uation)?|val|valid|validation|dev|test|metrics)_)+"
-    r"|_(val|valid|validation|test)$"
+    rf"^(avg_|mean_|epoch_)?(({VALIDATION_WORDS}|metrics)_)+|_({VALIDATION_WORDS})$"
 )
 
 

@@ -1,0 +1,31 @@
+"""The ways in which people print a loss and a score."""
+
+import pytest
+
+from tests.reporting.test_nothing_is_dropped import saved
+from tests.reporting.test_readers import read
+
+EPOCHS = [1, 2, 3, 4]
+LOSSES = [2.5, 1.5, 1.25, 1.125]
+VALIDATION_LOSSES = [2.75, 1.75, 1.625, 1.5]
+CORRECT = [25, 50, 70, 75]
+
+
+def read_form(folder, form):
+    values = zip(EPOCHS, LOSSES, VALIDATION_LOSSES, CORRECT)
+    lines = [form.format(n=n, loss=loss, val=val, correct=k) for n, loss, val, k in values]
+    return read(saved(folder, lines))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Epoch: {n} | Train Loss: {loss} | Dev Loss: {val}",
+        "epoch {n} loss {loss}\ndev loss {val}",
+    ],
+)
+def test_a_training_loss_and_a_validation_loss(tmp_path, form):
+    run = read_form(tmp_path, form)
+    assert run.loss.steps.tolist() == EPOCHS and run.unit != "point"
+    assert run.loss.values.tolist() == LOSSES
+    assert run.validation_loss.series.values.tolist() == VALIDATION_LOSSES
