@@ -22,6 +22,12 @@ def read_form(folder, form):
     [
         "Epoch: {n} | Train Loss: {loss} | Dev Loss: {val}",
         "epoch {n} loss {loss}\ndev loss {val}",
+        "Loss after epoch {n}: {loss}\nLoss on the validation set: {val}",
+        "Average loss at step {n}: {loss}\nValidation loss after {n} steps: {val}",
+        "Training loss (for one batch) at step {n}: {loss}\nTest loss for step {n} is {val}",
+        "Cost after iteration {n}: {loss}\nBest loss at step 1: 0.5\nval loss {val}",
+        "Epoch {n}, avg loss so far is {loss}\nEpoch {n}, the val loss was {val}",
+        "Epoch {n} Loss (train): {loss} Loss (val): {val}",
     ],
 )
 def test_a_training_loss_and_a_validation_loss(tmp_path, form):

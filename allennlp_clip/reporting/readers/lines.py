@@ -25,6 +25,16 @@ _METRIC = re.compile(
     (?P<value>{_NUMBER})(?:(?<=[nf])\.0)?(?!\w|\.\w|[:-]\d)""",  # Lightning's bar prints nan.0.
     re.VERBOSE | re.IGNORECASE,
 )
+_MEASURE = "(?:loss|cost|acc|accuracy|perplexity)"
+_PREPOSITION = "(?:after|at|for|in|of|on|over|so)"
+_START_OF_A_PHRASE = re.compile(rf"{_MEASURE}(?: ?\([a-z]| {_PREPOSITION} )")
+_METRIC_AND_PHRASE = re.compile(
+    rf"""(?<![\w./@-])(?P<metric>(?:[a-z]{{1,20}}\ ){{0,2}}\w{{0,40}}{_MEASURE})
+    (?:\ ?\((?P<aside>[a-z ]{{1,30}})\))?
+    (?:\ {_PREPOSITION}\ (?P<phrase>[\w #/-]{{1,50}}?))?
+    (?=\ ?[:=]|\ (?:is|was)\b)""",
+    re.VERBOSE | re.IGNORECASE,
+)
 _CELL = re.compile(rf"({_NUMBER})(?:/\d+|%)?", re.IGNORECASE)
 _BETWEEN_CELLS = re.compile(r"[\t|│]|  ")
 _PHASE = re.compile(rf"\b(?:(train(?:ing)?)|{VALIDATION_WORDS})\b", re.IGNORECASE)
@@ -96,6 +106,7 @@ def _pairs(line: str) -> Pairs:
     """
     Returns the names and numbers on a line. Those that follow a word for validation get `val`.
     """
+    line = _with_names_before_values(line)
     found = list(_METRIC.finditer(line))
     if not found:
         # Some tools print a box, with one name and its value in each row.
@@ -118,10 +129,17 @@ def _pairs(line: str) -> Pairs:
     return pairs
 
 
+def _with_names_before_values(line: str) -> str:
+    """Turns "loss at step 9: 0.5" into "step 9, loss: 0.5", and "loss (val)" into "val, loss"."""
+    if not _START_OF_A_PHRASE.search(line.lower()):  # Few lines have one, and this is quick.
+        return line
+    return _METRIC_AND_PHRASE.sub(r"\g<aside> \g<phrase>, \g<metric>", line)
+
+
 @lru_cache(maxsize=4096)
 def _name(words: str) -> str:
     """Returns the last word in lower case, with those before it that say which metric it is."""
-    start, _, last = re.sub(r" (value|is|of|at)$", "", words.lower()).rpartition(" ")
+    start, _, last = re.sub(r" (value|is|was|of|at)$", "", words.lower()).rpartition(" ")
     if last in ("iterations", "scale"):  # As in "nan iterations" and "loss scale".
         return f"{start.rpartition(' ')[2]} {last}".strip()
     kept = _QUALIFIERS.search(f"{start} ")
