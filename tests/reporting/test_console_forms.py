@@ -28,6 +28,9 @@ def read_form(folder, form):
         "Cost after iteration {n}: {loss}\nBest loss at step 1: 0.5\nval loss {val}",
         "Epoch {n}, avg loss so far is {loss}\nEpoch {n}, the val loss was {val}",
         "Epoch {n} Loss (train): {loss} Loss (val): {val}",
+        "Epoch #{n} -- training loss -> {loss}, validation loss => {val}",
+        "epoch：{n}，loss：{loss}，val_loss：{val}",
+        "epoch {n} loss: tf.Tensor({loss}, shape=(), dtype=float32) val_loss: {val}",
     ],
 )
 def test_a_training_loss_and_a_validation_loss(tmp_path, form):
