@@ -31,6 +31,7 @@ def read_form(folder, form):
         "Epoch #{n} -- training loss -> {loss}, validation loss => {val}",
         "epoch：{n}，loss：{loss}，val_loss：{val}",
         "epoch {n} loss: tf.Tensor({loss}, shape=(), dtype=float32) val_loss: {val}",
+        "Epoch={n} TrainLoss={loss} ValLoss={val}",
     ],
 )
 def test_a_training_loss_and_a_validation_loss(tmp_path, form):

@@ -24,7 +24,7 @@ ADVERSARY = (r"(.*_)?(d|g|disc\w*|gen\w*|adv\w*|critic|actor|policy|value)(_.*)?
 _HIGHER_IS_BETTER = (
     r"map(50|_0_5)?(_b)?",
     "f1(_?score|_measure)?",
-    r"(pix)?acc(uracy)?(_?1)?|top_?1",
+    r"(pix_)?acc(uracy)?(_?1)?|top_?1",
     "m?iou|dice|auc|auroc|las|exact_match|em|(sacre)?bleu|rouge_?[1l]|psnr|ssim",
     "reward|return|ndcg|mrr|pearson|spearmanr?|matthews_correlation|meteor|chrf|r2",
 )
@@ -86,5 +86,6 @@ def short_name(name: str) -> str:
 
 
 def plain_name(name: str) -> str:
-    """Returns a name in lower case, with an underscore for each run of other marks."""
-    return re.sub(r"\W+", "_", name.strip("+-() \t").lower())
+    """Returns a name in lower case, with underscores between its words, as in `val_loss`."""
+    spaced = re.sub(r"\W+", "_", name.strip("+-() \t").lower())
+    return re.sub(r"(?<=[a-z])(?=loss|acc)", "_", spaced)
