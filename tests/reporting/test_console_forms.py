@@ -39,3 +39,18 @@ def test_a_training_loss_and_a_validation_loss(tmp_path, form):
     assert run.loss.steps.tolist() == EPOCHS and run.unit != "point"
     assert run.loss.values.tolist() == LOSSES
     assert run.validation_loss.series.values.tolist() == VALIDATION_LOSSES
+
+
+@pytest.mark.parametrize(
+    "form, scale",
+    [
+        ("Test set: Average loss: {val}, Accuracy: {correct}/100 ({correct}%)", 100),
+        ("Accuracy of the network on the 100 test images: {correct} %", 1),
+        ("Dev F1-macro: {correct}", 1),
+        ("ValAcc={correct}", 1),
+    ],
+)
+def test_a_validation_score(tmp_path, form, scale):
+    run = read_form(tmp_path, "epoch {n} loss {loss}\n" + form)
+    assert run.score.higher_is_better
+    assert run.score.series.values.tolist() == [correct / scale for correct in CORRECT]

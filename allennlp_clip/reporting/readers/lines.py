@@ -36,6 +36,7 @@ _METRIC_AND_PHRASE = re.compile(
     (?=\ ?[:=]|\ (?:is|was)\b)""",
     re.VERBOSE | re.IGNORECASE,
 )
+_OUT_OF = re.compile(r" ?/ ?([1-9]\d{0,11})(?![.\d])")
 _CELL = re.compile(rf"({_NUMBER})(?:/\d+|%)?", re.IGNORECASE)
 _BETWEEN_CELLS = re.compile(r"[\t|│]|  ")
 _PHASE = re.compile(rf"\b(?:(train(?:ing)?)|{VALIDATION_WORDS})\b", re.IGNORECASE)
@@ -126,7 +127,7 @@ def _pairs(line: str) -> Pairs:
         if (is_repeat or (earlier and earlier[-1])) and not is_marked:
             name = f"val {name}"
         seen.add(name)
-        pairs.append((name, _number(match["value"])))
+        pairs.append((name, _value(name, match)))
     return pairs
 
 
@@ -146,6 +147,14 @@ def _name(words: str) -> str:
     kept = _QUALIFIERS.search(f"{start} ")
     is_whole = kept and not start[: kept.start()][-1:].isalnum()
     return f"{start[kept.start() :]} {last}" if kept and is_whole else last
+
+
+def _value(name: str, match: "re.Match[str]") -> float:
+    """Returns a metric's number. An accuracy of 9661/10000 is 0.9661."""
+    value = _number(match["value"])
+    is_a_count = "acc" in name and match["value"].isdigit()
+    total = _OUT_OF.match(match.string, match.end()) if is_a_count else None
+    return value / int(total[1]) if total else value
 
 
 def _number(text: str) -> float:
