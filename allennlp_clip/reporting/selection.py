@@ -8,7 +8,7 @@ import numpy as np
 
 from allennlp_clip.diagnosis.series import EMPTY_SERIES, Series
 from allennlp_clip.reporting.readers import names
-from allennlp_clip.reporting.readers.clock import Job, split_into_jobs
+from allennlp_clip.reporting.readers.clock import Job, move_first_validations, split_into_jobs
 from allennlp_clip.reporting.readers.names import Names
 from allennlp_clip.reporting.readers.rows import BAR, BAR_TOTAL, Rows
 from allennlp_clip.reporting.run import Metric, Reading, Run
@@ -27,6 +27,8 @@ def select(run: Run, wanted: Names) -> List[Run]:
     if driver is None and log is None:
         raise _nothing_to_judge(run)
     jobs = split_into_jobs(rows, driver, columns.step) if driver else []
+    if len(jobs) > 1:
+        move_first_validations(jobs, rows.column(columns.score or columns.validation_loss or ""))
     if log is not None:  # Any earlier job in the framework's files was another run.
         return [_with_our_log(_run_of(run, jobs[-1], columns) if jobs else run, wanted.metric)]
     runs = [_run_of(run, job, columns) for job in jobs]

@@ -55,6 +55,19 @@ def test_a_new_job_in_the_same_file_is_a_new_run(tmp_path):
     assert found == [("diverged", 400), ("healthy", 400), ("healthy", 150)]
 
 
+@pytest.mark.parametrize("untrained", [[], ["val accuracy 0.1"]])
+def test_a_validation_before_training_belongs_to_the_job_that_follows(tmp_path, untrained):
+    def job(last_accuracy):
+        accuracies = [0.6, 0.8, 0.9, last_accuracy]
+        lines = list(untrained)
+        for index, accuracy in enumerate(accuracies):
+            lines += [*GOOD_LINES[100 * index : 100 * (index + 1)], f"val accuracy {accuracy}"]
+        return lines
+
+    report = allennlp_clip.report(saved(tmp_path, [*job(0.92), *job(0.12), *job(0.92)]))
+    assert [run["verdict"]["word"] for run in report.runs] == ["healthy", "diverged", "healthy"]
+
+
 @pytest.mark.parametrize("counter", ["batch", "step"])
 def test_a_count_that_starts_again_in_each_epoch(tmp_path, counter):
     rows = [f"{n // 50},{n % 50},{0.3 * 100 ** (n / 300)}" for n in range(300)]

@@ -128,6 +128,19 @@ def split_into_jobs(rows: Rows, driver: Series, step_name: Optional[str]) -> Lis
     return jobs
 
 
+def move_first_validations(jobs: List[Job], validation: Series) -> None:
+    """
+    Gives each job the validation of its untrained model, which follows the last row of the job
+    before. The first job shows how many such rows the script prints.
+    """
+    count = len(validation.between(0, jobs[0].rows[0] - 1).steps)
+    for earlier, later in zip(jobs, jobs[1:]):
+        between = validation.between(earlier.rows[-1] + 1, later.rows[0] - 1).steps
+        if 0 < count <= len(between):
+            later.first_row = min(later.first_row, int(between[-count]))
+            earlier.end_row = later.first_row
+
+
 def _counter(rows: Rows, places: np.ndarray, step_name: Optional[str], epochs: Series) -> Counter:
     """Returns the first column that counts the driver's rows, or else their own order."""
     if step_name is not None:
