@@ -212,6 +212,11 @@ class Trend:
         return 1.0 if -self.best <= 1 else 100.0
 
     @property
+    def is_a_high_score(self) -> bool:
+        """Whether it is a score that has had three quarters of full marks."""
+        return self.curve.metric[0] == "+" and -self.best >= limits.MOST * self.full_marks
+
+    @property
     def is_a_low_accuracy(self) -> bool:
         """Whether it is an accuracy that has never been high."""
         is_an_accuracy = "acc" in self.curve.name.lower() and self.curve.metric[0] == "+"

@@ -199,7 +199,7 @@ def _score_of_a_dead_model(score: Trend, trend: Optional[Trend]) -> Optional[str
         return None
     if not any(last):
         return f"{stays} 0."
-    is_poor = 0 < -score.best < limits.MOST * score.full_marks
+    is_poor = score.best < 0 and not score.is_a_high_score
     if is_poor and len(set(last)) == 1 and not score.has_improved:
         return f"{stays} exactly {score.curve.shown(score.now)}, as when every answer is the same."
     has_no_gain = trend is None or trend.ends_near_its_start

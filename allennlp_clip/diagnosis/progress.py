@@ -33,12 +33,12 @@ def not_learning(run: Observations) -> Optional[Diagnosis]:
     if run.validation_has_improved:
         return None
     is_worse = trend.z_score(trend.late, trend.start, trend.point_noise) > limits.SURE_Z_SCORE
-    if (trend.is_flat or is_worse) and (
-        count >= limits.WINDOW_STEPS or (validation and validation.is_flat)
-    ):
+    # A high score may have been reached before the first validation, as in a fine-tune.
+    is_stuck = validation is not None and validation.is_flat and not validation.is_a_high_score
+    if (trend.is_flat or is_worse) and (count >= limits.WINDOW_STEPS or is_stuck):
         return Diagnosis("not_learning", f"{course}.")
     has_hardly_moved = not trend.has_improved or (trend.ends_near_its_start and trend.has_stalled)
-    if validation is not None and validation.is_flat and has_hardly_moved:
+    if validation is not None and is_stuck and has_hardly_moved:
         stays = f"{validation.curve.name} stays at {validation.curve.shown(validation.now)}"
         return Diagnosis("not_learning", f"{course}. Validation {stays}.")
     return None

@@ -255,3 +255,13 @@ def test_a_rising_score_does_not_vouch_for_a_loss_that_has_exploded():
     for step, accuracy in [(30, 0.06), (60, 0.45), (90, 0.57)]:
         rows[step - 1]["val_accuracy"] = accuracy
     assert allennlp_clip.report(rows).outcome in ("diverged", "dead")
+
+
+@pytest.mark.parametrize("accuracy, word", [(0.98, "cannot tell"), (0.5, "not learning")])
+def test_a_score_that_is_high_from_its_first_value_is_no_failure(tmp_path, accuracy, word):
+    lines = []
+    for step, noise in zip(STEPS, NOISE):
+        lines.append(f"step {step} loss {0.1 * noise**15:.4f}")
+        if step % 100 == 0:
+            lines.append(f"val accuracy {accuracy + step / 1e6}")
+    assert on_console(tmp_path, lines).verdict["word"] == word
