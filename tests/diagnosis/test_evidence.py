@@ -95,9 +95,10 @@ def test_a_language_model_that_ends_above_its_start_has_failed(tmp_path):
     assert on_console(tmp_path, lines[::10]).outcome in FAILED
 
 
-def test_an_adversarys_loss_is_known_by_its_name(tmp_path):
+@pytest.mark.parametrize("names", ["Loss_D: 0.5 Loss_G", "grpo_loss: 0.5 loss"])
+def test_a_loss_that_measures_no_progress_is_known_by_its_name(tmp_path, names):
     rising = np.interp(STEPS, [0, 400], [0.7, 4]) * NOISE
-    lines = [f"step {n} Loss_D: 0.5 Loss_G: {x:.3f}" for n, x in zip(STEPS, rising)]
+    lines = [f"step {n} {names}: {x:.3f}" for n, x in zip(STEPS, rising)]
     assert "measures no progress" in on_console(tmp_path, lines).verdict["text"]
 
 

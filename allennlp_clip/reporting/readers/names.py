@@ -19,7 +19,7 @@ NORM = (
 RATE = "(.*_)?learning_rate", "(?!min_|max_)(.*_)?lr", r"lr_.*(?<!momentum)(?<!weight_decay)"
 REWARD = (r"(.*_)?(rewards?|(mean|episode|rlhf)_reward|ep_rew_mean|episod(e|ic)_return)(_step)?",)
 PERPLEXITY = ("ppl|perplexity|xent|cross_entropy|lm_loss",)
-ADVERSARY = (r"(.*_)?(d|g|disc\w*|gen\w*|adv\w*|critic|actor|policy|value)(_.*)?",)
+ADVERSARY = (r"(.*_)?(d|g|disc\w*|gen\w*|adv\w*|critic|actor|policy|value|pg|ppo|grpo)(_.*)?",)
 
 _HIGHER_IS_BETTER = (
     r"map(50|_0_5)?(_b)?",
