@@ -116,6 +116,12 @@ def test_it_names_the_metrics_that_it_left_out(tmp_path):
     assert report.read["guesses"] == ["a higher eval_accuracy is better"]
 
 
+def test_the_settings_before_a_run_do_not_crowd_out_its_metrics(tmp_path):
+    settings = [f"option{number}: 1" for number in range(200)]
+    lines = [f"{line} wobble 3" for line in GOOD_LINES]
+    assert allennlp_clip.report(saved(tmp_path, settings + lines)).read["left_out"] == ["wobble"]
+
+
 def test_a_trainer_that_never_logged_is_told_the_setting(tmp_path):
     (tmp_path / "checkpoint-90").mkdir()
     state = {"global_step": 90, "max_steps": 90, "log_history": []}

@@ -3,7 +3,7 @@
 import math
 import re
 from functools import lru_cache
-from typing import Dict, Optional, Tuple
+from typing import Dict, List, Optional, Tuple
 
 from allennlp_clip.reporting.readers import lines, names
 from allennlp_clip.reporting.readers.names import Names
@@ -33,13 +33,17 @@ def read(text: str, run: Run, wanted: Names) -> None:
             continue
         if ("esum" in line or "estor" in line) and _RESTART.search(line):
             rows.restarts.append(rows.count)
-        row, roles = _row(line, pairs, run, wanted)
+        row, roles, unused = _row(line, pairs, wanted)
         has_a_metric = any(role in _METRICS for role in roles.values())
         if not (has_begun or has_a_metric):  # What comes before the first result is a setting.
             rate = names.first_match(row, ["learning_rate", "lr"])
             run.settings.update({"learning_rate": row[rate]} if rate else {})
             row = {name: row[name] for name in row if roles.get(name) not in ("rate", "norm")}
-        has_begun = has_begun or has_a_metric
+        elif not has_begun:
+            has_begun = True
+            rows.names_left_out.clear()
+        for name in unused:
+            rows.leave_out(name)
         losses = [name for name, role in roles.items() if role == "loss"]
         loss_name = loss_name or next(iter(losses), None)
         if losses and "{'loss': " in line:
@@ -56,15 +60,16 @@ def read(text: str, run: Run, wanted: Names) -> None:
 
 
 def _row(
-    line: str, pairs: lines.Pairs, run: Run, wanted: Names
-) -> Tuple[Dict[str, float], Dict[str, str]]:
-    """Returns a line's numbers that could matter, and the part that each plays."""
+    line: str, pairs: lines.Pairs, wanted: Names
+) -> Tuple[Dict[str, float], Dict[str, str], List[str]]:
+    """Returns a line's numbers that could matter, the part that each plays, and the other names."""
+    unused = []
     row: Dict[str, float] = {}
     roles: Dict[str, str] = {}
     for name, value in pairs:
         kept, role = _role(name, wanted)
         if role is None:
-            run.rows.leave_out(name)
+            unused.append(name)
         elif kept not in row:
             row[kept], roles[kept] = value, role
     if "best" in line.lower() and "loss" not in roles.values():  # It tells of an earlier step.
@@ -75,7 +80,7 @@ def _row(
             if "epoch" not in line[: count.start()][-8:].lower():
                 row[BAR] = float(count[1])
                 row[BAR_TOTAL] = float(count[2])
-    return row, roles
+    return row, roles, unused
 
 
 def _drop_repeats(
