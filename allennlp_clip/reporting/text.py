@@ -24,11 +24,16 @@ _MAX_SETTINGS, _WIDEST_SETTING = 3, 14
 def as_text(summaries: Sequence[Summary]) -> str:
     """Returns the reports as text: a table if there are several, and the details of a few."""
     lines = [*_sweep(summaries), ""] if len(summaries) > 1 else []
-    if len(summaries) > _MAX_DETAILED:
-        lines.append("Give clip-report one of these runs to see why, and what to do about it.")
+    if len(summaries) <= _MAX_DETAILED:
+        detailed = summaries
+    elif _are_jobs_of_one_file(summaries):  # The user cannot name one of them.
+        detailed = summaries[-1:]
+        lines += ["This is the last job. --json has the same for the others.", ""]
     else:
-        for summary in summaries:
-            lines += [summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
+        detailed = []
+        lines.append("Give clip-report one of these runs to see why, and what to do about it.")
+    for summary in detailed:
+        lines += [summary["run"], *(f"  {line}".rstrip() for line in _details(summary))]
     return "\n".join(map(printable, lines)).rstrip()
 
 
@@ -43,6 +48,10 @@ def short_names(names: Sequence[str]) -> List[str]:
     paths = [name.rstrip(os.sep).split(os.sep) for name in names]
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*(p[:-1] for p in paths)))))
     return [os.sep.join(path[shared:]) for path in paths]
+
+
+def _are_jobs_of_one_file(summaries: Sequence[Summary]) -> bool:
+    return summaries[-1]["run"].endswith(f", job {len(summaries)}")
 
 
 def _sweep(summaries: Sequence[Summary]) -> List[str]:

@@ -55,6 +55,12 @@ def test_a_new_job_in_the_same_file_is_a_new_run(tmp_path):
     assert found == [("diverged", 400), ("healthy", 400), ("healthy", 150)]
 
 
+def test_the_last_of_many_jobs_in_a_file_is_explained(tmp_path):
+    dead = [f"step {step} loss {loss:.3f}" for step, loss in zip(STEPS, DYING)]
+    text = str(allennlp_clip.report(saved(tmp_path, GOOD_LINES * 4 + dead)))
+    assert text.count("Recommendation:") == 1 and "job 5\n  The run diverged" in text
+
+
 @pytest.mark.parametrize("untrained", [[], ["val accuracy 0.1"]])
 def test_a_validation_before_training_belongs_to_the_job_that_follows(tmp_path, untrained):
     def job(last_accuracy):
