@@ -54,3 +54,9 @@ def test_a_validation_score(tmp_path, form, scale):
     run = read_form(tmp_path, "epoch {n} loss {loss}\n" + form)
     assert run.score.higher_is_better
     assert run.score.series.values.tolist() == [correct / scale for correct in CORRECT]
+
+
+def test_the_error_is_found_past_a_frame_that_loguru_has_marked(tmp_path):
+    frames = ['> File "a.py", line 1, in f', "    main()", "KeyError: 'label'"]
+    lines = ["step 1 loss 2", "step 2 loss 1", "Traceback (most recent call last):", *frames]
+    assert read(saved(tmp_path, lines)).error == "KeyError: 'label'"

@@ -79,7 +79,7 @@ def read(text: str) -> Iterator[Line]:
             error = _fatal_nan(line)
         else:
             own = line[len(prefix) :] if line[:2] == prefix[:2] else line
-            if own[:1] in (" ", "│") and "%|" not in line:
+            if own[:1] in (" ", "│", ">") and "%|" not in line:
                 continue
             named = _ERROR.search(own)
             is_interleaved = not named and ("loss" in line.lower() or "%|" in line)
