@@ -60,3 +60,26 @@ def test_the_error_is_found_past_a_frame_that_loguru_has_marked(tmp_path):
     frames = ['> File "a.py", line 1, in f', "    main()", "KeyError: 'label'"]
     lines = ["step 1 loss 2", "step 2 loss 1", "Traceback (most recent call last):", *frames]
     assert read(saved(tmp_path, lines)).error == "KeyError: 'label'"
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["step {k}/{total} - loss: {loss}", "Loss: {loss} | Acc: 50% ({k}/{seen})"],
+    ids=["a bar", "a running count"],
+)
+def test_a_validation_that_only_its_bar_tells_from_training(tmp_path, form):
+    lines = []
+    for n, loss, val in zip(EPOCHS, LOSSES, VALIDATION_LOSSES):
+        lines.append(f"Epoch {n}/4")
+        for total, value in ((30, loss), (8, val)):
+            lines += [
+                form.format(k=k, total=total, seen=2 * k, loss=value) for k in range(1, total)
+            ]
+    run = read(saved(tmp_path, lines))
+    assert run.loss.values.tolist() == [loss for loss in LOSSES for _ in range(29)]
+    assert run.validation_loss.series.values.tolist() == VALIDATION_LOSSES
+
+
+def test_a_bar_may_have_another_total_in_each_epoch(tmp_path):
+    run = read_form(tmp_path, "Epoch {n}/4\n1/{correct} - loss: 3\n9/{correct} - loss: {loss}")
+    assert run.loss.values.tolist()[1::2] == LOSSES and run.validation_loss is None

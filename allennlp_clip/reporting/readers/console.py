@@ -16,6 +16,37 @@ _NAMES_THE_LOSS = re.compile(r"loss['\"]? ?[:=]", re.IGNORECASE)
 _METRICS = "loss", "metric"
 
 
+class _Passes:
+    """
+    Tells validation from training where their lines look alike. Under an epoch's heading, the
+    first bar is of training, and one that then starts again with another total is not.
+    """
+
+    def __init__(self) -> None:
+        self._heading: Optional[float] = None
+        """The epoch that the last heading named, while the lines are still of that epoch."""
+        self._count = 0.0
+        self._total = 0.0
+        """The count and the total of the bar of training."""
+        self._is_validating = False
+
+    def is_validation(self, row: Dict[str, float], roles: Dict[str, str]) -> bool:
+        """Takes each line's row in turn, and returns whether it is of a later pass."""
+        if "epoch" in row and BAR not in row and "loss" not in roles.values():
+            self._heading = row["epoch"]
+            self._count = 0.0
+            self._is_validating = False
+        elif row.get("epoch", self._heading) != self._heading:
+            self._heading = None
+        if self._heading is None or BAR not in row or "loss" not in roles.values():
+            return False
+        has_started_again = self._is_validating or row[BAR] < self._count
+        self._is_validating = has_started_again and row[BAR_TOTAL] != self._total
+        if not self._is_validating:
+            self._count, self._total = row[BAR], row[BAR_TOTAL]
+        return self._is_validating
+
+
 def read(text: str, run: Run, wanted: Names) -> None:
     """Adds a console's lines to a run's rows. Only numbers that could matter are kept."""
     rows = run.rows
@@ -24,6 +55,7 @@ def read(text: str, run: Run, wanted: Names) -> None:
     rows.is_console = True
     shown: Dict[str, Tuple[float, object]] = {}
     epoch = None
+    passes = _Passes()
     for line, pairs, error in lines.read(text):
         if error is not None:
             rows.endings[rows.count] = error
@@ -34,6 +66,8 @@ def read(text: str, run: Run, wanted: Names) -> None:
         if ("esum" in line or "estor" in line) and _RESTART.search(line):
             rows.restarts.append(rows.count)
         row, roles, unused = _row(line, pairs, wanted)
+        if passes.is_validation(row, roles):
+            row, roles, unused = _row(line, [(f"val {name}", x) for name, x in pairs], wanted)
         has_a_metric = any(role in _METRICS for role in roles.values())
         if not (has_begun or has_a_metric):  # What comes before the first result is a setting.
             rate = names.first_match(row, ["learning_rate", "lr"])
