@@ -55,6 +55,18 @@ def test_a_new_job_in_the_same_file_is_a_new_run(tmp_path):
     assert found == [("diverged", 400), ("healthy", 400), ("healthy", 150)]
 
 
+def test_a_job_ends_where_the_trainer_says_that_it_has_finished(tmp_path):
+    def job(losses, first_epoch):
+        lines = [
+            str({"loss": round(float(loss), 4), "epoch": first_epoch + index / 8})
+            for index, loss in enumerate(losses[::10])
+        ]
+        return [*lines, "{'train_runtime': 9.0, 'train_loss': 1.0}"]
+
+    report = allennlp_clip.report(saved(tmp_path, job(FALLING, 0.125) + job(30 * FALLING, 6)))
+    assert [(run["outcome"], run["steps"]) for run in report.runs] == [("finished", 40)] * 2
+
+
 def test_the_last_of_many_jobs_in_a_file_is_explained(tmp_path):
     dead = [f"step {step} loss {loss:.3f}" for step, loss in zip(STEPS, DYING)]
     text = str(allennlp_clip.report(saved(tmp_path, GOOD_LINES * 4 + dead)))

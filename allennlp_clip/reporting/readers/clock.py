@@ -4,7 +4,8 @@ Gives each row of a log its step, and splits a log that holds several jobs.
 Only the rows of one metric, mostly the training loss, drive the clock. Where their count goes back:
 
 - If the epoch has gone on, or the count is one of batches, the steps go on too.
-- If the count, the epoch and the metric start over, a new job begins.
+- If the count, the epoch and the metric start over, a new job begins. So it does after any line
+  which says that training has finished.
 - On proof of a resume, the rows that it replaces are set aside.
 - Otherwise every row keeps its place.
 """
@@ -87,6 +88,7 @@ def split_into_jobs(rows: Rows, driver: Series, step_name: Optional[str]) -> Lis
     places = driver.steps.tolist()
     values = driver.values.tolist()
     first_offset = 1 - rows.first_step if counter.unit == "step" else 0
+    finishes = [row for row, error in rows.endings.items() if rows.is_console and not error]
 
     jobs = [Job(counter, 0, rows.count + 1)]
     first = 0
@@ -95,7 +97,10 @@ def split_into_jobs(rows: Rows, driver: Series, step_name: Optional[str]) -> Lis
     for i, (count, epoch) in enumerate(zip(counts, epochs)):
         job = jobs[-1]
         is_next_epoch = i > 0 and epoch > epochs[i - 1] and count <= counts[i - 1]
-        if is_next_epoch and not (count == counts[i - 1] and count > counts[first]):
+        is_a_new_job = False
+        if i and _any_between(finishes, places[i - 1] + 1, places[i]):
+            is_a_new_job = True
+        elif is_next_epoch and not (count == counts[i - 1] and count > counts[first]):
             offset = job.steps[-1] + (count == 0)
         elif i and (count < counts[i - 1] or epoch < epochs[i - 1]):
             is_stated = _any_between(rows.restarts, places[i - 1] + 1, places[i])
@@ -110,17 +115,19 @@ def split_into_jobs(rows: Rows, driver: Series, step_name: Optional[str]) -> Lis
                 and not is_next_pass
                 and (has_relapsed or is_stated or not is_same_epoch)
             ):
-                job.end_row = places[i - 1] + 1 + _rows_that_trail(rows, places[i - 1], places[i])
-                job = Job(counter, job.end_row, rows.count + 1)
-                jobs.append(job)
-                first = i
-                offset = first_offset
-                offset_by_epoch = {}
+                is_a_new_job = True
             elif is_next_pass or (is_same_epoch and is_at_start):
                 offset = job.steps[-1] + (count == 0)
             elif goes_on and (is_stated or not rows.is_console):
                 offset = offset_by_epoch.get(epoch, offset)
                 job.set_aside_from(offset + count, places[i])
+        if is_a_new_job:
+            job.end_row = places[i - 1] + 1 + _rows_that_trail(rows, places[i - 1], places[i])
+            job = Job(counter, job.end_row, rows.count + 1)
+            jobs.append(job)
+            first = i
+            offset = 1 - count if counter.name == _ORDER else first_offset
+            offset_by_epoch = {}
         offset_by_epoch.setdefault(epoch, offset)
         job.rows.append(places[i])
         job.steps.append(max(offset + count, job.steps[-1] if job.steps else 0))
