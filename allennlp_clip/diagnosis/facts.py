@@ -217,6 +217,11 @@ class Trend:
         return self.curve.metric[0] == "+" and -self.best >= limits.MOST * self.full_marks
 
     @property
+    def is_constant(self) -> bool:
+        """Whether it has had several levels, which are all exactly the same."""
+        return len(self.levels) >= limits.LASTING_WINDOWS and len(set(self.levels)) == 1
+
+    @property
     def is_a_low_accuracy(self) -> bool:
         """Whether it is an accuracy that has never been high."""
         is_an_accuracy = "acc" in self.curve.name.lower() and self.curve.metric[0] == "+"

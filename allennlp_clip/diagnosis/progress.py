@@ -159,6 +159,10 @@ def _what_speaks_against_it(run: Observations) -> Optional[str]:
         return "So it ends worse on validation than it began."
     if run.validation_loss is not None and run.validation_loss.nonfinite is not None:
         return "But its validation loss is not finite."
+    if score is not None and score.is_constant:
+        has_room_to_rise = 0 < -score.now < (1 - limits.SMALL_CHANGE) * score.full_marks
+        if has_room_to_rise:
+            return f"But validation {score.curve.name} has never moved."
     if (
         score is not None
         and score.curve.metric[0] == "+"

@@ -266,3 +266,9 @@ def test_a_score_that_is_high_from_its_first_value_is_no_failure(tmp_path, accur
         if step % 100 == 0:
             lines.append(f"val accuracy {accuracy + step / 1e6}")
     assert on_console(tmp_path, lines).verdict["word"] == word
+
+
+@pytest.mark.parametrize("accuracy, word", [(0.9, "cannot tell"), (1.0, "healthy")])
+def test_a_score_that_never_moves_speaks_against_a_falling_loss(tmp_path, accuracy, word):
+    lines = [f"{line} val_acc {accuracy}" for line in GOOD_LINES[::10]]
+    assert on_console(tmp_path, lines).verdict["word"] == word
