@@ -22,6 +22,8 @@ class Observations:
     """Whether we watched the optimizer ourselves, so that any sign from it would show."""
     score: Optional[Curve] = None
     """A validation metric other than the loss, such as an accuracy."""
+    training_score: Optional[Curve] = None
+    """Such a metric on the training batches."""
     validation_loss: Optional[Curve] = None
     error: Optional[str] = None
     """What ended the run, if that was an error."""

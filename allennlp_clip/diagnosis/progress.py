@@ -100,7 +100,7 @@ def some_losses_were_not_finite(run: Observations) -> Optional[Diagnosis]:
 
 def in_doubt(run: Observations) -> Optional[Diagnosis]:
     """Gives no verdict where nothing has surely improved, or something speaks against the run."""
-    reason = _why_it_may_not_have_learnt(run) or _what_speaks_against_it(run)
+    reason = _why_it_may_not_have_learnt(run) or _what_speaks_against_it(run) or _stuck_score(run)
     return Diagnosis("cannot_judge", f"{_progress(run)} {reason}".strip()) if reason else None
 
 
@@ -173,6 +173,17 @@ def _what_speaks_against_it(run: Observations) -> Optional[str]:
         value = score.curve.shown(score.now)
         return None if is_rising else f"But validation {name} is only {value}."
     return None
+
+
+def _stuck_score(run: Observations) -> Optional[str]:
+    """Returns the evidence if a score on the training batches has not followed the loss."""
+    score = Trend.of(run.training_score, limits.SMALL_CHANGE)
+    if score is None or len(score.windows) < limits.WINDOW_STEPS:
+        return None
+    if score.has_improved or score.is_a_high_score:
+        return None
+    start, end = score.curve.shown(score.start), score.curve.shown(score.late)
+    return f"But the training {score.curve.name} shows no sure gain, from {start} to {end}."
 
 
 def _fell_only_with_the_rate(trend: Trend) -> bool:

@@ -51,6 +51,7 @@ def observations(run: Run) -> Observations:
         curve,
         sees_every_step=is_in_our_log,
         score=_curve(run.score),
+        training_score=_curve(run.training_score),
         validation_loss=_curve(run.validation_loss),
         error=run.error,
         last_step=run.last_step,

@@ -86,6 +86,8 @@ class Run:
     stand_in: Optional[Metric] = None
     """A training metric to judge in place of the loss, such as a reward."""
     score: Optional[Metric] = None
+    training_score: Optional[Metric] = None
+    """A score on the training batches. It is read only where validation has none."""
     validation_loss: Optional[Metric] = None
     names: Dict[str, str] = field(default_factory=dict)
     """What another tool's log calls the step, the loss, the norm and the rate."""

@@ -66,6 +66,8 @@ class _Columns:
             self.stand_in = None
         elif wanted.metric and (run.log is None or self._like(wanted.metric[1:])):
             self._judge_by(self._named("--metric", wanted.metric), wanted.metric[0])
+        has_only_losses = self.score is None and self.stand_in is None and not wanted.metric
+        self.training_score = self._usual(names.OVERALL_SCORES) if has_only_losses else None
 
     def driver(self) -> Optional[Series]:
         """Returns the column whose rows drive the clock."""
@@ -80,7 +82,8 @@ class _Columns:
 
     def used(self) -> List[Optional[str]]:
         """Returns the names of the columns that play a part."""
-        return [*self.losses, self.norm, self.rate, self.stand_in, self.score, self.validation_loss]
+        scores = self.stand_in, self.score, self.training_score
+        return [*self.losses, self.norm, self.rate, self.validation_loss, *scores]
 
     def _judge_by(self, name: str, sign: str) -> None:
         self.is_higher_better[name] = sign == "+"
@@ -148,6 +151,7 @@ def _run_of(whole: Run, job: Job, columns: _Columns) -> Run:
     if run.framework == "huggingface" and run.stand_in is None:
         run.loss = _with_hidden_nans(run.loss, run.norm)
     run.score = _one_for_each_step(metric(columns.score))
+    run.training_score = metric(columns.training_score)
     run.validation_loss = _one_for_each_step(metric(columns.validation_loss))
     if run.validation_loss and "loss" in run.validation_loss.name:
         run.validation_loss = run.validation_loss._replace(name="loss", higher_is_better=False)

@@ -272,3 +272,17 @@ def test_a_score_that_is_high_from_its_first_value_is_no_failure(tmp_path, accur
 def test_a_score_that_never_moves_speaks_against_a_falling_loss(tmp_path, accuracy, word):
     lines = [f"{line} val_acc {accuracy}" for line in GOOD_LINES[::10]]
     assert on_console(tmp_path, lines).verdict["word"] == word
+
+
+@pytest.mark.parametrize(
+    "scores, word",
+    [
+        (0.5 * NOISE**0.2, "cannot tell"),
+        (0.9 * NOISE**0.2, "healthy"),
+        (0.7 - FALLING / 9, "healthy"),
+    ],
+    ids=["chance", "high", "rising"],
+)
+def test_a_score_on_the_training_batches_must_follow_the_loss(tmp_path, scores, word):
+    lines = [f"{line} auc {score:.4f}" for line, score in zip(GOOD_LINES, scores)]
+    assert on_console(tmp_path, lines).verdict["word"] == word

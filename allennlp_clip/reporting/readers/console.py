@@ -14,6 +14,7 @@ _COUNT = re.compile(r"(?<![\w./])(\d{1,12}) ?/ *(\d{1,12})(?![\w./])")
 _RESTART = re.compile(r"\b(resum(e|ed|ing)\b(?!\W{0,4}(none|false|:|=))|restor(ed|ing)\b)", re.I)
 _NAMES_THE_LOSS = re.compile(r"loss['\"]? ?[:=]", re.IGNORECASE)
 _METRICS = "loss", "metric"
+_BESIDE_A_METRIC = "norm", "rate", "training score"
 
 
 class _Passes:
@@ -72,7 +73,7 @@ def read(text: str, run: Run, wanted: Names) -> None:
         if not (has_begun or has_a_metric):  # What comes before the first result is a setting.
             rate = names.first_match(row, ["learning_rate", "lr"])
             run.settings.update({"learning_rate": row[rate]} if rate else {})
-            row = {name: row[name] for name in row if roles.get(name) not in ("rate", "norm")}
+            row = {name: row[name] for name in row if roles.get(name) not in _BESIDE_A_METRIC}
         elif not has_begun:
             has_begun = True
             rows.names_left_out.clear()
@@ -125,7 +126,7 @@ def _drop_repeats(
 ) -> None:
     """Drops a value that is only shown again, by another rank or on a bar that is redrawn."""
     count = [row[name] for name in row if roles.get(name, "step") == "step"]
-    for name in [name for name in row if roles.get(name) in (*_METRICS, "norm", "rate")]:
+    for name in [name for name in row if roles.get(name) in (*_METRICS, *_BESIDE_A_METRIC)]:
         # A bar keeps showing the last validation all through the next epoch.
         is_on_a_bar = BAR in row and names.is_validation(name)
         now = row[name], (epoch, None if is_on_a_bar else count)
@@ -151,7 +152,9 @@ def _role(name: str, wanted: Names) -> Tuple[str, Optional[str]]:
     is_a_score = names.is_validation(name) and names.matches(
         name, (*names.SCORES, *names.VALIDATION_LOSS)
     )
-    return name, "metric" if is_named or is_usual or is_a_score else None
+    if is_named or is_usual or is_a_score:
+        return name, "metric"
+    return name, "training score" if names.matches(name, names.OVERALL_SCORES) else None
 
 
 def _lacks_its_loss(line: str, pairs: lines.Pairs) -> bool:

@@ -30,11 +30,9 @@ _HIGHER_IS_BETTER = (
 )
 _LOWER_IS_BETTER = ("wer|cer",)
 _OVERALL = "(overall_|macro_|micro_|weighted_|mean_|avg_)?"
-SCORES = tuple(
-    template.format(pattern)
-    for template in (f"{_OVERALL}({{}})(_epoch|_overall|_macro|_micro)?", "(.*_)?({})(_.*)?")
-    for pattern in (*_HIGHER_IS_BETTER, *_LOWER_IS_BETTER)
-)
+_ANY_SCORE = (*_HIGHER_IS_BETTER, *_LOWER_IS_BETTER)
+OVERALL_SCORES = tuple(f"{_OVERALL}({s})(_epoch|_overall|_macro|_micro)?" for s in _ANY_SCORE)
+SCORES = (*OVERALL_SCORES, *(f"(.*_)?({score})(_.*)?" for score in _ANY_SCORE))
 VALIDATION_LOSS = ("loss_epoch", "loss", *LOSS, "ppl|perplexity|r?mse|mae", *LOSS_OF_A_PART)
 
 VALIDATION_WORDS = "val|valid(?:ate|ation|ating)?|eval(?:uate|uation|uating)?|dev|test(?:ing)?"
