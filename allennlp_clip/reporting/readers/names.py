@@ -85,5 +85,5 @@ def short_name(name: str) -> str:
 
 def plain_name(name: str) -> str:
     """Returns a name in lower case, with underscores between its words, as in `val_loss`."""
-    spaced = re.sub(r"\W+", "_", name.strip("+-() \t").lower())
+    spaced = re.sub(r"\W+", "_", name.strip("+-(). \t").lower())
     return re.sub(r"(?<=[a-z])(?=loss|acc)", "_", spaced)
