@@ -13,6 +13,8 @@ Only the rows of one metric, mostly the training loss, drive the clock. Where th
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import zip_longest
 from typing import Dict, List, NamedTuple, Optional
 
 import numpy as np
@@ -78,61 +80,95 @@ class Job:
             del self.rows[first:], self.steps[first:], self.offsets[first:]
 
 
+class _Point(NamedTuple):
+    """One row of the metric that drives the clock."""
+
+    row: int
+    counted: int
+    """What the counter stands at."""
+    epoch: float
+    value: float
+
+
+class _Turn(Enum):
+    """How a point follows the one before it."""
+
+    GOES_ON = auto()
+    NEXT_PASS = auto()
+    """The count starts again, and the steps go on."""
+    RESUME = auto()
+    NEW_JOB = auto()
+
+
 def split_into_jobs(rows: Rows, driver: Series, step_name: Optional[str]) -> List[Job]:
     """Returns the jobs in a log. `driver` is the column whose rows drive the clock."""
-    epoch_name = names.first_match(rows.sizes, names.EPOCH)
-    epoch_column = rows.column(epoch_name or "")
+    epoch_column = rows.column(names.first_match(rows.sizes, names.EPOCH) or "")
     counter = _counter(rows, driver.steps, step_name, epoch_column)
     counts = _known(counter.column.at(driver.steps)).astype(np.int64).tolist()
     epochs = _known(epoch_column.at(driver.steps)).tolist()
-    places = driver.steps.tolist()
-    values = driver.values.tolist()
+    points = list(map(_Point, driver.steps.tolist(), counts, epochs, driver.values.tolist()))
     first_offset = 1 - rows.first_step if counter.unit == "step" else 0
     finishes = [row for row, error in rows.endings.items() if rows.is_console and not error]
 
-    jobs = [Job(counter, 0, rows.count + 1)]
-    first = 0
+    job = Job(counter, 0, rows.count + 1)
+    jobs = [job]
+    first = last = points[0]
     offset = first_offset
     offset_by_epoch: Dict[float, int] = {}
-    for i, (count, epoch) in enumerate(zip(counts, epochs)):
-        job = jobs[-1]
-        is_next_epoch = i > 0 and epoch > epochs[i - 1] and count <= counts[i - 1]
-        is_a_new_job = False
-        if i and _any_between(finishes, places[i - 1] + 1, places[i]):
-            is_a_new_job = True
-        elif is_next_epoch and not (count == counts[i - 1] and count > counts[first]):
-            offset = job.steps[-1] + (count == 0)
-        elif i and (count < counts[i - 1] or epoch < epochs[i - 1]):
-            is_stated = _any_between(rows.restarts, places[i - 1] + 1, places[i])
-            goes_on = i + 1 < len(counts) and (epochs[i + 1], counts[i + 1]) >= (epoch, count)
-            is_same_epoch = epoch == epochs[i - 1]
-            is_at_start = count <= counts[first] if is_same_epoch else epoch <= epochs[first]
-            has_relapsed = abs(values[i] - values[first]) < abs(values[i] - values[i - 1])
-            is_next_pass = is_same_epoch and counter.starts_again_each_epoch and not is_stated
-            if (
-                is_at_start
-                and goes_on
-                and not is_next_pass
-                and (has_relapsed or is_stated or not is_same_epoch)
-            ):
-                is_a_new_job = True
-            elif is_next_pass or (is_same_epoch and is_at_start):
-                offset = job.steps[-1] + (count == 0)
-            elif goes_on and (is_stated or not rows.is_console):
-                offset = offset_by_epoch.get(epoch, offset)
-                job.set_aside_from(offset + count, places[i])
-        if is_a_new_job:
-            job.end_row = places[i - 1] + 1 + _rows_that_trail(rows, places[i - 1], places[i])
+    for point, following in zip_longest(points, points[1:]):
+        if finishes and _any_between(finishes, last.row + 1, point.row):
+            turn = _Turn.NEW_JOB
+        else:
+            turn = _turn(rows, counter, first, last, point, following)
+        if turn is _Turn.NEXT_PASS:
+            offset = job.steps[-1] + (1 if point.counted == 0 else 0)
+        elif turn is _Turn.RESUME:
+            offset = offset_by_epoch.get(point.epoch, offset)
+            job.set_aside_from(offset + point.counted, point.row)
+        elif turn is _Turn.NEW_JOB:
+            job.end_row = last.row + 1 + _rows_that_trail(rows, last.row, point.row)
             job = Job(counter, job.end_row, rows.count + 1)
             jobs.append(job)
-            first = i
-            offset = 1 - count if counter.name == _ORDER else first_offset
+            first = point
+            offset = 1 - point.counted if counter.name == _ORDER else first_offset
             offset_by_epoch = {}
-        offset_by_epoch.setdefault(epoch, offset)
-        job.rows.append(places[i])
-        job.steps.append(max(offset + count, job.steps[-1] if job.steps else 0))
+        offset_by_epoch.setdefault(point.epoch, offset)
+        job.rows.append(point.row)
+        job.steps.append(max(offset + point.counted, job.steps[-1] if job.steps else 0))
         job.offsets.append(offset)
+        last = point
     return jobs
+
+
+def _turn(
+    rows: Rows,
+    counter: Counter,
+    first: _Point,
+    last: _Point,
+    point: _Point,
+    following: Optional[_Point],
+) -> _Turn:
+    """Says how `point` follows `last`, in the job that began with `first`."""
+    if point.epoch > last.epoch and point.counted <= last.counted:
+        is_the_same_step = point.counted == last.counted and point.counted > first.counted
+        return _Turn.GOES_ON if is_the_same_step else _Turn.NEXT_PASS
+    if point.counted >= last.counted and point.epoch >= last.epoch:
+        return _Turn.GOES_ON
+
+    has_restarted = _any_between(rows.restarts, last.row + 1, point.row)
+    is_same_epoch = point.epoch == last.epoch
+    if is_same_epoch and counter.starts_again_each_epoch and not has_restarted:
+        return _Turn.NEXT_PASS
+    place = point.epoch, point.counted
+    is_carried_on = following is not None and (following.epoch, following.counted) >= place
+    is_at_start = point.counted <= first.counted if is_same_epoch else point.epoch <= first.epoch
+    has_relapsed = abs(point.value - first.value) < abs(point.value - last.value)
+    if is_at_start and is_carried_on and (has_relapsed or has_restarted or not is_same_epoch):
+        return _Turn.NEW_JOB
+    if is_at_start and is_same_epoch:
+        return _Turn.NEXT_PASS
+    is_a_proof = has_restarted or not rows.is_console
+    return _Turn.RESUME if is_carried_on and is_a_proof else _Turn.GOES_ON
 
 
 def move_first_validations(jobs: List[Job], validation: Series) -> None:
