@@ -13,8 +13,9 @@ from allennlp_clip.reporting.run import Run
 _COUNT = re.compile(r"(?<![\w./])(\d{1,12}) ?/ *(\d{1,12})(?![\w./])")
 _RESTART = re.compile(r"\b(resum(e|ed|ing)\b(?!\W{0,4}(none|false|:|=))|restor(ed|ing)\b)", re.I)
 _NAMES_THE_LOSS = re.compile(r"loss['\"]? ?[:=]", re.IGNORECASE)
-_METRICS = "loss", "metric"
-_BESIDE_A_METRIC = "norm", "rate", "training score"
+_METRICS = {"loss", "metric"}
+_BESIDE_A_METRIC = {"norm", "rate", "training score"}
+_MEASURED = _METRICS | _BESIDE_A_METRIC
 
 
 class _Passes:
@@ -69,7 +70,7 @@ def read(text: str, run: Run, wanted: Names) -> None:
         row, roles, unused = _row(line, pairs, wanted)
         if passes.is_validation(row, roles):
             row, roles, unused = _row(line, [(f"val {name}", x) for name, x in pairs], wanted)
-        has_a_metric = any(role in _METRICS for role in roles.values())
+        has_a_metric = not _METRICS.isdisjoint(roles.values())
         if not (has_begun or has_a_metric):  # What comes before the first result is a setting.
             rate = names.first_match(row, ["learning_rate", "lr"])
             run.settings.update({"learning_rate": row[rate]} if rate else {})
@@ -126,9 +127,10 @@ def _drop_repeats(
 ) -> None:
     """Drops a value that is only shown again, by another rank or on a bar that is redrawn."""
     count = [row[name] for name in row if roles.get(name, "step") == "step"]
-    for name in [name for name in row if roles.get(name) in (*_METRICS, *_BESIDE_A_METRIC)]:
+    has_a_bar = BAR in row
+    for name in [name for name in row if roles.get(name) in _MEASURED]:
         # A bar keeps showing the last validation all through the next epoch.
-        is_on_a_bar = BAR in row and names.is_validation(name)
+        is_on_a_bar = has_a_bar and names.is_validation(name)
         now = row[name], (epoch, None if is_on_a_bar else count)
         if count and shown.get(name) == now:
             del row[name]

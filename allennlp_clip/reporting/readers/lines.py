@@ -16,7 +16,7 @@ Pairs = List[Tuple[str, float]]
 # Every repeat is bounded, so that no line can take long.
 _LINE = re.compile(r"[^\r\n\b]{1,4000}")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
-_WORD = r"[A-Za-z][\w./@-]{0,60}"
+_WORD = r"[a-z][\w./@-]{0,60}"
 _DIGITS = r"(?:\d{1,40}(?:\.\d{0,40})?|\.\d{1,40})(?:e[-+]?\d{1,3})?"
 _NUMBER = rf"[-+]?(?:\d{{1,3}}(?:,\d{{3}}){{1,9}}(?!\d)|{_DIGITS}|nan|inf(?:inity)?)"
 _METRIC = re.compile(
@@ -24,7 +24,7 @@ _METRIC = re.compile(
     (?:['"]?\ {{0,3}}(?:[:=：]|[-=]{{1,2}}>)\s{{0,20}}|\s{{1,20}})
     (?:['"\[#]\ {{0,9}}|(?:(?:tf\.)?tensor|np\.float\d+)\()?
     (?P<value>{_NUMBER})(?:(?<=[nf])\.0)?(?!\w|\.\w|[:-]\d)""",  # Lightning's bar prints nan.0.
-    re.VERBOSE | re.IGNORECASE,
+    re.VERBOSE,
 )
 _MEASURE = "(?:loss|cost|acc|accuracy|perplexity)"
 _PREPOSITION = "(?:after|at|for|in|of|on|over|so)"
@@ -34,12 +34,12 @@ _METRIC_AND_PHRASE = re.compile(
     (?:\ ?\((?P<aside>[a-z ]{{1,30}})\))?
     (?:\ {_PREPOSITION}\ (?P<phrase>[\w #/-]{{1,50}}?))?
     (?=\ ?[:=]|\ (?:is|was)\b)""",
-    re.VERBOSE | re.IGNORECASE,
+    re.VERBOSE,
 )
 _OUT_OF = re.compile(r" ?/ ?([1-9]\d{0,11})(?![.\d])")
 _CELL = re.compile(rf"({_NUMBER})(?:/\d+|%)?", re.IGNORECASE)
 _BETWEEN_CELLS = re.compile(r"[\t|│]|  ")
-_PHASE = re.compile(rf"\b(?:(train(?:ing)?)|{VALIDATION_WORDS})\b", re.IGNORECASE)
+_PHASE = re.compile(rf"\b(?:(?P<training>train(?:ing)?)|{VALIDATION_WORDS})\b")
 _QUALIFIERS = re.compile(
     rf"((train(ing)?|{VALIDATION_WORDS}|lm|total|avg|mean|grad\w*|learning|best"
     r"|d|g|discriminator|generator|actor|critic|policy) )+$"
@@ -108,40 +108,50 @@ def _pairs(line: str) -> Pairs:
     """
     Returns the names and numbers on a line. Those that follow a word for validation get `val`.
     """
-    line = _with_names_before_values(line)
+    line = _with_names_before_values(line.lower())  # A search that ignores case is slower.
     found = list(_METRIC.finditer(line))
     if not found:
         # Some tools print a box, with one name and its value in each row.
         cells = _cells(line) if line[0] == "|" else []
         number = _CELL.fullmatch(cells[1]) if len(cells) == 2 else None
-        return [(cells[0].lower(), _number(number[1]))] if number else []
-    phases = [(phase.start(), not phase[1]) for phase in _PHASE.finditer(line)]
+        return [(cells[0], _number(number[1]))] if number else []
+    phases = list(_PHASE.finditer(line))
     pairs: Pairs = []
     seen = set()
     for match in found:
         name = _name(match["name"])
-        earlier = [is_val for start, is_val in phases if start < match.end("name")]
         # As in "loss=1 acc=0.5 | val_loss=2 acc=0.4".
         is_repeat = name in seen and is_validation(pairs[-1][0])
-        is_marked = is_validation(name) or "train" in name or name.startswith("best")
-        if (is_repeat or (earlier and earlier[-1])) and not is_marked:
-            name = f"val {name}"
+        if is_repeat or (phases and _is_in_validation(phases, match.end("name"))):
+            name = _of_validation(name)
         seen.add(name)
         pairs.append((name, _value(name, match)))
     return pairs
 
 
+def _is_in_validation(phases: "List[re.Match[str]]", position: int) -> bool:
+    """Returns whether the last word such as "train" or "val" before a position is of validation."""
+    earlier = [phase for phase in phases if phase.start() < position]
+    return bool(earlier) and earlier[-1]["training"] is None
+
+
+def _of_validation(name: str) -> str:
+    """Puts "val" before a name, unless that already says what it is of."""
+    is_marked = is_validation(name) or "train" in name or name.startswith("best")
+    return name if is_marked else f"val {name}"
+
+
 def _with_names_before_values(line: str) -> str:
     """Turns "loss at step 9: 0.5" into "step 9, loss: 0.5", and "loss (val)" into "val, loss"."""
-    if not _START_OF_A_PHRASE.search(line.lower()):  # Few lines have one, and this is quick.
+    if not _START_OF_A_PHRASE.search(line):  # Few lines have one, and this is quick.
         return line
     return _METRIC_AND_PHRASE.sub(r"\g<aside> \g<phrase>, \g<metric>", line)
 
 
 @lru_cache(maxsize=4096)
 def _name(words: str) -> str:
-    """Returns the last word in lower case, with those before it that say which metric it is."""
-    start, _, last = re.sub(r" (value|is|was|of|at)$", "", words.lower()).rpartition(" ")
+    """Returns the last word, with those before it that say which metric it is."""
+    start, _, last = re.sub(r" (value|is|was|of|at)$", "", words).rpartition(" ")
     if last in ("iterations", "scale"):  # As in "nan iterations" and "loss scale".
         return f"{start.rpartition(' ')[2]} {last}".strip()
     kept = _QUALIFIERS.search(f"{start} ")
