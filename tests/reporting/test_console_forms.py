@@ -32,6 +32,7 @@ def read_form(folder, form):
         "epoch：{n}，loss：{loss}，val_loss：{val}",
         "epoch {n} loss: tf.Tensor({loss}, shape=(), dtype=float32) val_loss: {val}",
         "Epoch={n} TrainLoss={loss} ValLoss={val}",
+        "epoch\xa0{n}\xa0loss\xa0{loss}\xa0val\xa0loss\xa0{val}",
         "2022-09-09 22:06:49,396-Epoch {n} -loss {loss} -val_loss {val}",
     ],
 )

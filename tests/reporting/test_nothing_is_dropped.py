@@ -20,7 +20,7 @@ TRACEBACK = ["Traceback (most recent call last):", '  File "a.py", line 1, in f'
 
 
 def saved(folder, lines, name="a.log"):
-    (folder / name).write_text("\n".join(lines) + "\n")
+    (folder / name).write_text("\n".join(lines) + "\n", "utf-8")
     return folder / name
 
 

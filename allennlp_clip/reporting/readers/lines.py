@@ -66,7 +66,7 @@ def read(text: str) -> Iterator[Line]:
     prefix: Optional[str] = None  # In a traceback, what its lines start with, such as "[rank0]: ".
     header: List[str] = []
     is_source_code = False
-    for found in _LINE.finditer(text):
+    for found in _LINE.finditer(text.replace("\N{NO-BREAK SPACE}", " ")):
         line = _COLOUR.sub("", found[0]) if "\x1b" in found[0] else found[0]
         is_frame = is_source_code and line[0] == " "
         is_source_code = '  File "' in line
