@@ -63,5 +63,5 @@ def advise(summaries: Sequence[Summary]) -> Optional[Dict[str, Any]]:
     is_at_edge = best in (min(asked), max(asked))
     if is_at_edge:
         side, further = ("highest", best * 3) if best == max(asked) else ("lowest", best / 3)
-        text += f" That is the {side} of the sweep, so try {further:.2g} too."
+        text += f" That rate is the {side} of the sweep, so try {further:.2g} too."
     return {"text": text, "learning_rate": best, "is_at_edge": is_at_edge}

@@ -77,7 +77,7 @@ def _sweep(summaries: Sequence[Summary]) -> List[str]:
     room = _WIDTH - sum(max(map(len, column)) + 2 for column in columns)
     names = [_cut(name, room) for name in short_names([summary["run"] for summary in summaries])]
     rows = list(map(list, zip(["run", *names], *columns)))
-    lines = [*_table(rows, "<" + ">" * len(columns)), *_more(len(keys) - len(shown), "settings")]
+    lines = [*_table(rows, "<" + ">" * len(columns)), *_more(len(keys) - len(shown), "setting")]
     return lines + (["", *_wrapped(advice["text"])] if advice else [])
 
 
@@ -111,7 +111,7 @@ def _details(summary: Summary) -> List[str]:
     others = [found["text"] for found in summary["findings"] if found["text"] != verdict["text"]]
     if others:
         lines += [line for text in others[:_MAX_FINDINGS] for line in _wrapped(f"- {text}")]
-        lines += [*_more(len(others) - _MAX_FINDINGS, "findings"), ""]
+        lines += [*_more(len(others) - _MAX_FINDINGS, "finding"), ""]
     if verdict["word"] != "healthy" or any(
         suspect["stands_out"] for suspect in summary["suspects"]
     ):
@@ -174,7 +174,7 @@ def _suspects(summary: Summary) -> List[str]:
         )
     if all(spike["id"] is None for spike in shown):
         rows = [[*row[:2], row[3]] for row in rows]
-    return [*_table(rows, "><<<"), *_more(len(suspects) - len(shown), "examples"), ""]
+    return [*_table(rows, "><<<"), *_more(len(suspects) - len(shown), "example"), ""]
 
 
 def _jsonnet(block: Summary) -> str:
@@ -196,7 +196,8 @@ def _cut(text: str, width: int) -> str:
 
 
 def _more(count: int, what: str) -> List[str]:
-    return [f"and {count} more {what}, in --json"] if count > 0 else []
+    plural = "" if count == 1 else "s"
+    return [f"and {count} more {what}{plural}, in --json"] if count > 0 else []
 
 
 def _wrapped(text: str) -> List[str]:
