@@ -85,3 +85,7 @@ def test_a_validation_that_only_its_bar_tells_from_training(tmp_path, form):
 def test_a_bar_may_have_another_total_in_each_epoch(tmp_path):
     run = read_form(tmp_path, "Epoch {n}/4\n1/{correct} - loss: 3\n9/{correct} - loss: {loss}")
     assert run.loss.values.tolist()[1::2] == LOSSES and run.validation_loss is None
+
+
+def test_a_value_loss_is_not_the_loss(tmp_path):
+    assert read_form(tmp_path, "epoch {n} value loss {val} loss {loss}").loss.values[0] == LOSSES[0]

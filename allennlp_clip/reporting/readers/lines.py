@@ -42,7 +42,7 @@ _BETWEEN_CELLS = re.compile(r"[\t|│]|  ")
 _PHASE = re.compile(rf"\b(?:(?P<training>train(?:ing)?)|{VALIDATION_WORDS})\b")
 _QUALIFIERS = re.compile(
     rf"((train(ing)?|{VALIDATION_WORDS}|lm|total|avg|mean|grad\w*|learning|best"
-    r"|d|g|discriminator|generator|actor|critic|policy) )+$"
+    r"|d|g|discriminator|generator|actor|critic|policy|value) )+$"
 )
 _TRACEBACK = "Traceback (most recent call last)"
 _ERROR = re.compile(r"\b[\w.]{0,80}(?:Error|Exception|Interrupt)(?:: .*|$)")
