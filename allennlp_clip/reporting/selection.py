@@ -151,7 +151,7 @@ def _run_of(whole: Run, job: Job, columns: _Columns) -> Run:
     if run.framework == "huggingface" and run.stand_in is None:
         run.loss = _with_hidden_nans(run.loss, run.norm)
     run.score = _one_for_each_step(metric(columns.score))
-    run.training_score = metric(columns.training_score)
+    run.training_score = _one_for_each_step(metric(columns.training_score))
     run.validation_loss = _one_for_each_step(metric(columns.validation_loss))
     if run.validation_loss and "loss" in run.validation_loss.name:
         run.validation_loss = run.validation_loss._replace(name="loss", higher_is_better=False)

@@ -89,3 +89,9 @@ def test_a_bar_may_have_another_total_in_each_epoch(tmp_path):
 
 def test_a_value_loss_is_not_the_loss(tmp_path):
     assert read_form(tmp_path, "epoch {n} value loss {val} loss {loss}").loss.values[0] == LOSSES[0]
+
+
+def test_the_loss_or_the_accuracy_of_a_part_is_another_metric(tmp_path):
+    parts = "Loss of the decoder: 9\nTest accuracy of cat: 1"
+    run = read_form(tmp_path, "epoch {n} loss {loss}\nTest accuracy: {correct}\n" + parts)
+    assert run.loss.values.tolist() == LOSSES and run.score.series.values.tolist() == CORRECT

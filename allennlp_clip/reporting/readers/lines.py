@@ -36,6 +36,7 @@ _METRIC_AND_PHRASE = re.compile(
     (?=\ ?[:=]|\ (?:is|was)\b)""",
     re.VERBOSE,
 )
+_WHEN = re.compile(r"\b(?:epoch|step|iter|batch|far\b)")
 _OUT_OF = re.compile(r" ?/ ?([1-9]\d{0,11})(?![.\d])")
 _CELL = re.compile(rf"({_NUMBER})(?:/\d+|%)?", re.IGNORECASE)
 _BETWEEN_CELLS = re.compile(r"[\t|│]|  ")
@@ -145,7 +146,14 @@ def _with_names_before_values(line: str) -> str:
     """Turns "loss at step 9: 0.5" into "step 9, loss: 0.5", and "loss (val)" into "val, loss"."""
     if not _START_OF_A_PHRASE.search(line):  # Few lines have one, and this is quick.
         return line
-    return _METRIC_AND_PHRASE.sub(r"\g<aside> \g<phrase>, \g<metric>", line)
+    return _METRIC_AND_PHRASE.sub(_phrase_first, line)
+
+
+def _phrase_first(match: "re.Match[str]") -> str:
+    """Moves a phrase that says when, or on which data. Any other makes it another metric."""
+    phrase = match.expand(r"\g<aside> \g<phrase>")
+    is_understood = _WHEN.search(phrase) or _PHASE.search(phrase)
+    return f"{phrase}, {match['metric']}" if is_understood else match[0]
 
 
 @lru_cache(maxsize=4096)
