@@ -95,3 +95,9 @@ def test_the_loss_or_the_accuracy_of_a_part_is_another_metric(tmp_path):
     parts = "Loss of the decoder: 9\nTest accuracy of cat: 1"
     run = read_form(tmp_path, "epoch {n} loss {loss}\nTest accuracy: {correct}\n" + parts)
     assert run.loss.values.tolist() == LOSSES and run.score.series.values.tolist() == CORRECT
+
+
+def test_a_longer_bar_is_never_taken_for_validation(tmp_path):
+    form = "1/30 loss {loss}\n30/30 loss {loss}\nEpoch {n} is over\n8/8 loss {val}"
+    run = read_form(tmp_path, form)
+    assert run.validation_loss is None and set(LOSSES) <= set(run.loss.values)

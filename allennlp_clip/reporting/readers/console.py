@@ -21,7 +21,7 @@ _MEASURED = _METRICS | _BESIDE_A_METRIC
 class _Passes:
     """
     Tells validation from training where their lines look alike. Under an epoch's heading, the
-    first bar is of training, and one that then starts again with another total is not.
+    first bar is of training, and one that then starts again with a smaller total is not.
     """
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _Passes:
         if self._heading is None or BAR not in row or "loss" not in roles.values():
             return False
         has_started_again = self._is_validating or row[BAR] < self._count
-        self._is_validating = has_started_again and row[BAR_TOTAL] != self._total
+        self._is_validating = has_started_again and row[BAR_TOTAL] < self._total
         if not self._is_validating:
             self._count, self._total = row[BAR], row[BAR_TOTAL]
         return self._is_validating
