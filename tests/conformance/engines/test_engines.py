@@ -48,6 +48,7 @@ def train_and_compare(engine, name, case, folder):
         values = [{key: line.get(key) for key in COMPARED} for line in (got, want)]
         if want["step"] >= case.compared_from:
             assert values[0] == close(values[1], 1e-3), (name, values)
+            assert got.get("rollback") == want.get("rollback"), name
         assert steps_lost(got) == steps_lost(want), name
     assert weights
     for key, values in weights.items():
